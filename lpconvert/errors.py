@@ -1,0 +1,41 @@
+"""The errors that lpconvert raises on purpose. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LpconvertError(Exception):
+    """Base of every expected failure. The command line prints it and exits with 2."""
+
+
+class ConfigError(LpconvertError):
+    """An option, or a config, job, plan or scales file, is wrong."""
+
+
+class ModelError(LpconvertError):
+    """A model cannot be read, or is not valid ONNX."""
+
+
+class SampleError(LpconvertError):
+    """Samples cannot be read, or do not fit the model."""
+
+
+class RunError(LpconvertError):
+    """ONNX Runtime cannot load or run a model."""
+
+
+class OutputError(LpconvertError):
+    """A result cannot be written."""
+
+
+def brief(error: BaseException, limit: int = 300) -> str:
+    """Another library's message on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known word, with a leading space, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Reading and editing ONNX graphs, with no knowledge of precision."""

@@ -1,0 +1,65 @@
+"""Type and shape inference, and validation, that never copy the weights."""
+
+import onnx
+import onnx_ir as ir
+
+from lpconvert.errors import ModelError, brief
+from lpconvert.graph.serde import from_proto, proto_graphs, to_skeleton
+from lpconvert.graph.walk import all_values
+
+_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+
+
+def infer_types(model: ir.Model) -> None:
+    """Fill in types and shapes. If the declared shapes contradict the graph, infer them afresh."""
+    proto = to_skeleton(model).proto
+    try:
+        inferred, trusted = onnx.shape_inference.infer_shapes(proto, strict_mode=True), True
+    except _INFERENCE_ERRORS:
+        _forget_shapes(proto)
+        inferred, trusted = onnx.shape_inference.infer_shapes(proto), False
+    found = {value.name: value for value in all_values(from_proto(inferred).graph)}
+    for value in all_values(model.graph):
+        result = found.get(value.name)
+        if result is None or value.is_initializer():
+            continue
+        value.type = result.type or value.type
+        shape = _without_invented_names(result.shape)
+        is_interface = value.graph is model.graph and value.is_graph_output()
+        if is_interface:
+            value.shape = _reconciled(value.shape, shape)
+        elif shape is not None or not trusted:
+            value.shape = shape
+
+
+def check_valid(model: ir.Model) -> None:
+    """Run onnx's full checker."""
+    try:
+        onnx.checker.check_model(to_skeleton(model).proto, full_check=True)
+    except _INFERENCE_ERRORS as error:
+        raise ModelError(brief(error)) from error
+
+
+def _forget_shapes(proto: onnx.ModelProto) -> None:
+    for graph in proto_graphs(proto.graph):
+        inner_inputs = [] if graph is proto.graph else graph.input
+        for info in (*inner_inputs, *graph.value_info, *graph.output):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+
+
+def _without_invented_names(shape: ir.Shape | None) -> ir.Shape | None:
+    """Inference numbers unknown sizes from zero each time, so kept names would collide."""
+    if shape is None:
+        return None
+    return ir.Shape([None if str(size).startswith("unk__") else size for size in shape])
+
+
+def _reconciled(declared: ir.Shape | None, inferred: ir.Shape | None) -> ir.Shape | None:
+    """The declared shape of an output, corrected only where it is wrong."""
+    if inferred is None:
+        return declared
+    if declared is None or len(declared) != len(inferred):
+        return inferred
+    sizes = zip(declared, inferred, strict=True)
+    return ir.Shape([b if isinstance(a, int) and isinstance(b, int) else a for a, b in sizes])

@@ -1,0 +1,1 @@
+"""Graph rewrites. A pass carries decisions out and never makes one."""

@@ -1,0 +1,47 @@
+"""Replace computations on constants by their results, where the file does not grow.
+
+Exporters build weights from Slice, Concat and Transpose. A weight that has another user, as a tied
+embedding has, is left alone, and so is one that is stored narrow and widened on loading.
+"""
+
+import onnx_ir as ir
+
+from lpconvert.graph.constants import evaluate, is_constant, stored_tensor
+from lpconvert.graph.edit import Editor, remove_node, remove_unused
+from lpconvert.graph.walk import all_nodes, is_op
+
+# Results up to this size are always worth storing.
+_SMALL_BYTES = 1024
+
+
+def fold_constants(model: ir.Model) -> None:
+    editor = Editor(model)
+    for node in list(all_nodes(model.graph)):
+        if not _may_fold(node) or (results := evaluate(node)) is None:
+            continue
+        stored = sum(tensor.nbytes for x in node.inputs if (tensor := stored_tensor(x)) is not None)
+        if sum(result.nbytes for result in results) > max(stored, _SMALL_BYTES):
+            continue
+        for value, result in zip(node.outputs, results, strict=True):
+            editor.substitute(value, editor.constant("folded", result, node.graph))
+        remove_node(node)
+    remove_unused(model)
+
+
+def _may_fold(node: ir.Node) -> bool:
+    if not node.outputs or any(value.is_graph_output() for value in node.outputs):
+        return False
+    if not is_constant(node.outputs[0], depth=1):
+        return False
+    return all(
+        tensor.nbytes <= _SMALL_BYTES or _is_used_up(value, node)
+        for value in node.inputs
+        if value is not None and (tensor := stored_tensor(value)) is not None
+    )
+
+
+def _is_used_up(weight: ir.Value, node: ir.Node) -> bool:
+    """Whether folding frees the weight: it has one user, or is only ever cut into pieces."""
+    users = weight.consumers()
+    cut_up = all(is_op(user, "Slice") and is_constant(user.outputs[0], depth=1) for user in users)
+    return not weight.is_graph_output() and (list(users) == [node] or cut_up)

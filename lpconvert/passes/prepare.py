@@ -1,0 +1,83 @@
+"""Bring any valid model into the one form that the later stages expect.
+
+Afterwards functions are inlined, nodes are sorted, every node and value has a name that is unique
+across all subgraphs, constants are initializers and not inputs, every subgraph output has a
+producer of its own, and types are inferred.
+"""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from lpconvert.errors import ModelError, brief
+from lpconvert.graph.edit import Editor, remove_node, remove_unused
+from lpconvert.graph.inference import infer_types
+from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
+from lpconvert.passes.fold_constants import fold_constants
+
+# The first IR version in which an initializer need not be an input.
+_MIN_IR_VERSION = 4
+
+
+def prepare(model: ir.Model) -> list[str]:
+    """Normalise `model` in place, and return notes on what its user may notice."""
+    try:
+        model.graph.sort()
+        if model.functions:
+            InlinePass()(model)
+    except (ValueError, ir.passes.PassError) as error:
+        raise ModelError(f"the graph is not valid ONNX: {brief(error)}") from error
+    notes = _freeze_initializers(model)
+    editor = Editor(model)
+    _make_names_unique(model, editor)
+    _give_outputs_producers(model, editor)
+    _lift_constants(model, editor)
+    remove_unused(model)
+    fold_constants(model)
+    infer_types(model)
+    return notes
+
+
+def _freeze_initializers(model: ir.Model) -> list[str]:
+    listed = [value for value in model.graph.inputs if value.is_initializer()]
+    for graph in all_graphs(model.graph):
+        for value in [value for value in graph.inputs if value.is_initializer()]:
+            graph.inputs.remove(value)
+    could_be_fed = listed and model.ir_version >= _MIN_IR_VERSION
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    if not could_be_fed:
+        return []
+    return [f"{len(listed)} initializers were also listed as inputs; they can no longer be fed."]
+
+
+def _make_names_unique(model: ir.Model, editor: Editor) -> None:
+    seen: set[str] = set()
+    for value in list(all_values(model.graph)):
+        if value.name in seen:
+            value.name = editor.fresh_name(name_of(value))
+        seen.add(name_of(value))
+    seen.clear()
+    for node in all_nodes(model.graph):
+        if not node.name or node.name in seen:
+            node.name = editor.fresh_name(node.name or node.op_type)
+        seen.add(node.name)
+
+
+def _give_outputs_producers(model: ir.Model, editor: Editor) -> None:
+    """A subgraph output that is an input, a constant or a repeat cannot be retyped by itself."""
+    for graph in list(all_graphs(model.graph))[1:]:
+        for slot, value in enumerate(graph.outputs):
+            producer = value.producer()
+            if producer is None or producer.graph is not graph or value in graph.outputs[:slot]:
+                copy = editor.node("Identity", [value], f"{value.name}/Identity", [None])
+                copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+                graph.append(copy)
+                graph.outputs[slot] = copy.outputs[0]
+
+
+def _lift_constants(model: ir.Model, editor: Editor) -> None:
+    for node in list(all_nodes(model.graph)):
+        if is_op(node, "Constant") and not node.outputs[0].is_graph_output():
+            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            if tensor is not None:
+                editor.substitute(node.outputs[0], editor.constant("constant", tensor, node.graph))
+                remove_node(node)

@@ -1,0 +1,1 @@
+"""Planners choose a precision for each node and never touch the graph."""

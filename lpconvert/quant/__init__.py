@@ -1,0 +1,1 @@
+"""The array mathematics of quantization. Nothing here knows a graph."""

@@ -1,0 +1,143 @@
+"""The only importer of onnxruntime."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from lpconvert.errors import ConfigError, RunError, brief
+from lpconvert.graph.serde import to_skeleton
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+
+
+@functools.cache
+def _ort() -> ModuleType:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    return onnxruntime
+
+
+def runtime_version() -> str:
+    return str(_ort().__version__)
+
+
+class Session:
+    """A loaded model that takes and returns numpy arrays by name."""
+
+    def __init__(self, native: Any, keep_alive: object = None) -> None:
+        self._native, self._keep_alive = native, keep_alive
+        self._input_types = {arg.name: arg.type for arg in native.get_inputs()}
+        self.output_names: list[str] = [arg.name for arg in native.get_outputs()]
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = {
+            name: self._fitted(name, feed[name]) for name in feed if name in self._input_types
+        }
+        try:
+            return dict(zip(self.output_names, self._native.run(None, inputs), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise RunError(f"ONNX Runtime cannot run the model: {brief(error)}") from error
+
+    def _fitted(self, name: str, data: Any) -> Any:
+        """One sample feeds both models, though only one may have 16-bit inputs."""
+        wanted = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+        dtype = wanted.get(self._input_types[name])
+        with np.errstate(over="ignore"):
+            return data if dtype is None else np.asarray(data, dtype)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how lpconvert runs models."""
+
+    provider: str = "cpu"
+    custom_ops: tuple[Path, ...] = ()
+
+    def open(self, model: ir.Model, *, optimise: bool = True, threads: int = 0) -> Session:
+        options = self._options(threads)
+        if not optimise:
+            options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
+        return self._load(model, options)
+
+    def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
+        """The nodes that ONNX Runtime really runs for `model`, without their weights."""
+        with tempfile.TemporaryDirectory(prefix="lpconvert-") as folder:
+            options = self._options(threads=1)
+            options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "weights"
+            )
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            self._load(model, options)
+            return onnx.load(options.optimized_model_filepath, load_external_data=False).graph
+
+    def check_available(self) -> None:
+        """Fail early if the provider or a custom op library cannot be loaded."""
+        if self.provider != "cpu" or self.custom_ops:
+            self.open(_one_node_model("Abs(float[n] x) => (float[n] y) { y = Abs(x) }"))
+
+    def _options(self, threads: int) -> Any:
+        options = _ort().SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        # Spinning threads would compete with numpy, which works between the runs.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for library in self.custom_ops:
+            try:
+                options.register_custom_ops_library(str(library))
+            except Exception as error:
+                raise ConfigError(
+                    f"cannot load custom ops from {library}: {brief(error)}"
+                ) from error
+        return options
+
+    def _load(self, model: ir.Model, options: Any) -> Session:
+        skeleton = to_skeleton(model)
+        arrays = [np.ascontiguousarray(tensor.numpy()) for tensor in skeleton.weights.values()]
+        values = [
+            _ort().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
+            for array, tensor in zip(arrays, skeleton.weights.values(), strict=True)
+        ]
+        if values:
+            options.add_external_initializers(list(skeleton.weights), values)
+        providers = [_CUDA, _CPU] if self.provider == "cuda" else [_CPU]
+        try:
+            native = _ort().InferenceSession(
+                skeleton.proto.SerializeToString(), options, providers, enable_fallback=False
+            )
+        except Exception as error:
+            raise RunError(f"ONNX Runtime cannot load the model: {brief(error)}") from error
+        if providers[0] not in native.get_providers():
+            raise ConfigError(
+                "ONNX Runtime cannot start its CUDA provider here. "
+                "Install CUDA and cuDNN, or use --provider cpu."
+            )
+        return Session(native, keep_alive=(arrays, values))
+
+
+@functools.cache
+def int8_products_saturate() -> bool:
+    """Whether this processor adds pairs of uint8-by-int8 products in 16 bits, as AVX2 does."""
+    model = _one_node_model(
+        "Pairs(uint8[4, 4] x) => (int32[4, 1] y) <int8[4, 1] w = {127, 127, 127, 127}>"
+        "{ y = MatMulInteger(x, w) }"
+    )
+    result = Runtime().open(model).run({"x": np.full((4, 4), 255, np.uint8)})["y"]
+    return bool((result != 4 * 255 * 127).any())
+
+
+def _one_node_model(graph_text: str) -> ir.Model:
+    return ir.from_onnx_text(f'<ir_version: 8, opset_import: ["" : 17]> {graph_text}')
