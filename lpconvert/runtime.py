@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, RunError, brief
-from lpconvert.graph.serde import to_skeleton
+from lpconvert.graph.serde import Skeleton, to_skeleton
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -66,7 +66,9 @@ class Runtime:
     provider: str = "cpu"
     custom_ops: tuple[Path, ...] = ()
 
-    def open(self, model: ir.Model, *, optimise: bool = True, threads: int = 0) -> Session:
+    def open(
+        self, model: ir.Model | Skeleton, *, optimise: bool = True, threads: int = 0
+    ) -> Session:
         options = self._options(threads)
         if not optimise:
             options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -104,8 +106,8 @@ class Runtime:
                 ) from error
         return options
 
-    def _load(self, model: ir.Model, options: Any) -> Session:
-        skeleton = to_skeleton(model)
+    def _load(self, model: ir.Model | Skeleton, options: Any) -> Session:
+        skeleton = model if isinstance(model, Skeleton) else to_skeleton(model)
         arrays = [np.ascontiguousarray(tensor.numpy()) for tensor in skeleton.weights.values()]
         values = [
             _ort().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))

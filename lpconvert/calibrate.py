@@ -1,0 +1,90 @@
+"""Stream samples through a model and reduce its inner tensors to statistics of fixed size."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.cluster import Executor
+from lpconvert.graph.serde import Skeleton, to_skeleton
+from lpconvert.graph.walk import all_values, is_fp32, name_of
+from lpconvert.passes.tap import Tap, add_taps
+from lpconvert.progress import track
+from lpconvert.runtime import Runtime
+from lpconvert.samples import Samples
+from lpconvert.stats import Range
+from lpconvert.streams import run_samples
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Observer(Protocol):
+    def observe(self, array: np.ndarray, sample: int) -> None: ...
+
+    def merge(self, other: Self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """All that a worker needs to observe one shard."""
+
+    model: Skeleton
+    runtime: Runtime
+    watches: Mapping[Any, tuple[Tap, Observer]]
+    label: str
+
+
+def observe(
+    model: ir.Model,
+    samples: Samples,
+    watches: Mapping[Key, tuple[str, Observer]],
+    runtime: Runtime,
+    executor: Executor,
+    label: str = "Calibrating",
+) -> dict[Key, Any]:
+    """Show each named fp32 value to a copy of its empty observer, and return the copies."""
+    tapped = model.clone()
+    taps = add_taps(tapped, dict.fromkeys(name for name, _ in watches.values()))
+    reachable = {key: (taps[name], empty) for key, (name, empty) in watches.items() if name in taps}
+    work = _Pass(to_skeleton(tapped), runtime, reachable, label)
+    shards = _shards(samples, executor.workers)
+    results = executor.map(_observe_shard, work, shards)
+    totals = next(results)
+    for partial in track(results, label, len(shards) - 1):
+        for key, observer in partial.items():
+            totals[key].merge(observer)
+    return {key: totals.get(key, empty) for key, (_, empty) in watches.items()}
+
+
+def observe_ranges(
+    model: ir.Model, samples: Samples, runtime: Runtime, executor: Executor
+) -> dict[str, Range]:
+    """The range of every computed fp32 value. One that was never reached has a count of zero."""
+    values = [x for x in all_values(model.graph) if is_fp32(x) and not x.is_initializer()]
+    watches = {name_of(value): (name_of(value), Range()) for value in values}
+    return observe(model, samples, watches, runtime, executor, "Measuring ranges")
+
+
+def _shards(samples: Samples, count: int) -> list[tuple[list[int], Samples]]:
+    """Whole streams, with each sample's place in the full set, so that sharding changes nothing."""
+    streams = samples.streams
+    count = min(count, len(streams))
+    parts = [
+        streams[len(streams) * i // count : len(streams) * (i + 1) // count] for i in range(count)
+    ]
+    return [([i for stream in part for i in stream], samples.select(part)) for part in parts]
+
+
+def _observe_shard(work: _Pass, shard: tuple[list[int], Samples]) -> dict[Any, Observer]:
+    places, samples = shard
+    session = work.runtime.open(work.model)
+    observers = {key: copy.deepcopy(empty) for key, (_, empty) in work.watches.items()}
+    for step in track(run_samples(session, samples), work.label, len(samples)):
+        for key, (tap, _) in work.watches.items():
+            for array in tap.read(step.outputs):
+                observers[key].observe(array, places[step.sample])
+        step.outputs.clear()  # or two samples' tensors would be held at once
+    return observers

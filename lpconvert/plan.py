@@ -1,0 +1,110 @@
+"""For each node, a precision and the reason for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from types import MappingProxyType
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+    INT8 = "int8"
+    OTHER = "other"
+
+
+class Reason(StrEnum):
+    """Reports and plan files store these codes, so one is never renamed or removed."""
+
+    # Why a node was lowered.
+    ALLOW = "allow"
+    FOLLOW = "follow"
+    CLEAR = "clear"
+    INCLUDED = "included"
+    # The lists and overrides.
+    DENY = "deny"
+    UNLISTED = "unlisted"
+    EXCLUDED = "excluded"
+    AFTER_FP32 = "after_fp32"
+    NOT_FED = "not_fed"
+    SAVES_CASTS = "saves_casts"
+    ISLAND = "island"
+    # What ONNX and the target can run.
+    SCHEMA = "schema"
+    TARGET = "target"
+    SEQUENCE = "sequence"
+    UNKNOWN_TYPE = "unknown_type"
+    SLOWER = "slower"
+    NO_INTEGER_FORM = "no_integer_form"
+    # Numerical safety.
+    NORMALISATION = "normalisation"
+    INDEX_ARITHMETIC = "index_arithmetic"
+    MASK = "mask"
+    CONSTANT_RANGE = "constant_range"
+    OVERFLOW = "overflow"
+    UNDERFLOW = "underflow"
+    UNLIKE_RANGES = "unlike_ranges"
+    NOT_MEASURED = "not_measured"
+    BUDGET = "budget"
+    # Nodes about which there was nothing to decide.
+    WEIGHTS_ONLY = "weights_only"
+    PREQUANTIZED = "prequantized"
+    NOT_FLOAT = "not_float"
+    ADAPTER = "adapter"
+    UNCHANGED = "unchanged"
+
+
+@dataclass(frozen=True)
+class Decision:
+    precision: Precision
+    """The precision of the node's arithmetic."""
+    reason: Reason
+    detail: str
+    """One sentence for the report."""
+    storage: Precision | None = None
+    """How the node's large weights are stored, where that is narrower than its arithmetic."""
+
+    @property
+    def is_lowered(self) -> bool:
+        return self.precision not in (Precision.FP32, Precision.OTHER)
+
+    @property
+    def changes_model(self) -> bool:
+        return self.is_lowered or self.storage is not None
+
+
+@dataclass(frozen=True)
+class Plan:
+    decisions: Mapping[str, Decision]
+    """By node name."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "decisions", MappingProxyType(dict(self.decisions)))
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Decision]]]:
+        return Plan, (dict(self.decisions),)
+
+    def __getitem__(self, node: str) -> Decision:
+        return self.decisions[node]
+
+    @property
+    def changes_model(self) -> bool:
+        return any(decision.changes_model for decision in self.decisions.values())
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One way to treat a group of nodes."""
+
+    decisions: Mapping[str, Decision]
+    cost: float
+    """What it gives up against the lowest rung: a share of run time plus a share of file size."""
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The search's choices for one group of nodes, from the planner's own up to plain fp32."""
+
+    name: str
+    rungs: tuple[Rung, ...]

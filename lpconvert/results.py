@@ -1,0 +1,153 @@
+"""The report as data. Field names are the JSON report's keys, so none is renamed or removed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    size_bytes: int
+    """External data included."""
+    hash: str
+    opset: int
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    """One output's error, pooled over all samples. A metric with no meaning for it is None."""
+
+    name: str
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    max_abs_error: float | None = None
+    top1_agreement: float | None = None
+    equal_share: float | None = None
+    """For outputs that are not floats."""
+    new_non_finite: int = 0
+    """NaNs and infinities that fp32 did not have."""
+    shape_mismatches: int = 0
+    """Samples on which the two outputs differ in shape."""
+    sqnr_db_by_step: list[float | None] | None = None
+    """With --state: over consecutive parts of the streams, so that drift shows."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One limit of the budget, applied to one output or to the whole model."""
+
+    limit_name: str
+    """min_sqnr, min_cosine, min_top1, tolerance, min_metric, max_size, finite, shape or valid."""
+    output: str | None
+    limit: float | None
+    value: float | None
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class HowMeasured:
+    data: str
+    """eval, held-out, calib, synthetic or none."""
+    samples: int
+    method: str
+    """native, emulated or none."""
+    provider: str
+    detail: str
+    """A sentence; where nothing was measured, it says why."""
+    metric: float | None = None
+    speedup: float | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What was seen at one node's outputs."""
+
+    low: float | None = None
+    high: float | None = None
+    """The range in the fp32 model."""
+    headroom: float | None = None
+    """The largest value of the node's format, or of its int8 grid, over the largest seen."""
+    overflows: int = 0
+    underflows: int = 0
+    own_sqnr_db: float | None = None
+    """The error that the node adds when it is given exact inputs."""
+    accumulated_sqnr_db: float | None = None
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    name: str
+    op_type: str
+    precision: str
+    reason: str
+    detail: str
+    storage: str | None = None
+    """The precision of its stored weights, where that differs from its arithmetic."""
+    kernel: str | None = None
+    """What ONNX Runtime's CPU provider runs for a quantized node."""
+    scales: dict[str, Any] | None = None
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True)
+class FusionResult:
+    kind: str
+    node: str
+    absorbed: list[str]
+    status: str
+    """verified, not_verified, refused or undone."""
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Concession:
+    """Nodes that the search moved to a higher precision, and what that bought."""
+
+    nodes: list[str]
+    precision: str
+    storage: str | None
+    gain_db: float
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    evaluations: int
+    sqnr_db_before: float | None
+    sqnr_db_after: float | None
+    kept: list[Concession]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a command did and found."""
+
+    schema_version: int = SCHEMA_VERSION
+    command: str
+    passed: bool | None
+    """None if nothing was gated."""
+    changed: bool
+    original: ModelFile | None
+    """None for inspect."""
+    model: ModelFile
+    """The model that `ops` and `nodes` describe."""
+    written: bool = False
+    size_ratio: float | None = None
+    target: str | None = None
+    measured: HowMeasured
+    outputs: list[OutputResult] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    ops: dict[str, dict[str, int]]
+    fusions: list[FusionResult] = field(default_factory=list)
+    search: SearchResult | None = None
+    first_overflow: str | None = None
+    """The first node, in graph order, whose result does not fit its format."""
+    worst_nodes: list[str] = field(default_factory=list)
+    """The few lowered nodes that add the most error by themselves."""
+    nodes: list[NodeResult]
+    versions: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,80 @@
+"""Per-tensor statistics of fixed size, which merge in any order.
+
+Counts, extremes and histograms merge exactly. Sums merge up to floating-point rounding.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+# A histogram bin is the top of a float32's bit pattern: sign, exponent and five mantissa bits.
+# Bins that depend on no observed range need no first pass, and any two histograms add up.
+_DROPPED_BITS = 18
+HISTOGRAM_BINS = 1 << (32 - _DROPPED_BITS)
+
+
+def finite_part(array: np.ndarray) -> np.ndarray:
+    """The array itself if it is all finite, else its finite values, flattened."""
+    if array.size == 0 or math.isfinite(float(array.min()) + float(array.max())):
+        return array
+    return array[np.isfinite(array)]
+
+
+@dataclass
+class Range:
+    """The finite extremes of a tensor, and the runners-up from other samples."""
+
+    lows: tuple[float, ...] = ()
+    highs: tuple[float, ...] = ()
+    count: int = 0
+    non_finite: int = 0
+
+    @property
+    def low(self) -> float:
+        return self.lows[0] if self.lows else 0.0
+
+    @property
+    def high(self) -> float:
+        return self.highs[0] if self.highs else 0.0
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def observe(self, array: np.ndarray, sample: int) -> None:
+        finite = finite_part(array)
+        self.non_finite += array.size - finite.size
+        if finite.size:
+            self.merge(type(self)((float(finite.min()),), (float(finite.max()),), finite.size))
+
+    def merge(self, other: Self) -> None:
+        self.lows = tuple(sorted({*self.lows, *other.lows})[:2])
+        self.highs = tuple(sorted({*self.highs, *other.highs}, reverse=True)[:2])
+        self.count += other.count
+        self.non_finite += other.non_finite
+
+
+@dataclass
+class Histogram:
+    range: Range = field(default_factory=Range)
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(HISTOGRAM_BINS, np.int64))
+
+    def observe(self, array: np.ndarray, sample: int) -> None:
+        self.range.observe(array, sample)
+        bits = np.ascontiguousarray(finite_part(array), np.float32).reshape(-1).view(np.uint32)
+        self.counts += np.bincount(bits >> _DROPPED_BITS, minlength=HISTOGRAM_BINS)
+
+    def merge(self, other: Self) -> None:
+        self.range.merge(other.range)
+        self.counts += other.counts
+
+    def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The left edges, right edges and counts of the occupied bins, from left to right."""
+        index = np.flatnonzero(self.counts).astype(np.uint32)
+        inner = (index << _DROPPED_BITS).view(np.float32).astype(np.float64)
+        outer = (((index + 1) << _DROPPED_BITS) - 1).view(np.float32).astype(np.float64)
+        edges = np.clip(np.sort([inner, outer], axis=0), self.range.low, self.range.high)
+        order = np.argsort(inner + outer)
+        return edges[0][order], edges[1][order], self.counts[index][order]
