@@ -1,0 +1,109 @@
+"""Laying a model out as files, in pieces whose weights have not been read yet."""
+
+from collections.abc import Callable, Iterator
+
+import onnx
+import onnx_ir as ir
+
+from lpconvert.graph.serde import to_proto
+from lpconvert.graph.walk import is_op
+from lpconvert.model_io import wire
+from lpconvert.model_io.slots import Slot, tensor_slots
+
+_PLACEHOLDER = "#lpconvert-weight"
+_WEIGHT_BYTES = 1024
+# Shape inference reads axes, sizes and indices, and cannot read them from a data file.
+_INDEX_BYTES = 64 << 10
+# Runtimes map large tensors by the page, and vector loads like the rest on a cache line.
+_PAGE, _CACHE_LINE, _MAPPED_BYTES = 4096, 64, 1 << 20
+
+
+class Outline:
+    """A serialised graph, with a numbered placeholder in the place of each weight."""
+
+    def __init__(self, model: ir.Model) -> None:
+        slots = [slot for slot in tensor_slots(model) if _is_weight(slot)]
+        self.weights = [slot.tensor for slot in slots]
+        try:
+            for number, slot in enumerate(slots):
+                slot.put(_placeholder(slot.tensor, number))
+            self._graph = to_proto(model).SerializeToString(deterministic=True)
+        finally:
+            for slot in slots:
+                slot.put(slot.tensor)
+
+    def single_file(self) -> list[wire.Piece]:
+        """The model with its weights inside."""
+
+        def embed(tensor: onnx.TensorProto, number: int) -> list[wire.Piece]:
+            tensor.ClearField("data_location")
+            weight = self.weights[number]
+            header = wire.header(tensor.RAW_DATA_FIELD_NUMBER, weight.nbytes)
+            return [tensor.SerializeToString(deterministic=True) + header, weight]
+
+        return self._fill(embed)
+
+    def data_file(self) -> Iterator[wire.Piece]:
+        """The weights alone."""
+        end = 0
+        for weight, offset in zip(self.weights, self._offsets(), strict=True):
+            yield from (bytes(offset - end), weight)
+            end = offset + weight.nbytes
+
+    def graph_file(self, location: str) -> bytes:
+        """The model, with its weights in a `data_file` at `location`."""
+        offsets = list(self._offsets())
+
+        def refer(tensor: onnx.TensorProto, number: int) -> list[wire.Piece]:
+            tensor.external_data.add(key="location", value=location)
+            tensor.external_data.add(key="offset", value=str(offsets[number]))
+            tensor.external_data.add(key="length", value=str(self.weights[number].nbytes))
+            return [tensor.SerializeToString(deterministic=True)]
+
+        return b"".join(piece for piece in self._fill(refer) if isinstance(piece, bytes))
+
+    def _offsets(self) -> Iterator[int]:
+        end = 0
+        for weight in self.weights:
+            offset = end + -end % (_PAGE if weight.nbytes >= _MAPPED_BYTES else _CACHE_LINE)
+            yield offset
+            end = offset + weight.nbytes
+
+    def _fill(self, fill: Callable[[onnx.TensorProto, int], list[wire.Piece]]) -> list[wire.Piece]:
+        graph, marker = self._graph, _PLACEHOLDER.encode()
+
+        def edit(field: wire.Field) -> list[wire.Piece]:
+            tensor = onnx.TensorProto.FromString(graph[field.payload : field.end])
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            if entries.get("location") != _PLACEHOLDER:
+                return [graph[field.payload : field.end]]
+            tensor.ClearField("external_data")
+            return fill(tensor, int(entries["offset"]))
+
+        return wire.edit_tensors(
+            graph, lambda at: graph.find(marker, at.payload, at.end) >= 0, edit
+        )
+
+
+def _is_weight(slot: Slot) -> bool:
+    """Whether a tensor is large, and in a place where runtimes accept external data."""
+    tensor, owner = slot.tensor, slot.owner
+    if tensor.dtype == ir.DataType.STRING:
+        return False
+    if isinstance(owner, ir.Node) and not is_op(owner, "Constant"):
+        return False
+    may_index = tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1
+    return tensor.nbytes >= (_INDEX_BYTES if may_index else _WEIGHT_BYTES)
+
+
+def _placeholder(tensor: ir.TensorProtocol, number: int) -> ir.ExternalTensor:
+    return ir.ExternalTensor(
+        _PLACEHOLDER,
+        number,
+        None,
+        tensor.dtype,
+        shape=ir.Shape(tensor.shape.numpy()),
+        name=tensor.name or "",
+        doc_string=tensor.doc_string,
+        metadata_props=dict(tensor.metadata_props),
+    )

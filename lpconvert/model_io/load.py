@@ -1,0 +1,112 @@
+"""Loading a model, with its large weights left on disk."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from lpconvert.errors import ModelError, brief
+from lpconvert.graph.serde import from_proto, proto_graphs
+from lpconvert.model_io.external import DataFiles, check_inline
+from lpconvert.model_io.parse import parse_model, proto_tensors, sparse_tensors
+from lpconvert.model_io.slots import tensor_slots
+from lpconvert.model_io.source_file import SourceFile, digest_of
+from lpconvert.model_io.tensors import FileTensor
+
+# Sparse tensors become dense ones inside a protobuf message, which holds 2 GB.
+MAX_SPARSE_VALUES = 1 << 28
+_READ_AT_ONCE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: ir.Model
+    path: Path
+    # In bytes, external data included.
+    size: int
+    # The model's file, then its data files.
+    files: tuple[Path, ...]
+    has_external_data: bool
+    notes: tuple[str, ...]
+    _sources: tuple[SourceFile, ...] = field(default=(), repr=False)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest_of([file.hash() for file in self._sources])
+
+
+def load_model(path: Path) -> LoadedModel:
+    """Read and check a model. Its files must stay as they are while it is in use."""
+    proto, data_files = _read_checked(path)
+    notes = []
+    if proto.training_info:
+        notes.append("The model's training_info is left out: only inference is converted.")
+    if sparse_values := sum(math.prod(sparse.dims) for sparse in sparse_tensors(proto, path)):
+        if sparse_values > MAX_SPARSE_VALUES:
+            raise ModelError(
+                f"the sparse tensors of {path} expand to {sparse_values:,} values, "
+                f"past the limit of {MAX_SPARSE_VALUES:,}."
+            )
+        notes.append("Sparse tensors are stored as dense ones.")
+    _check_names(proto, path)
+    try:
+        model = from_proto(proto)
+        slots = list(tensor_slots(model))
+    except Exception as error:  # onnx-ir, onnx and numpy each raise their own
+        raise ModelError(f"{path} is not valid ONNX: {brief(_root_cause(error))}") from error
+    for slot in slots:
+        if isinstance(stub := slot.tensor, ir.ExternalTensor):
+            slot.put(FileTensor(stub, data_files[str(stub.location)], stub.offset or 0))
+    sources = tuple(data_files.all())
+    return LoadedModel(
+        model,
+        path,
+        size=sum(file.size for file in sources),
+        files=(path, *(file.path for file in sources[1:])),
+        has_external_data=len(sources) > 1,
+        notes=tuple(notes),
+        _sources=sources,
+    )
+
+
+def model_digest(path: Path) -> str:
+    """`load_model(path).digest`, without building the graph."""
+    return digest_of([file.hash() for file in _read_checked(path)[1].all()])
+
+
+def model_files(path: Path) -> tuple[Path, ...]:
+    """`load_model(path).files`, without building the graph."""
+    return (path, *(file.path for file in _read_checked(path)[1].all()[1:]))
+
+
+def _read_checked(path: Path) -> tuple[onnx.ModelProto, DataFiles]:
+    """The model, in which only large tensors that have a slot in the IR are still external."""
+    proto, model_file = parse_model(path)
+    data_files = DataFiles(path, model_file)
+    for tensor, has_slot in proto_tensors(proto, path):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            check_inline(tensor, path)
+            continue
+        file, offset, size = data_files.locate(tensor)
+        if size < _READ_AT_ONCE_BYTES or not has_slot:
+            tensor.raw_data = file.read(offset, size).tobytes()
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+    return proto, data_files
+
+
+def _check_names(proto: onnx.ModelProto, path: Path) -> None:
+    """Protobuf hands over bytes where a string is not UTF-8, and fails only on writing them."""
+    for graph in proto_graphs(proto.graph):
+        names = [item.name for item in (graph, *graph.input, *graph.output, *graph.initializer)]
+        for node in graph.node:
+            names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+        if bad := next((name for name in names if isinstance(name, bytes)), None):
+            raise ModelError(f"{path} is damaged: the name {bad!r} is not UTF-8. Export it again.")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)

@@ -1,0 +1,80 @@
+"""An input file that is read lazily, and the digest of a model's files."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from lpconvert.errors import ModelError
+
+# Each mapping holds a file descriptor, and a process may have as few as 256.
+_MAX_MAPPINGS = 64
+_HASH_BLOCK = 1 << 20
+
+# A mapping lasts as long as an array uses it.
+_mappings: "weakref.WeakValueDictionary[SourceFile, mmap.mmap]" = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file as it was when first seen. Reading it after a change is an error, not a mixture."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def at(cls, path: Path) -> "SourceFile":
+        status = path.stat()
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("rb") as file:
+                self._check_unchanged(file)
+                yield file
+                self._check_unchanged(file)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror}.") from error
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        """A copy of some bytes, aligned for any type."""
+        data = np.empty(size, np.uint8)
+        with self.open() as file:
+            file.seek(offset)
+            file.readinto(data.data)  # type: ignore[attr-defined]
+        return data
+
+    def mapping(self) -> mmap.mmap | None:
+        """The whole file in memory, or None where it cannot be mapped."""
+        mapping = _mappings.get(self)
+        if mapping is None and len(_mappings) < _MAX_MAPPINGS:
+            with self.open() as file, contextlib.suppress(OSError, ValueError):
+                mapping = _mappings[self] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mapping
+
+    def hash(self) -> str:
+        hasher = xxhash.xxh3_64()
+        with self.open() as file:
+            while block := file.read(_HASH_BLOCK):
+                hasher.update(block)
+        return hasher.hexdigest()
+
+    def _check_unchanged(self, file: BinaryIO) -> None:
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            raise ModelError(f"{self.path} changed while it was being read. Run the command again.")
+
+
+def digest_of(hashes: Sequence[str]) -> str:
+    """A model's digest, from the hashes of its file and of its data files."""
+    combined = hashes[0] if len(hashes) == 1 else xxhash.xxh3_64_hexdigest("".join(hashes).encode())
+    return f"xxh3:{combined}"
