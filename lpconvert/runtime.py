@@ -18,6 +18,7 @@ from lpconvert.graph.serde import Skeleton, to_skeleton
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+_MIN_CAST_ELEMENTS = 1 << 14
 
 
 @functools.cache
@@ -139,6 +140,27 @@ def int8_products_saturate() -> bool:
     )
     result = Runtime().open(model).run({"x": np.full((4, 4), 255, np.uint8)})["y"]
     return bool((result != 4 * 255 * 127).any())
+
+
+def cast_array(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
+    """Convert between float types, to nearest even. numpy is many times slower at fp16."""
+    if array.size < _MIN_CAST_ELEMENTS:
+        with np.errstate(all="ignore"):
+            return array.astype(dtype.numpy())
+    source, result = ir.DataType.from_numpy(array.dtype), np.empty(array.shape, dtype.numpy())
+    flat, session = np.ascontiguousarray(array).reshape(-1), _cast_session(source, dtype)
+    wrap, binding = _ort().OrtValue.ortvalue_from_numpy_with_onnx_type, session.io_binding()
+    binding.bind_ortvalue_input("x", wrap(flat, int(source)))
+    binding.bind_ortvalue_output("y", wrap(result.reshape(-1), int(dtype)))
+    session.run_with_iobinding(binding)
+    return result
+
+
+@functools.cache
+def _cast_session(source: ir.DataType, result: ir.DataType) -> Any:
+    signature = f"({source.name.lower()}[n] x) => ({result.name.lower()}[n] y)"
+    model = _one_node_model(f"Cast{signature} {{ y = Cast<to = {int(result)}>(x) }}")
+    return Runtime().open(model, threads=1)._native
 
 
 def _one_node_model(graph_text: str) -> ir.Model:

@@ -1,0 +1,117 @@
+"""Rebuild a 16-bit model in fp32, with each 16-bit value rounded where it is produced.
+
+ONNX Runtime's CPU provider computes fp16 nodes in fp32, which hides overflow, and has no bf16
+arithmetic. The emulation shows overflow, underflow and rounding between nodes, but not rounding
+inside a kernel.
+"""
+
+import onnx_ir as ir
+
+from lpconvert.graph.edit import Editor
+from lpconvert.graph.walk import all_nodes, all_values, is_op, is_tensor_of, name_of, required_input
+from lpconvert.runtime import cast_array
+
+_FLOAT = ir.DataType.FLOAT
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_TYPE_ATTRIBUTES = (
+    *("to", "dtype", "output_dtype", "output_datatype"),
+    *("precision", "softmax_precision", "stash_type"),
+)
+# These only pass on values that are already rounded.
+_MOVES = (
+    *("Concat", "Expand", "Flatten", "Gather", "Identity", "If", "Loop", "Reshape", "Scan"),
+    *("Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+)
+
+
+def has_half(model: ir.Model) -> bool:
+    return any(value.dtype in _HALVES for value in all_values(model.graph))
+
+
+def emulate_half(model: ir.Model) -> ir.Model:
+    """A new fp32 model from a prepared one. Rounded results keep their names."""
+    model = model.clone()
+    editor = Editor(model)
+    halves = {
+        name_of(x): x.dtype
+        for x in all_values(model.graph)
+        if x.dtype and is_tensor_of(x, *_HALVES)
+    }
+    for value in all_values(model.graph):
+        if value.type is not None and value.dtype in _HALVES:
+            value.type = _widened_type(value.type)
+            if value.const_value is not None:
+                value.const_value = _widened(value.const_value)
+    for node in list(all_nodes(model.graph)):
+        if is_op(node, "BitCast"):
+            _keep_bits(node, halves, editor)
+            continue
+        _widen_attributes(node)
+        for value in node.outputs:
+            if value.name in halves and not is_op(node, *_MOVES):
+                _continue_from(value, editor, [halves[name_of(value)], _FLOAT])
+    for value in model.graph.inputs:
+        if value.name in halves:
+            _round_input(value, halves[name_of(value)], editor)
+    return model
+
+
+def _widened_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return type(kind)(_widened_type(kind.elem_type))
+    return ir.TensorType(_FLOAT)
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def widen() -> ir.Tensor:
+        return ir.Tensor(cast_array(tensor.numpy(), _FLOAT))
+
+    return ir.LazyTensor(widen, _FLOAT, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        is_type = attribute.type == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES
+        if is_type and attribute.as_int() in _HALVES:
+            node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in _HALVES:
+            node.attributes[name] = ir.AttrTensor(name, _widened(attribute.as_tensor()))
+        elif (
+            attribute.type == ir.AttributeType.TYPE_PROTO and attribute.value.type.dtype in _HALVES
+        ):
+            wide = ir.TypeAndShape(_widened_type(attribute.value.type), attribute.value.shape)
+            node.attributes[name] = ir.AttrTypeProto(name, wide)
+
+
+def _casts(value: ir.Value, dtypes: list[ir.DataType], editor: Editor) -> ir.Value:
+    hint = f"{name_of(value)}/round"
+    for dtype in dtypes:
+        value = editor.after(value, "Cast", [], hint, dtype, to=int(dtype))
+    return value
+
+
+def _continue_from(value: ir.Value, editor: Editor, dtypes: list[ir.DataType]) -> None:
+    """Pass a node's result through Casts, the last of which takes over its name and readers."""
+    readers = set(value.consumers())
+    last = _casts(value, dtypes, editor)
+    (first,) = (node for node in value.consumers() if node not in readers)
+    editor.substitute(value, last)
+    first.replace_input_with(0, value)
+
+
+def _round_input(value: ir.Value, dtype: ir.DataType, editor: Editor) -> None:
+    uses = list(value.uses())
+    rounded = _casts(value, [dtype, _FLOAT], editor)
+    for node, slot in uses:
+        node.replace_input_with(slot, rounded)
+
+
+def _keep_bits(node: ir.Node, halves: dict[str, ir.DataType], editor: Editor) -> None:
+    """BitCast needs the real 16 bits."""
+    source, result = required_input(node, 0), node.outputs[0]
+    if dtype := halves.get(name_of(source)):
+        narrow = editor.before(node, "Cast", [source], "bits", dtype, to=int(dtype))
+        node.replace_input_with(0, narrow)
+    if dtype := halves.get(name_of(result)):
+        result.type = ir.TensorType(dtype)
+        _continue_from(result, editor, [_FLOAT])
