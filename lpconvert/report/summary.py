@@ -1,0 +1,246 @@
+"""What a report says, in words and tables that every format shares. No text here is escaped."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lpconvert.plan import Precision, Reason
+from lpconvert.report.text import NOTHING, counted, decibels, file_size, number, percent
+from lpconvert.results import Evidence, NodeResult, OutputResult, Report
+
+PRECISIONS = [precision.value for precision in Precision]
+LOW_PRECISIONS = [Precision.FP16.value, Precision.BF16.value, Precision.INT8.value]
+
+_DATA = {
+    "eval": "evaluation sample",
+    "held-out": "held-out calibration sample",
+    "calib": "calibration sample",
+    "synthetic": "synthetic probe",
+}
+# Nodes with these reasons were never candidates, so they did not "stay" in fp32.
+_NO_DECISION = {Reason.ADAPTER, Reason.NOT_FLOAT, Reason.UNCHANGED}
+
+
+class Verdict(NamedTuple):
+    word: str
+    tone: str
+    """good, bad or neutral."""
+    subject: str
+
+
+class Fact(NamedTuple):
+    label: str
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class Grid:
+    header: list[str]
+    rows: list[list[str]]
+    numeric: range = range(0)
+    """The columns that align to the right."""
+
+
+def verdict(report: Report) -> Verdict:
+    if report.original is None:
+        return Verdict("MODEL", "neutral", report.model.path)
+    subject = f"{report.original.path} -> {report.model.path}"
+    if not report.written and report.command != "compare":
+        subject += " (not written)"
+    if report.passed is False:
+        return Verdict("FAILED", "bad", subject)
+    if not report.changed and report.command != "compare":
+        return Verdict("UNCHANGED", "neutral", subject)
+    if report.passed is None:
+        return Verdict("NOT GATED", "neutral", subject)
+    return Verdict("PASSED", "good", subject)
+
+
+def failures(report: Report) -> list[str]:
+    return [check.detail for check in report.checks if not check.passed]
+
+
+def op_grid(ops: dict[str, dict[str, int]], total: dict[str, dict[str, int]] | None = None) -> Grid:
+    """Lowered ops first, then float ones, each by count. The last row is the total."""
+
+    def rank(op: str) -> tuple[int, int, int, str]:
+        counts = ops[op]
+        return -lowered_count(counts), -counts.get("fp32", 0), -sum(counts.values()), op
+
+    def cells(counts: Iterable[int]) -> list[str]:
+        return [f"{count:,}" if count else NOTHING for count in counts]
+
+    rows = [[op, *cells(ops[op].get(x, 0) for x in PRECISIONS)] for op in sorted(ops, key=rank)]
+    sums = (sum(row.get(x, 0) for row in (total or ops).values()) for x in PRECISIONS)
+    return Grid(["Op", *PRECISIONS], [*rows, ["All nodes", *cells(sums)]], range(1, 6))
+
+
+def lowered_count(counts: dict[str, int]) -> int:
+    return sum(counts.get(precision, 0) for precision in LOW_PRECISIONS)
+
+
+def output_grid(report: Report) -> Grid:
+    """One row for each output, the worst first, without the metrics that none of them has."""
+    failed = {check.output for check in report.checks if not check.passed}
+    outputs = sorted(
+        report.outputs, key=lambda x: (x.name not in failed, x.sqnr_db is None, x.sqnr_db)
+    )
+    rows = [_output_cells(output) for output in outputs]
+    header = [key for key in (rows[0] if rows else ()) if any(x[key] != NOTHING for x in rows)]
+    return Grid(header, [[row[key] for key in header] for row in rows], range(1, len(header)))
+
+
+def _output_cells(output: OutputResult) -> dict[str, str]:
+    steps = output.sqnr_db_by_step or []
+    ends = [steps[0], steps[-1]] if len(steps) > 1 else []
+    return {
+        "Output": output.name or " ",
+        "SQNR": decibels(output.sqnr_db),
+        "Cosine": NOTHING if output.cosine is None else f"{output.cosine:.6f}",
+        "Max error": number(output.max_abs_error),
+        "Top-1": percent(output.top1_agreement),
+        "Equal": percent(output.equal_share),
+        "New NaN/inf": f"{output.new_non_finite:,}" if output.new_non_finite else NOTHING,
+        "Wrong shape": f"{output.shape_mismatches:,}" if output.shape_mismatches else NOTHING,
+        "First, last steps": ", ".join(map(decibels, ends)) or NOTHING,
+    }
+
+
+def facts(report: Report) -> list[Fact]:
+    found = [
+        Fact("Size", [_size(report)]),
+        Fact("Accuracy", _accuracy(report)),
+        Fact("Budget", _budget(report)),
+        Fact("Speed", _speed(report)),
+        Fact("Fusions", _fusions(report)),
+        Fact("Search", _search(report)),
+    ]
+    return [fact for fact in found if fact.lines]
+
+
+def tally(names: Iterable[str], most: int = 3) -> str:
+    """`12 MatMul, 3 Add, 2 more`."""
+    counts = Counter(names).most_common()
+    parts = [f"{count:,} {name}" for name, count in counts[:most]]
+    rest = sum(count for _, count in counts[most:])
+    return ", ".join([*parts, f"{rest:,} more"] if rest else parts)
+
+
+def _size(report: Report) -> str:
+    text = file_size(report.model.size_bytes)
+    if report.original is not None:
+        text = f"{file_size(report.original.size_bytes)} -> {text}"
+    if report.size_ratio is not None:
+        text += f" ({report.size_ratio:.2f} of the original)"
+    narrow = Counter(node.storage for node in report.nodes if node.storage)
+    for storage, count in narrow.items():
+        text += f"; {storage} weights in {counted(count, 'float node')}"
+    return text
+
+
+def _accuracy(report: Report) -> list[str]:
+    how = report.measured
+    if report.original is None:
+        return []
+    if how.data == "none":
+        is_labelled = "not measured" in how.detail.lower()
+        return [how.detail if is_labelled else f"Not measured. {how.detail}".strip()]
+    text = how.detail or f"Measured on {counted(how.samples, _DATA.get(how.data, 'sample'))}."
+    if how.data == "synthetic" and "synthetic" not in text.lower():
+        text = f"Synthetic probes only. {text}"
+    return [text] if how.metric is None else [text, f"Your metric: {how.metric:.6g}"]
+
+
+def _budget(report: Report) -> list[str]:
+    limits = {check.limit_name: check.limit for check in report.checks if check.limit is not None}
+    if not limits:
+        return []
+    return [", ".join(f"{name.replace('_', '-')} {limit:g}" for name, limit in limits.items())]
+
+
+def _speed(report: Report) -> list[str]:
+    lines = []
+    if report.measured.speedup is not None:
+        provider = report.measured.provider
+        lines.append(f"{report.measured.speedup:.2f}x the original's, on ONNX Runtime {provider}")
+    if kernels := [node.kernel for node in report.nodes if node.kernel]:
+        lines.append(f"Kernels: {tally(kernels, most=4)}")
+    return lines
+
+
+def _fusions(report: Report) -> list[str]:
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for fusion in report.fusions:
+        groups.setdefault((fusion.kind, fusion.status, fusion.reason), []).append(fusion.detail)
+    return [
+        f"{len(details):,} {kind} {status.replace('_', ' ')}"
+        + ("" if status == "verified" else f": {details[0]}")
+        for (kind, status, _), details in groups.items()
+    ]
+
+
+def _search(report: Report) -> list[str]:
+    search = report.search
+    if search is None:
+        return []
+    lines = [
+        f"{decibels(search.sqnr_db_before)} -> {decibels(search.sqnr_db_after)} in "
+        f"{counted(search.evaluations, 'evaluation')}, by raising "
+        f"{counted(sum(len(kept.nodes) for kept in search.kept), 'node')}"
+    ]
+    for kept in sorted(search.kept, key=lambda kept: -kept.gain_db):
+        others = f" and {len(kept.nodes) - 1:,} more" if len(kept.nodes) > 1 else ""
+        weights = f" with {kept.storage} weights" if kept.storage else ""
+        first = "".join(kept.nodes[:1])
+        lines.append(f"{kept.gain_db:+.1f} dB  {first}{others} in {kept.precision}{weights}")
+    return lines
+
+
+def fp32_grid(report: Report) -> Grid:
+    """What stayed in fp32, grouped by reason, with the group's commonest explanation."""
+    groups: dict[str, list[NodeResult]] = {}
+    for node in report.nodes:
+        if node.precision == Precision.FP32 and node.reason not in _NO_DECISION:
+            groups.setdefault(node.reason, []).append(node)
+    rows = [
+        [
+            reason,
+            f"{len(nodes):,}",
+            _op_list(nodes),
+            Counter(node.detail for node in nodes).most_common(1)[0][0],
+        ]
+        for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+    return Grid(["Stayed in fp32", "Nodes", "Ops", "Why"], rows, range(1, 2))
+
+
+def _op_list(nodes: list[NodeResult], most: int = 3) -> str:
+    ops = [op for op, _ in Counter(node.op_type for node in nodes).most_common()]
+    return ", ".join(ops[:most]) + (f" +{len(ops) - most}" if len(ops) > most else "")
+
+
+def worst_grid(report: Report) -> Grid:
+    by_name = {node.name: node for node in report.nodes}
+    rows = []
+    for name in report.worst_nodes:
+        node = by_name.get(name)
+        seen = (node and node.evidence) or Evidence()
+        errors = decibels(seen.own_sqnr_db), decibels(seen.accumulated_sqnr_db)
+        rows.append([name, node.op_type if node else NOTHING, *errors])
+    return Grid(["Adds the most error", "Op", "By itself", "Accumulated"], rows, range(2, 4))
+
+
+def first_overflow(report: Report) -> str | None:
+    name = report.first_overflow
+    node = next((node for node in report.nodes if node.name == name), None)
+    if node is None:
+        return name
+    text = f"{name} ({node.op_type}, {node.precision})"
+    seen = node.evidence
+    if seen is None or not seen.overflows:
+        return text
+    text += f": {counted(seen.overflows, 'value')} did not fit"
+    if seen.low is None or seen.high is None:
+        return text
+    return f"{text}; in fp32 it reaches {number(max(seen.low, seen.high, key=abs))}"
