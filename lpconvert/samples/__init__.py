@@ -1,0 +1,15 @@
+"""Samples as people save them, read lazily and fitted to a model's inputs.
+
+discover, spool   find the records: each is a set of arrays that were stored together
+formats, images   read a record's shapes at once, and its values on demand
+cutting           decides how a record's arrays make one or more samples
+inputs            converts each array to its input's type, or says why it cannot
+"""
+
+from lpconvert.samples.collection import Samples
+from lpconvert.samples.discover import data_files
+from lpconvert.samples.inputs import Feed
+from lpconvert.samples.opening import SampleSource, open_samples
+from lpconvert.samples.spool import loader_source
+
+__all__ = ["Feed", "SampleSource", "Samples", "data_files", "loader_source", "open_samples"]

@@ -1,0 +1,175 @@
+"""Samples that are read when they are asked for."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lpconvert.errors import SampleError
+from lpconvert.samples.cutting import Cutting, cut_record
+from lpconvert.samples.inputs import Feed, Input, describe
+from lpconvert.samples.state import initial_state
+from lpconvert.samples.stored import MAX_SAMPLES, Record, reading
+
+
+class Store:
+    """Every sample of a source, by number. Only the record in use is open."""
+
+    def __init__(
+        self,
+        records: Sequence[Record],
+        inputs: Sequence[Input],
+        state: Sequence[Input],
+        batch_size: int | None,
+        keep_alive: object,
+    ) -> None:
+        self._records, self._inputs, self._state = records, inputs, state
+        self._batch_size, self._keep_alive = batch_size, keep_alive
+        # With a batch size, an input that is fixed at it may get its rows from several records.
+        self._loose_inputs = [_with_free_batch(spec, batch_size) for spec in inputs]
+        self._open: tuple[int, Cutting] | None = None
+        self._starts, are_rows = [0], True
+        for number in range(len(records)):
+            cutting = self._cutting(number)
+            self._starts.append(self._starts[-1] + cutting.count)
+            are_rows = are_rows and _is_one_row(cutting)
+        self._gathered = batch_size if batch_size and are_rows and not state else 1
+        if len(self) > MAX_SAMPLES:
+            raise SampleError(
+                f"{records[0].label}: there are more samples than the limit of {MAX_SAMPLES:,}. "
+                "Use fewer, or a larger --batch-size."
+            )
+
+    def __len__(self) -> int:
+        return -(-self._starts[-1] // self._gathered)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": None, "_keep_alive": None}
+
+    def stream_starts(self) -> list[int]:
+        streams = [record.stream for record in self._records]
+        pairs = itertools.pairwise([None, *streams])
+        return [self._starts[at] for at, (before, now) in enumerate(pairs) if before != now]
+
+    def label(self, index: int) -> str:
+        if self._gathered > 1:
+            return f"the batch that starts with {self._records[index * self._gathered].label}"
+        number, part = self._locate(index)
+        label = self._records[number].label
+        is_stack = self._starts[number + 1] - self._starts[number] > 1
+        return f"{label}[{part}]" if is_stack else label
+
+    def read(self, index: int) -> Feed:
+        label = self.label(index)
+        if self._gathered > 1:
+            return self._checked(self._gather(index * self._gathered), label)
+        number, part = self._locate(index)
+        with reading(label):
+            cutting = self._cutting(number)
+            feed = self._checked(cutting.read(part, label), label)
+            for spec in self._state:
+                feed[spec.name] = initial_state(spec, self._inputs, feed, cutting.arrays)
+        return feed
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return number, index - self._starts[number]
+
+    def _cutting(self, number: int) -> Cutting:
+        opened = self._open
+        if opened is None or opened[0] != number:
+            record = self._records[number]
+            cutting = cut_record(record.open(), self._loose_inputs, self._batch_size, record.label)
+            opened = self._open = number, cutting
+        return opened[1]
+
+    def _gather(self, first: int) -> dict[str, Any]:
+        """One batch, from records that hold a row each."""
+        labels, rows = [], []
+        for number in range(first, min(first + self._gathered, len(self._records))):
+            labels.append(self._records[number].label)
+            with reading(labels[-1]):
+                rows.append(self._cutting(number).read(0, labels[-1]))
+        feed = {}
+        for spec in (spec for spec in self._loose_inputs if any(spec.name in row for row in rows)):
+            parts = [row.get(spec.name) for row in rows]
+            is_shared = spec.dims == () or spec.fixed_batch is not None
+            for label, part in zip(labels, parts, strict=True):
+                same_shape = np.shape(part) == np.shape(parts[0]) and part is not None
+                if not same_shape or (is_shared and not np.array_equal(part, parts[0])):  # type: ignore[arg-type]
+                    raise SampleError(
+                        f"{label} cannot share a batch with {labels[0]}: their input "
+                        f"'{spec.name}' differs. Leave out --batch-size, or make them alike."
+                    )
+            feed[spec.name] = parts[0] if is_shared else np.concatenate(parts, spec.batch_axis)  # type: ignore[arg-type]
+        return feed
+
+    def _checked(self, feed: dict[str, Any], label: str) -> dict[str, Any]:
+        for spec in self._inputs:
+            array = feed.get(spec.name)
+            if isinstance(array, np.ndarray) and not spec.accepts(array.shape):
+                fix = f"The number of rows must be a multiple of {spec.fixed_batch}."
+                raise spec.mismatch(label, describe(array.dtype, array.shape), fix)
+        return feed
+
+
+def _with_free_batch(spec: Input, batch_size: int | None) -> Input:
+    if spec.dims is None or batch_size in (None, 1) or spec.fixed_batch != batch_size:
+        return spec
+    dims = tuple(None if at == spec.batch_axis else size for at, size in enumerate(spec.dims))
+    return dataclasses.replace(spec, dims=dims)
+
+
+def _is_one_row(cutting: Cutting) -> bool:
+    batched = [cut for cut in cutting.cuts if cut.shape and cut.spec.fixed_batch is None]
+    is_single = cutting.count == 1 and bool(batched) and not cutting.sequences
+    return is_single and all(cut.shape[cut.spec.batch_axis] == 1 for cut in batched)
+
+
+class Samples:
+    """Feeds that fit a model. They can be read many times, in any order and by any process.
+
+    With `state`, each of the `streams` is a run of steps, and every feed holds zeros for the
+    state inputs. Without it, each sample is a stream of its own.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        state: tuple[tuple[str, str], ...],
+        indices: Sequence[int],
+        stream_starts: Sequence[int],
+    ) -> None:
+        self._store, self._indices, self._stream_starts = store, indices, stream_starts
+        self.state = state
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Feed:
+        return self._store.read(self._indices[index])
+
+    def __iter__(self) -> Iterator[Feed]:
+        return map(self._store.read, self._indices)
+
+    def label(self, index: int) -> str:
+        """Where a sample comes from, for messages."""
+        return self._store.label(self._indices[index])
+
+    @functools.cached_property
+    def streams(self) -> tuple[range, ...]:
+        bounds = itertools.pairwise([*self._stream_starts, len(self)])
+        return tuple(itertools.starmap(range, bounds))
+
+    def select(self, streams: Iterable[Sequence[int]]) -> "Samples":
+        """The samples at these indices, numbered afresh, with each run of them as a stream."""
+        indices: list[int] = []
+        starts = []
+        for stream in filter(len, streams):
+            starts.append(len(indices))
+            indices += (self._indices[index] for index in stream)
+        return Samples(self._store, self.state, indices, starts)

@@ -1,0 +1,242 @@
+"""Finding the samples in a folder, however they are arranged."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lpconvert.errors import SampleError
+from lpconvert.sample_options import SampleOptions
+from lpconvert.samples import polygraphy
+from lpconvert.samples.formats import proto_name, read_arrays
+from lpconvert.samples.images import IMAGE_SUFFIXES, ImageArray, image_recipe
+from lpconvert.samples.inputs import Input
+from lpconvert.samples.spool import Spool
+from lpconvert.samples.stored import UNNAMED, Arrays, Record, reading
+
+_NAMED_SUFFIXES = (".npz", ".safetensors")
+_BARE_SUFFIXES = (".npy", ".pb")
+_JSON_SUFFIXES = (".json", ".jsonl")
+_SUFFIXES = (*_NAMED_SUFFIXES, *_BARE_SUFFIXES, *_JSON_SUFFIXES, *IMAGE_SUFFIXES)
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+_FORMATS = ".npz, .npy, .safetensors, .pb, Polygraphy's .json, or images"
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
+# Files that are saved beside samples, and hold what the model should answer.
+_ANSWERS = re.compile(r"(labels?|targets?|outputs?|y)([_-]?\d+)?", re.IGNORECASE)
+_NUMBERED_INPUT = re.compile(r"input_(\d+)", re.IGNORECASE)
+
+
+def data_files(source: Path) -> list[Path]:
+    """Every file of a source that may hold samples, in order."""
+    if not source.is_dir():
+        return [source]
+    return [path for path in _walk(source, set()) if _suffix(path) in _SUFFIXES]
+
+
+class Finder:
+    """Turns files and folders into records for one model."""
+
+    def __init__(
+        self, inputs: Sequence[Input], state: Sequence[Input], options: SampleOptions, spool: Spool
+    ) -> None:
+        self._all_inputs, self._options, self._spool = list(inputs), options, spool
+        self._inputs = [spec for spec in inputs if spec not in state]
+        self._needed = [spec for spec in self._inputs if not spec.is_optional]
+        self.found_images = False
+
+    def records(self, source: Path) -> list[Record]:
+        if not source.exists():
+            raise SampleError(f"{source} does not exist.")
+        if not source.is_dir() and not source.is_file():
+            raise SampleError(f"{source} is not a regular file or a folder.")
+        records = self._in_folder(source, set()) if source.is_dir() else self._in_file(source)
+        if records:
+            return records
+        others = list(_walk(source, set())) if source.is_dir() else []
+        if any(_suffix(path) in _PICKLE_SUFFIXES for path in others):
+            raise SampleError(f"{source} holds pickles, which are never loaded. Use numpy.savez.")
+        raise SampleError(f"{source} holds no samples. They can be {_FORMATS}.")
+
+    def _in_folder(self, folder: Path, visited: set[Path]) -> list[Record]:
+        files, folders = _entries(folder, visited)
+        if columns := self._onnx_test_data(files) or self._per_input(files, folders):
+            return self._zipped(columns, folder)
+        chosen = self._sample_files(files)
+        records = [record for path in chosen for record in self._in_file(path)]
+        inner = [record for child in folders for record in self._in_folder(child, visited)]
+        # Beside samples that are surely arrays, pictures and other JSON are only about them.
+        if records and inner:
+            is_arrays = _suffix(chosen[0]) not in IMAGE_SUFFIXES
+            inner_arrays = [r for r in inner if _suffix(Path(r.label)) not in IMAGE_SUFFIXES]
+            if is_arrays != bool(inner_arrays):
+                return records if is_arrays else inner_arrays
+        if not records and not inner:
+            plain_json = [path for path in files if _suffix(path) in _JSON_SUFFIXES]
+            if len(visited) == 1:
+                return [record for path in plain_json for record in self._in_file(path)]
+        return records + inner
+
+    def _sample_files(self, files: list[Path]) -> list[Path]:
+        arrays = [
+            path
+            for path in files
+            if _suffix(path) in (*_NAMED_SUFFIXES, *_BARE_SUFFIXES)
+            or (_suffix(path) in _JSON_SUFFIXES and polygraphy.is_polygraphy(path))
+        ]
+        arrays = [path for path in arrays if not _ANSWERS.fullmatch(path.stem)]
+        if len(self._needed) > 1 and any(_suffix(path) not in _BARE_SUFFIXES for path in arrays):
+            arrays = [path for path in arrays if _suffix(path) not in _BARE_SUFFIXES]
+        return arrays or [path for path in files if _suffix(path) in IMAGE_SUFFIXES]
+
+    def _in_file(self, path: Path) -> list[Record]:
+        suffix, stream = _suffix(path), str(path.parent)
+        if suffix in _JSON_SUFFIXES:
+            return self._spool.add(polygraphy.read_feeds(path), str(path), stream)
+        if suffix in _PICKLE_SUFFIXES:
+            raise SampleError(f"{path} is a pickle, which is never loaded. Use numpy.savez.")
+        if suffix not in _SUFFIXES:
+            raise SampleError(f"{path} is not in a format for samples: {_FORMATS}.")
+        if suffix in _NAMED_SUFFIXES:
+            return [Record(str(path), functools.partial(read_arrays, path.absolute()), stream)]
+        if len(self._needed) != 1:
+            names = ", ".join(f"'{spec.name}'" for spec in self._needed)
+            raise SampleError(
+                f"{path} holds one array, but the model's inputs are {names or 'none'}. Use .npz "
+                "files, or a file or subfolder for each input, named after it."
+            )
+        return [self._record({self._needed[0]: path}, str(path), stream)]
+
+    def _record(self, paths: dict[Input, Path], label: str, stream: str) -> Record:
+        self.found_images |= any(_suffix(path) in IMAGE_SUFFIXES for path in paths.values())
+        absolute = {spec: path.absolute() for spec, path in paths.items()}
+        return Record(label, functools.partial(_read_each, absolute, self._options), stream)
+
+    def _onnx_test_data(self, files: list[Path]) -> dict[Input, list[Path]]:
+        """ONNX's input_N.pb, which go by the names inside them, or else by position."""
+        numbered = [
+            (int(match[1]), path)
+            for path in files
+            if _suffix(path) == ".pb" and (match := _NUMBERED_INPUT.fullmatch(path.stem))
+        ]
+        by_name = {spec.name: spec for spec in self._all_inputs}
+        columns: dict[Input, list[Path]] = {}
+        for number, path in numbered:
+            spec = by_name.get(proto_name(path))
+            if spec is None and (number < len(by_name) or len(by_name) == 1):
+                spec = self._all_inputs[min(number, len(by_name) - 1)]
+            if spec is not None:
+                columns.setdefault(spec, []).append(path)
+        return columns
+
+    def _per_input(self, files: list[Path], folders: list[Path]) -> dict[Input, list[Path]]:
+        """The files of each input, if they or their subfolders are named after the inputs."""
+        named = {_plain(spec.name): spec for spec in self._all_inputs}
+        named |= {spec.name: spec for spec in self._all_inputs}
+        columns: dict[Input, list[Path]] = {}
+        for path in (path for path in files if _suffix(path) in _BARE_SUFFIXES):
+            stem = path.stem
+            spellings = stem, re.sub(r"[_.-]?\d+$", "", stem), re.sub(r"^\d+[_.-]", "", stem)
+            names = (name for spelling in spellings for name in (spelling, _plain(spelling)))
+            if spec := next((named[name] for name in names if name in named), None):
+                columns.setdefault(spec, []).append(path)
+        for folder in folders:
+            if spec := named.get(folder.name) or named.get(_plain(folder.name)):
+                inside = [
+                    path for path in data_files(folder) if _suffix(path) not in _JSON_SUFFIXES
+                ]
+                arrays = [path for path in inside if _suffix(path) not in IMAGE_SUFFIXES]
+                if inside:
+                    columns.setdefault(spec, []).extend(arrays or inside)
+        has_whole_samples = any(_suffix(path) in _NAMED_SUFFIXES for path in files)
+        return {} if has_whole_samples else columns
+
+    def _zipped(self, columns: dict[Input, list[Path]], folder: Path) -> list[Record]:
+        for spec in self._needed:
+            if spec not in columns:
+                raise SampleError(
+                    f"{folder} has no file or subfolder for the input '{spec.name}', "
+                    f"which expects {spec.describe()}."
+                )
+        columns = {spec: paths for spec, paths in columns.items() if spec in self._inputs}
+        longest = max(columns.values(), key=len, default=[])
+        for spec, paths in columns.items():
+            if len(paths) == 1 and spec.dims in ((), (1,)):
+                paths *= len(longest)  # a setting, such as a sample rate
+            elif len(longest) > 1:
+                _check_paired(spec, paths, longest, columns, folder)
+        # A folder with a single sample is a step of a stream, not a stream.
+        stream = str(folder if len(longest) > 1 else folder.parent)
+        records = []
+        for paths in zip(*columns.values(), strict=True):
+            label = " + ".join(map(str, paths)) if len(paths) <= 2 else f"{paths[0]} and its set"
+            records.append(self._record(dict(zip(columns, paths, strict=True)), label, stream))
+        return records
+
+
+def _check_paired(
+    spec: Input, paths: list[Path], longest: list[Path], columns: dict[Input, list[Path]], at: Path
+) -> None:
+    """Files pair up by their order, so their counts and their numbers must agree."""
+    leader = next(other for other, column in columns.items() if column is longest)
+    if len(paths) != len(longest):
+        raise SampleError(
+            f"{at} has {len(longest)} files for the input '{leader.name}', but {len(paths)} "
+            f"for '{spec.name}'. Each sample needs one of each."
+        )
+    for path, partner in zip(paths, longest, strict=True):
+        if _numbers(path, spec) != _numbers(partner, leader):
+            raise SampleError(f"{path} does not pair with {partner}. Number them alike.")
+
+
+def _numbers(path: Path, spec: Input) -> list[int]:
+    return [int(x) for x in re.findall(r"\d+", _plain(path.stem).replace(_plain(spec.name), "", 1))]
+
+
+def _read_each(paths: dict[Input, Path], options: SampleOptions) -> Arrays:
+    arrays: Arrays = {}
+    for spec, path in paths.items():
+        if _suffix(path) in IMAGE_SUFFIXES:
+            arrays[spec.name] = ImageArray(path, image_recipe(spec, options))
+            continue
+        found = read_arrays(path, spec.is_sequence)
+        key = next((key for key in (spec.name, UNNAMED) if key in found), None)
+        if key is None:
+            raise SampleError(f"{path} has no array for the input '{spec.name}'.")
+        arrays[spec.name] = found[key]
+    return arrays
+
+
+def _entries(folder: Path, visited: set[Path]) -> tuple[list[Path], list[Path]]:
+    """A folder's files and subfolders in natural order, without hidden ones or loops of links."""
+    with reading(folder):
+        if folder.resolve() in visited:
+            return [], []
+        visited.add(folder.resolve())
+        names = sorted(os.listdir(folder), key=_natural)  # noqa: PTH208
+        paths = [folder / x for x in names if not x.startswith(".") and x not in _SYSTEM_FOLDERS]
+        # A broken link counts as a file, so that a missing sample is reported.
+        files = [path for path in paths if path.is_file() or not path.exists()]
+        return files, [path for path in paths if path.is_dir()]
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    files, folders = _entries(folder, visited)
+    yield from files
+    for child in folders:
+        yield from _walk(child, visited)
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """Sorts 2 before 10."""
+    parts = re.split(r"([0-9]+)", name.lower())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+
+def _plain(name: str) -> str:
+    """An input's name as a file's name can hold it: `input:0` is `input_0`."""
+    return re.sub(r"\W", "_", name).strip("_").lower()
+
+
+def _suffix(path: Path) -> str:
+    return path.suffix.lower()

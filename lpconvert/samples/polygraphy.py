@@ -1,0 +1,136 @@
+"""Polygraphy's JSON: a list of feeds, in which each array is an .npy file as text."""
+
+import base64
+import binascii
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from lpconvert.errors import SampleError
+from lpconvert.samples.stored import MAX_SAMPLE_BYTES, Header, reading
+from lpconvert.yaml_io import text_encoding, unique_keys
+
+_BLOCK = 1 << 18
+
+
+def is_polygraphy(path: Path) -> bool:
+    """Whether a JSON file in a folder holds samples, rather than notes about them."""
+    with reading(path), path.open("rb") as file:
+        encoding = text_encoding(file.read(4))
+        # Each array's class follows its data, so look at the end, from a whole character on.
+        file.seek(max(0, path.stat().st_size - 4096) // 4 * 4)
+        end = file.read()
+    return b"polygraphy" in (end if encoding.startswith("utf-8") else end.replace(b"\0", b""))
+
+
+def read_feeds(path: Path) -> Iterator[Any]:
+    """The file's feeds, one at a time. Arrays may also be written as nested lists."""
+    with reading(path):
+        with path.open("rb") as raw:
+            encoding = text_encoding(raw.read(4))
+        with path.open(encoding=encoding) as file:
+            for number, feed in enumerate(_Items(file, path)):
+                if isinstance(feed, dict) and feed.get("polygraphy_class") == "IterationResult":
+                    feed = feed["outputs"]
+                if not isinstance(feed, dict):
+                    raise SampleError(f"{path} must hold a list of objects, keyed by input name.")
+                where = f"{path}[{number}]"
+                yield {key: _decode(value, f"'{key}' in {where}") for key, value in feed.items()}
+
+
+def _decode(value: Any, what: str) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("values"), dict):  # a LazyArray
+        return _decode(value["values"], what)
+    if "tensor" in value:
+        raise SampleError(f"{what} is a pickled PyTorch tensor, which is never loaded. Use NumPy.")
+    if not isinstance(value.get("array"), str):
+        return value
+    with reading(what):
+        try:
+            data = base64.b64decode(value["array"], validate=True)
+        except (binascii.Error, ValueError):
+            data = value["array"].encode("latin-1")  # as early versions wrote it
+        return _load_npy(data, what)
+
+
+def _load_npy(data: bytes, what: str) -> np.ndarray:
+    if data.startswith(b"PK"):  # early versions also wrapped each array in an .npz
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            member = archive.infolist()[0]
+            if member.file_size > MAX_SAMPLE_BYTES:
+                raise SampleError(f"{what} unpacks past the limit of {MAX_SAMPLE_BYTES >> 30} GiB.")
+            data = archive.read(member)
+    file = io.BytesIO(data)
+    header = Header.of_npy(file)
+    header.check_fits(len(data) - file.tell())
+    return header.read_from(file, what)
+
+
+class _Items:
+    """The items of a top-level JSON list, or a lone object, without the whole file in memory."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._line = "", 1
+        self._decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._take("["):
+            if not self._take("]"):
+                yield self._value()
+                while self._take(","):
+                    yield self._value()
+                if not self._take("]"):
+                    raise self._invalid("Expecting ',' or ']'", 0)
+        else:
+            while self._peek():  # also one object on each line
+                yield self._value()
+        if self._peek():
+            raise self._invalid("Extra data", 0)
+
+    def _peek(self) -> str:
+        while True:
+            self._drop(len(self._text) - len(self._text.lstrip()))
+            if self._text or not self._read_more():
+                return self._text[:1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._drop(found)
+        return found
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text)
+            except json.JSONDecodeError as error:
+                may_be_cut = "Unterminated" in error.msg or error.pos > len(self._text) - 16
+                if not (may_be_cut and self._read_more()):
+                    raise self._invalid(error.msg, error.pos) from error
+            else:
+                self._drop(end)
+                return value
+
+    def _read_more(self) -> bool:
+        if len(self._text) > MAX_SAMPLE_BYTES:
+            limit = MAX_SAMPLE_BYTES >> 30
+            raise SampleError(f"a sample in {self._path} is larger than the limit of {limit} GiB.")
+        more = self._file.read(max(_BLOCK, len(self._text)))
+        self._text += more
+        return bool(more)
+
+    def _drop(self, count: int) -> None:
+        self._line += self._text.count("\n", 0, count)
+        self._text = self._text[count:]
+
+    def _invalid(self, problem: str, position: int) -> SampleError:
+        line = self._line + self._text.count("\n", 0, position)
+        return SampleError(f"{self._path}, line {line}: not valid JSON: {problem}.")

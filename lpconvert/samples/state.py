@@ -1,0 +1,52 @@
+"""The inputs that a streaming model feeds from its own outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.errors import ConfigError, suggestion
+from lpconvert.samples.inputs import Dim, Input
+from lpconvert.samples.stored import Arrays
+
+
+def check_state(pairs: Sequence[tuple[str, str]], model: ir.Model) -> None:
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    outputs = {value.name or "": value for value in model.graph.outputs}
+    for number, (source, target) in enumerate(pairs):
+        option = f"--state {source}={target}"
+        if source not in inputs and source in outputs and target in inputs:
+            raise ConfigError(f"{option}: the input comes first. Write {target}={source}.")
+        for name, known, role in (source, inputs, "input"), (target, outputs, "output"):
+            if name not in known:
+                hint = suggestion(name, known) or f" Its {role}s are {', '.join(known)}."
+                raise ConfigError(f"{option}: the model has no {role} '{name}'.{hint}")
+        if any(source == earlier for earlier, _ in pairs[:number]):
+            raise ConfigError(f"{option}: the input '{source}' is already fed by another output.")
+        given, taken = outputs[target].dtype, inputs[source].dtype
+        if given and taken and given.is_floating_point() != taken.is_floating_point():
+            raise ConfigError(f"{option}: the input is {taken}, but the output is {given}.")
+
+
+def initial_state(
+    spec: Input, fed: Sequence[Input], feed: dict[str, Any], arrays: Arrays
+) -> np.ndarray | list[np.ndarray]:
+    """Zeros. A free size comes from another input with its name, else a recorded state, else 1."""
+    if spec.is_sequence:
+        return []
+    named: dict[Dim, int] = {}
+    for other in fed:
+        if other.dims and not other.is_sequence and other.name in feed:
+            named.update(zip(other.dims, feed[other.name].shape, strict=True))
+    named.pop(None, None)
+    recorded: tuple[int, ...] = getattr(arrays.get(spec.name), "shape", ())
+    if spec.dims is None:
+        return np.zeros(recorded or 1, spec.dtype)
+    rank = len(spec.dims)
+    fallback = recorded[len(recorded) - rank :] if len(recorded) >= rank else (1,) * rank
+    shape = [
+        size if isinstance(size, int) else named.get(size, otherwise)
+        for size, otherwise in zip(spec.dims, fallback, strict=True)
+    ]
+    return np.zeros(shape, spec.dtype)
