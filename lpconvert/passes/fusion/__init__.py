@@ -7,7 +7,10 @@ import onnx_ir as ir
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import all_nodes, is_op
+from lpconvert.passes.fusion.cell import looks_like_cell
+from lpconvert.passes.fusion.cells import CellFuser
 from lpconvert.passes.fusion.linear import RECURRENT_OPS, fold_linear, linear_key
+from lpconvert.passes.fusion.lstm import drop_unused_outputs
 from lpconvert.passes.fusion.record import Fusion
 
 __all__ = ["Fusion", "fuse_recurrent", "may_fuse"]
@@ -15,7 +18,7 @@ __all__ = ["Fusion", "fuse_recurrent", "may_fuse"]
 
 def may_fuse(model: ir.Model) -> bool:
     """False if `fuse_recurrent` would find nothing. It reads no weights."""
-    return any(is_op(node, *RECURRENT_OPS) for node in all_nodes(model.graph))
+    return any(is_op(x, *RECURRENT_OPS) or looks_like_cell(x) for x in all_nodes(model.graph))
 
 
 def fuse_recurrent(model: ir.Model, *, skip: Collection[str] = ()) -> list[Fusion]:
@@ -23,10 +26,26 @@ def fuse_recurrent(model: ir.Model, *, skip: Collection[str] = ()) -> list[Fusio
     if not may_fuse(model):
         return []
     editor = Editor(model)
-    recurrent = [node for node in all_nodes(model.graph) if is_op(node, *RECURRENT_OPS)]
-    folds = [fold_linear(editor, node) for node in recurrent if linear_key(node) not in skip]
-    fusions = [fold for fold in folds if fold is not None]
-    if any(fusion.applied for fusion in fusions):
-        remove_unused(model)
-        infer_types(model)
+    return [*_fuse_cells(editor, skip), *_fold_layers(editor, skip)]
+
+
+def _fuse_cells(editor: Editor, skip: Collection[str]) -> list[Fusion]:
+    fuser = CellFuser(editor, skip)
+    fusions = fuser.fuse_all()
+    if fuser.written:
+        editor.model.graph.sort()
+        remove_unused(editor.model)
+        for node in fuser.written:
+            if node.graph is not None:
+                drop_unused_outputs(node)
+        infer_types(editor.model)
     return fusions
+
+
+def _fold_layers(editor: Editor, skip: Collection[str]) -> list[Fusion]:
+    recurrent = [node for node in all_nodes(editor.model.graph) if is_op(node, *RECURRENT_OPS)]
+    folds = [fold_linear(editor, node) for node in recurrent if linear_key(node) not in skip]
+    if any(fold and fold.applied for fold in folds):
+        remove_unused(editor.model)
+        infer_types(editor.model)
+    return [fold for fold in folds if fold is not None]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import name_of, opset_of
+from lpconvert.passes.fusion.sizes import ENDLESS
 
 _SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS = 10, 13
 
@@ -18,6 +19,7 @@ class Builder:
     def __init__(self, editor: Editor, anchor: ir.Node) -> None:
         self.editor, self.anchor = editor, anchor
         self._opset = opset_of(editor.model)
+        self.can_flip = self._opset >= _SLICE_TAKES_INPUTS
 
     def op(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         dtype = ir.DataType.INT64 if op == "Shape" else inputs[0] and inputs[0].dtype
@@ -51,6 +53,13 @@ class Builder:
         if self._opset < _SLICE_TAKES_INPUTS:
             return self.op("Slice", value, starts=[start], ends=[end], axes=[0])
         return self.op("Slice", value, self.ints([start]), self.ints([end]), self.ints([0]))
+
+    def flip(self, value: ir.Value) -> ir.Value:
+        """Reverse the first axis. Only where `can_flip`."""
+        return self.op("Slice", value, *(self.ints([x]) for x in (-1, -ENDLESS, 0, -1)))
+
+    def join(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
+        return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
 
     def move_axis(self, value: ir.Value, source: int, destination: int) -> ir.Value:
         """Move one axis of a three-axis tensor."""

@@ -1,5 +1,6 @@
 """Nodes that move whole feature vectors about, and so commute with a linear layer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from lpconvert.passes.fusion.sizes import (
     entries,
     same_product,
     sizes_of,
-    slice_ranges,
+    slice_cuts,
     static_size,
 )
 
@@ -34,6 +35,8 @@ def is_copy(value: ir.Value) -> bool:
         return training is not None and not training.any()
     if is_op(node, "Cast"):
         return required_input(node, 0).dtype == node.attributes.get_int("to")
+    if is_op(node, "Slice"):
+        return slice_cuts(node) == {}
     return is_op(node, "Identity", "Dropout")
 
 
@@ -42,6 +45,17 @@ def original(value: ir.Value) -> ir.Value:
     while is_copy(value) and (node := value.producer()) is not None:
         value = required_input(node, 0)
     return value
+
+
+def readers(value: ir.Value) -> Iterator[ir.Node | None]:
+    """The nodes that read a value or a copy of it. None stands for a graph's output."""
+    if value.is_graph_output():
+        yield None
+    for node in value.consumers():
+        if node.inputs[0] is value and is_copy(node.outputs[0]):
+            yield from readers(node.outputs[0])
+        else:
+            yield node
 
 
 def match_move(result: Features) -> Move | None:
@@ -74,7 +88,7 @@ def _origins(node: ir.Node, rank: int) -> tuple[list[int | None], int] | None:
         case "Unsqueeze" if (axes := int_list(node, "axes", 1)) is not None:
             new, kept = {axis % rank for axis in axes}, iter(range(rank))
             return [None if axis in new else next(kept) for axis in range(rank)], rank - len(new)
-        case "Slice" if (ranges := slice_ranges(node)) is not None:
+        case "Slice" if (ranges := slice_cuts(node)) is not None:
             cut = {axis % rank for axis in ranges}
             return [None if axis in cut else axis for axis in range(rank)], rank
         case "Gather" if (added := rank_of(node.inputs[1])) in (0, 1):

@@ -47,15 +47,18 @@ def fold_linear(editor: Editor, node: ir.Node) -> Fusion | None:
     if outcome is None:
         return None
     if isinstance(outcome, Refusal):
-        layers = _layer_names(chain)
-        return Fusion(
-            "linear", name_of(node), layers, False, outcome.reason, outcome.detail, linear_key(node)
-        )
+        return outcome.of("linear", name_of(node), _layer_names(chain), linear_key(node))
     _rewrite(editor, node, outcome)
     detail = f"The {node.op_type} now reads {outcome[-1][0].source.width} features, not {width}."
     return Fusion(
         "linear", name_of(node), _layer_names(outcome), True, "fused", detail, linear_key(node)
     )
+
+
+def is_projection(sequence: ir.Value, width: int) -> bool:
+    """Whether a sequence comes from a product that an LSTM reading it could take in."""
+    chain = _match(Features(sequence, -1, width, 3))
+    return any(isinstance(link, Layer) and link.matrix is not None for link, _ in chain)
 
 
 def _layer_names(chain: _Chain) -> tuple[str, ...]:

@@ -20,3 +20,6 @@ class Fusion:
 class Refusal:
     reason: str
     detail: str
+
+    def of(self, kind: str, node: str, absorbed: tuple[str, ...], key: str) -> Fusion:
+        return Fusion(kind, node, absorbed, False, self.reason, self.detail, key)

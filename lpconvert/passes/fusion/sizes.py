@@ -14,6 +14,9 @@ from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_inp
 Size = Hashable
 
 _MAX_DEPTH = 16
+# Exporters write "to the end" as this or more.
+ENDLESS = 2**31 - 1
+_REWRAPPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -76,6 +79,18 @@ def slice_ranges(node: ir.Node) -> dict[int, slice] | None:
     return dict(zip(axes, map(slice, starts, ends, steps), strict=False))
 
 
+def slice_cuts(node: ir.Node) -> dict[int, slice] | None:
+    """Like `slice_ranges`, without the axes that are named but kept whole."""
+    if (ranges := slice_ranges(node)) is None:
+        return None
+    return {
+        axis: cut
+        for axis, cut in ranges.items()
+        if (cut.start, cut.step) != (0, 1)
+        or cut.stop < (static_size(node.inputs[0], axis) or ENDLESS)
+    }
+
+
 def split_range(piece: ir.Value, length: int) -> slice | None:
     """Where one output of a Split lies along an axis of this length."""
     node, index = piece.producer(), piece.index() or 0
@@ -132,6 +147,3 @@ def _computed_entries(node: ir.Node, depth: int) -> list[Size] | None:
         case [int(left), int(right)] if (result := _ARITHMETIC[op](left, right)) is not None:
             return [result]
     return None
-
-
-_REWRAPPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
