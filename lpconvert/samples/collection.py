@@ -89,24 +89,13 @@ class Store:
 
     def _gather(self, first: int) -> dict[str, Any]:
         """One batch, from records that hold a row each."""
-        labels, rows = [], []
+        rows = []
         for number in range(first, min(first + self._gathered, len(self._records))):
-            labels.append(self._records[number].label)
-            with reading(labels[-1]):
-                rows.append(self._cutting(number).read(0, labels[-1]))
-        feed = {}
-        for spec in (spec for spec in self._loose_inputs if any(spec.name in row for row in rows)):
-            parts = [row.get(spec.name) for row in rows]
-            is_shared = spec.dims == () or spec.fixed_batch is not None
-            for label, part in zip(labels, parts, strict=True):
-                same_shape = np.shape(part) == np.shape(parts[0]) and part is not None
-                if not same_shape or (is_shared and not np.array_equal(part, parts[0])):  # type: ignore[arg-type]
-                    raise SampleError(
-                        f"{label} cannot share a batch with {labels[0]}: their input "
-                        f"'{spec.name}' differs. Leave out --batch-size, or make them alike."
-                    )
-            feed[spec.name] = parts[0] if is_shared else np.concatenate(parts, spec.batch_axis)  # type: ignore[arg-type]
-        return feed
+            label = self._records[number].label
+            with reading(label):
+                rows.append((label, self._cutting(number).read(0, label)))
+        given = [spec for spec in self._loose_inputs if any(spec.name in row for _, row in rows)]
+        return {spec.name: _joined(spec, rows) for spec in given}
 
     def _checked(self, feed: dict[str, Any], label: str) -> dict[str, Any]:
         for spec in self._inputs:
@@ -115,6 +104,26 @@ class Store:
                 fix = f"The number of rows must be a multiple of {spec.fixed_batch}."
                 raise spec.mismatch(label, describe(array.dtype, array.shape), fix)
         return feed
+
+
+def _joined(spec: Input, rows: list[tuple[str, Feed]]) -> np.ndarray:
+    """An input's rows as one batch. An input without a batch axis must be the same in each."""
+    is_shared = spec.dims == () or spec.fixed_batch is not None
+    parts: list[np.ndarray] = []
+    for label, row in rows:
+        part = row.get(spec.name)
+        first = parts[0] if parts else part
+        if (
+            part is None
+            or first is None
+            or not (np.array_equal(part, first) if is_shared else part.shape == first.shape)
+        ):
+            raise SampleError(
+                f"{label} cannot share a batch: its input '{spec.name}' differs from that of "
+                "the other samples. Leave out --batch-size, or make them alike."
+            )
+        parts.append(part)
+    return parts[0] if is_shared else np.concatenate(parts, spec.batch_axis)
 
 
 def _with_free_batch(spec: Input, batch_size: int | None) -> Input:

@@ -122,8 +122,8 @@ def _array_for(
     unnamed = [key for key in arrays if re.fullmatch(r"arr_\d+", key)]
     if len(needed) == 1 and UNNAMED in unnamed:
         # The others are labels, unless they could be samples too.
-        shapes = {getattr(arrays[key], "shape", ())[1:] for key in unnamed if key != UNNAMED}
-        if getattr(arrays[UNNAMED], "shape", ())[1:] not in shapes:
+        shapes = [getattr(arrays[key], "shape", ()) for key in sorted(unnamed)]
+        if not any(len(x) == len(shapes[0]) and x[1:] == shapes[0][1:] for x in shapes[1:]):
             return arrays[UNNAMED]
     keys = [f"'{key}'" for key in list(arrays)[:_MAX_LISTED]] + ["..."] * (
         len(arrays) > _MAX_LISTED
@@ -133,7 +133,7 @@ def _array_for(
         fix = f" Name the arrays, as in numpy.savez(path, **{{{example}}})."
     else:
         fix = suggestion(spec.name, set(arrays) - {other.name for other in inputs})
-        fix = fix.replace("Did you mean", "Should it be read from") + (fix and " Then rename it.")
+        fix = f"{fix} Each array must have its input's name."
     raise SampleError(
         f"{label} has no array for the input '{spec.name}', which expects {spec.describe()}. "
         f"It holds {', '.join(keys) or 'no arrays'}.{fix}"
@@ -147,12 +147,13 @@ def _cut(spec: Input, array: Stored, batch_size: int | None, label: str) -> Cut:
     readings = []
     if rank == wanted_rank:
         step = batch_size if spec.fixed_batch is None else spec.fixed_batch
-        if rank and step and array.shape[axis] > step and (batch_size or rank > 1 or step == 1):
+        # A vector of twice the length is a mistake more often than it is two samples.
+        may_split = batch_size or rank > 1 or step == 1
+        if rank and step and may_split and array.shape[axis] > step:
             readings.append(Cut(spec, array, axis, step))
         readings.append(Cut(spec, array))
     elif rank == wanted_rank + 1:
-        stacked = Cut(spec, array, axis=0, drops_axis=True)
-        readings.append(stacked)
+        readings.append(Cut(spec, array, axis=0, drops_axis=True))
     elif rank == wanted_rank - 1:
         readings.append(Cut(spec, array, adds_axis=axis))
         # An input such as [batch, 1, 28, 28] or [time, 1, 80] says where the axis belongs.
@@ -198,7 +199,7 @@ def _common_count(cuts: list[Cut], label: str) -> int:
     for cut in cuts:
         found = describe(cut.array.dtype, cut.array.shape)
         beside = f"{found}, while '{leader.spec.name}' holds {leader.rows} rows"
-        if cut.count > 1:
+        if cut.count > 1 or cut.drops_axis:
             both_sliced = cut.step == leader.step
             if cut.count != leader.count or (both_sliced and cut.rows != leader.rows):
                 raise cut.spec.mismatch(label, beside, "Stack the same number for every input.")

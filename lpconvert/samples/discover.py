@@ -24,6 +24,7 @@ _FORMATS = ".npz, .npy, .safetensors, .pb, Polygraphy's .json, or images"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 # Files that are saved beside samples, and hold what the model should answer.
 _ANSWERS = re.compile(r"(labels?|targets?|outputs?|y)([_-]?\d+)?", re.IGNORECASE)
+_ANSWER_FOLDERS = ("labels", "targets", "outputs")
 _NUMBERED_INPUT = re.compile(r"input_(\d+)", re.IGNORECASE)
 
 
@@ -32,6 +33,10 @@ def data_files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
     return [path for path in _walk(source, set()) if _suffix(path) in _SUFFIXES]
+
+
+def is_image(record: Record) -> bool:
+    return record.label.lower().endswith(IMAGE_SUFFIXES)
 
 
 class Finder:
@@ -43,14 +48,18 @@ class Finder:
         self._all_inputs, self._options, self._spool = list(inputs), options, spool
         self._inputs = [spec for spec in inputs if spec not in state]
         self._needed = [spec for spec in self._inputs if not spec.is_optional]
-        self.found_images = False
 
     def records(self, source: Path) -> list[Record]:
         if not source.exists():
             raise SampleError(f"{source} does not exist.")
         if not source.is_dir() and not source.is_file():
             raise SampleError(f"{source} is not a regular file or a folder.")
-        records = self._in_folder(source, set()) if source.is_dir() else self._in_file(source)
+        if source.is_file():
+            records = self._in_file(source)
+        elif not (records := self._in_folder(source, set())):
+            # Other JSON than Polygraphy's counts only where there is nothing else.
+            texts = [path for path in _entries(source, set())[0] if _suffix(path) in _JSON_SUFFIXES]
+            records = [record for path in texts for record in self._in_file(path)]
         if records:
             return records
         others = list(_walk(source, set())) if source.is_dir() else []
@@ -62,32 +71,26 @@ class Finder:
         files, folders = _entries(folder, visited)
         if columns := self._onnx_test_data(files) or self._per_input(files, folders):
             return self._zipped(columns, folder)
-        chosen = self._sample_files(files)
-        records = [record for path in chosen for record in self._in_file(path)]
-        inner = [record for child in folders for record in self._in_folder(child, visited)]
-        # Beside samples that are surely arrays, pictures and other JSON are only about them.
-        if records and inner:
-            is_arrays = _suffix(chosen[0]) not in IMAGE_SUFFIXES
-            inner_arrays = [r for r in inner if _suffix(Path(r.label)) not in IMAGE_SUFFIXES]
-            if is_arrays != bool(inner_arrays):
-                return records if is_arrays else inner_arrays
-        if not records and not inner:
-            plain_json = [path for path in files if _suffix(path) in _JSON_SUFFIXES]
-            if len(visited) == 1:
-                return [record for path in plain_json for record in self._in_file(path)]
-        return records + inner
+        records = [record for path in self._sample_files(files) for record in self._in_file(path)]
+        for child in folders:
+            if child.name.lower() not in _ANSWER_FOLDERS:
+                records += self._in_folder(child, visited)
+        # Pictures beside arrays are previews, or what the arrays were made from.
+        arrays = [x for x in records if not is_image(x)]
+        return arrays or records
 
     def _sample_files(self, files: list[Path]) -> list[Path]:
-        arrays = [
+        named = [
             path
             for path in files
-            if _suffix(path) in (*_NAMED_SUFFIXES, *_BARE_SUFFIXES)
+            if _suffix(path) in _NAMED_SUFFIXES
             or (_suffix(path) in _JSON_SUFFIXES and polygraphy.is_polygraphy(path))
         ]
-        arrays = [path for path in arrays if not _ANSWERS.fullmatch(path.stem)]
-        if len(self._needed) > 1 and any(_suffix(path) not in _BARE_SUFFIXES for path in arrays):
-            arrays = [path for path in arrays if _suffix(path) not in _BARE_SUFFIXES]
-        return arrays or [path for path in files if _suffix(path) in IMAGE_SUFFIXES]
+        chosen = set(named)
+        if len(self._needed) == 1 or not named:
+            chosen.update(path for path in files if _suffix(path) in _BARE_SUFFIXES)
+        arrays = [path for path in files if path in chosen and not _ANSWERS.fullmatch(path.stem)]
+        return arrays or [path for path in files if _suffix(path) in IMAGE_SUFFIXES] or named
 
     def _in_file(self, path: Path) -> list[Record]:
         suffix, stream = _suffix(path), str(path.parent)
@@ -108,7 +111,6 @@ class Finder:
         return [self._record({self._needed[0]: path}, str(path), stream)]
 
     def _record(self, paths: dict[Input, Path], label: str, stream: str) -> Record:
-        self.found_images |= any(_suffix(path) in IMAGE_SUFFIXES for path in paths.values())
         absolute = {spec: path.absolute() for spec, path in paths.items()}
         return Record(label, functools.partial(_read_each, absolute, self._options), stream)
 
@@ -133,8 +135,11 @@ class Finder:
         """The files of each input, if they or their subfolders are named after the inputs."""
         named = {_plain(spec.name): spec for spec in self._all_inputs}
         named |= {spec.name: spec for spec in self._all_inputs}
+        bare = [path for path in files if _suffix(path) in _BARE_SUFFIXES]
+        if len(self._all_inputs) == 1 and _is_in_a_series(self._all_inputs[0], bare + folders):
+            return {}
         columns: dict[Input, list[Path]] = {}
-        for path in (path for path in files if _suffix(path) in _BARE_SUFFIXES):
+        for path in bare:
             stem = path.stem
             spellings = stem, re.sub(r"[_.-]?\d+$", "", stem), re.sub(r"^\d+[_.-]", "", stem)
             names = (name for spelling in spellings for name in (spelling, _plain(spelling)))
@@ -168,10 +173,18 @@ class Finder:
         # A folder with a single sample is a step of a stream, not a stream.
         stream = str(folder if len(longest) > 1 else folder.parent)
         records = []
-        for paths in zip(*columns.values(), strict=True):
-            label = " + ".join(map(str, paths)) if len(paths) <= 2 else f"{paths[0]} and its set"
-            records.append(self._record(dict(zip(columns, paths, strict=True)), label, stream))
+        for row in zip(*columns.values(), strict=True):
+            label = " + ".join([str(row[0]), *(os.path.relpath(x, row[0].parent) for x in row[1:])])
+            records.append(self._record(dict(zip(columns, row, strict=True)), label, stream))
         return records
+
+
+def _is_in_a_series(spec: Input, paths: list[Path]) -> bool:
+    """Whether a name such as `input_1` matches one of several numbered samples by chance."""
+    name = _plain(spec.name)
+    series = re.compile(re.sub(r"\d+", r"\\d+", name))
+    stems = (_plain(path.name if path.is_dir() else path.stem) for path in paths)
+    return any(stem != name and series.fullmatch(stem) for stem in stems)
 
 
 def _check_paired(

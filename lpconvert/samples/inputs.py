@@ -15,7 +15,7 @@ Feed = dict[str, np.ndarray]
 # A fixed size, the name of a free one, or None for a free one without a name.
 Dim = int | str | None
 
-_BATCH_NAME = re.compile(r".*batch.*|b|bs|n", re.IGNORECASE)
+_BATCH_NAME = re.compile(r".*batch.*|b|bs", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,8 @@ class Input:
     @property
     def batch_axis(self) -> int:
         """The first axis that is named like a batch, else axis 0."""
-        names = [size if isinstance(size, str) else "" for size in self.dims or ()]
-        spelled_out = [axis for axis, name in enumerate(names) if "batch" in name.lower()]
-        initials = [axis for axis, name in enumerate(names[:2]) if _BATCH_NAME.fullmatch(name)]
-        return (*spelled_out, *initials, 0)[0]
+        names = enumerate(map(str, self.dims or ()))
+        return next((axis for axis, name in names if _BATCH_NAME.fullmatch(name)), 0)
 
     @property
     def fixed_batch(self) -> int | None:
@@ -108,7 +106,7 @@ def _input(value: ir.Value) -> Input:
     kind = kind.elem_type if isinstance(kind, ir.SequenceType) else kind
     if not isinstance(kind, ir.TensorType) or kind.dtype == ir.DataType.UNDEFINED:
         raise SampleError(
-            f"samples cannot feed the input '{name}': it is neither a tensor nor a sequence of them."
+            f"samples cannot feed the input '{name}': it is not a tensor or a sequence of them."
         )
     dims = None if value.shape is None else tuple(_dim(size) for size in value.shape)
     return Input(name, kind.dtype.numpy(), dims, is_optional, is_sequence)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from lpconvert.errors import ConfigError, SampleError
 from lpconvert.sample_options import SampleOptions
 from lpconvert.samples.collection import Samples, Store
-from lpconvert.samples.discover import Finder
+from lpconvert.samples.discover import Finder, is_image
 from lpconvert.samples.inputs import inputs_of
 from lpconvert.samples.spool import Loader, Spool, feeds_of
 from lpconvert.samples.state import check_state
@@ -35,9 +35,8 @@ def open_samples(source: SampleSource, model: ir.Model, options: SampleOptions) 
         )
     spool = Spool(fed)
     if isinstance(source, str | os.PathLike):
-        finder = Finder(inputs, state, options, spool)
-        records = finder.records(Path(source))
-        if finder.found_images and batched and len(batched[0].dims or ()) == 4:
+        records = Finder(inputs, state, options, spool).records(Path(source))
+        if is_image(records[0]) and batched and len(batched[0].dims or ()) == 4:
             batch_size = batch_size or batched[0].fixed_batch
     else:
         name = str(source) if isinstance(source, Loader) else getattr(source, "__name__", "samples")
