@@ -75,6 +75,8 @@ class Evidence:
     own_sqnr_db: float | None = None
     """The error that the node adds when it is given exact inputs."""
     accumulated_sqnr_db: float | None = None
+    original_node: str | None = None
+    """The node's name in the original model, where its converter renamed it."""
 
 
 @dataclass(frozen=True)

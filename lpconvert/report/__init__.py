@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lpconvert.errors import ConfigError
 from lpconvert.report.as_csv import to_csv
+from lpconvert.report.as_html import to_html
 from lpconvert.report.as_json import from_json, to_dict, to_json
 from lpconvert.report.as_junit import to_junit
 from lpconvert.report.as_markdown import to_markdown
@@ -25,6 +26,7 @@ __all__ = [
 _RENDERERS: dict[str, Callable[[Report], str]] = {
     ".json": to_json,
     ".md": to_markdown,
+    ".html": to_html,
     ".csv": to_csv,
     ".xml": to_junit,
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lpconvert.plan import Precision, Reason
 from lpconvert.report.text import NOTHING, counted, decibels, file_size, number, percent
-from lpconvert.results import Evidence, NodeResult, OutputResult, Report
+from lpconvert.results import Evidence, HowMeasured, NodeResult, OutputResult, Report
 
 PRECISIONS = [precision.value for precision in Precision]
 LOW_PRECISIONS = [Precision.FP16.value, Precision.BF16.value, Precision.INT8.value]
@@ -139,6 +139,10 @@ def _size(report: Report) -> str:
     return text
 
 
+def samples_used(how: HowMeasured) -> str:
+    return counted(how.samples, _DATA.get(how.data, "sample"))
+
+
 def _accuracy(report: Report) -> list[str]:
     how = report.measured
     if report.original is None:
@@ -146,7 +150,7 @@ def _accuracy(report: Report) -> list[str]:
     if how.data == "none":
         is_labelled = "not measured" in how.detail.lower()
         return [how.detail if is_labelled else f"Not measured. {how.detail}".strip()]
-    text = how.detail or f"Measured on {counted(how.samples, _DATA.get(how.data, 'sample'))}."
+    text = how.detail or f"Measured on {samples_used(how)}."
     if how.data == "synthetic" and "synthetic" not in text.lower():
         text = f"Synthetic probes only. {text}"
     return [text] if how.metric is None else [text, f"Your metric: {how.metric:.6g}"]
@@ -221,7 +225,7 @@ def _op_list(nodes: list[NodeResult], most: int = 3) -> str:
 
 
 def worst_grid(report: Report) -> Grid:
-    by_name = {node.name: node for node in report.nodes}
+    by_name = {(x.evidence and x.evidence.original_node) or x.name: x for x in report.nodes}
     rows = []
     for name in report.worst_nodes:
         node = by_name.get(name)

@@ -1,0 +1,140 @@
+"""Per-node evidence: ranges, overflow, and the error that each node adds or inherits."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import onnx_ir as ir
+
+from lpconvert.census import describe_nodes, precisions
+from lpconvert.errors import RunError, SampleError
+from lpconvert.evidence.formats import IntegerGrid
+from lpconvert.evidence.pairing import Pair, pair_values
+from lpconvert.evidence.survey import Survey
+from lpconvert.evidence.tally import Tally
+from lpconvert.graph.walk import all_nodes, name_of
+from lpconvert.measure import open_faithfully
+from lpconvert.plan import Precision
+from lpconvert.results import Evidence
+from lpconvert.runtime import Runtime
+from lpconvert.samples import Feed, Samples
+from lpconvert.streams import run_samples
+
+__all__ = ["Findings", "gather_evidence"]
+
+# After the first sample, more are traced while the work stays under this many elements.
+_MOST_WORK = 1 << 26
+_MOST_SAMPLES = 16
+_WORST_NODES = 5
+# Negligible: about one rounding to fp16, or a hundredth of the worst node's noise.
+_NEGLIGIBLE_DB, _FAR_BETTER_DB = 70.0, 20.0
+
+
+@dataclass(frozen=True)
+class Findings:
+    by_node: dict[str, Evidence] = field(default_factory=dict)
+    """By the converted model's node names."""
+    first_overflow: str | None = None
+    worst_nodes: list[str] = field(default_factory=list)
+    """By the reference's node names, which `--exclude-nodes` accepts."""
+    notes: list[str] = field(default_factory=list)
+    """Warnings for the report, each a sentence."""
+
+
+def gather_evidence(
+    reference: ir.Model, converted: ir.Model, samples: Samples, runtime: Runtime
+) -> Findings:
+    """Trace the first few samples through two prepared models, whichever tool made the second."""
+    precision = precisions(converted)
+    pairs = pair_values(reference, converted, precision)
+    if not pairs or not len(samples):
+        return Findings()
+    survey = Survey(reference, converted, pairs, runtime)
+    notes = []
+    try:
+        with contextlib.closing(_feeds(reference, samples, runtime)) as feeds:
+            survey.add([next(feeds)])
+            affordable = (_MOST_WORK - _weight_count(reference)) // max(survey.work, 1) - 1
+            if more := list(islice(feeds, max(0, min(affordable, _MOST_SAMPLES - 1)))):
+                survey.add(more)
+    except (RunError, SampleError) as error:  # evidence explains a verdict and never changes it
+        notes.append(f"Per-node evidence is incomplete: {error}")
+    originals = {name_of(node) for node in all_nodes(reference.graph)}
+    by_node = _by_node(survey.tallies, originals, precision)
+    worst = _worst_nodes(survey.tallies, by_node, converted)
+    return Findings(by_node, _first_overflow(survey.tallies), worst, notes)
+
+
+def _feeds(reference: ir.Model, samples: Samples, runtime: Runtime) -> Iterator[Feed]:
+    """Samples in order. Both models get the reference's state, so drift over steps is left out."""
+    if samples.state:
+        yield from (x.feed for x in run_samples(open_faithfully(reference, runtime), samples))
+    else:
+        yield from (samples[index] for index in range(len(samples)))
+
+
+def _weight_count(model: ir.Model) -> int:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.size for tensor in tensors if tensor is not None) // 4
+
+
+def _own_db(tally: Tally) -> float:
+    """For ranking: a result that is not finite is the worst, and one never seen is the best."""
+    if tally.own.is_broken or (tally.own.noise and not tally.own.signal):
+        return -math.inf
+    if not tally.own.count and tally.overflows and tally.accumulated.is_broken:
+        return -math.inf  # in a loop's body
+    return math.inf if tally.own.sqnr_db is None else tally.own.sqnr_db
+
+
+def _by_node(
+    tallies: Mapping[Pair, Tally], originals: set[str], precision: Mapping[ir.Node, Precision]
+) -> dict[str, Evidence]:
+    """A node with several outputs is shown by its worst."""
+    found: dict[str, Evidence] = {}
+    for pair in sorted(tallies, key=lambda x: (-tallies[x].overflows, _own_db(tallies[x]))):
+        evidence, name = tallies[pair].evidence(), name_of(pair.owner)
+        source = pair.reference.producer()
+        if source is not None and name not in originals and not pair.is_adapter:
+            evidence = replace(evidence, original_node=source.name)
+        if precision[pair.owner] is Precision.INT8 and not isinstance(pair.format, IntegerGrid):
+            evidence = replace(evidence, headroom=None)  # its result is a float
+        if evidence.low is not None:
+            found.setdefault(name, evidence)
+    return found
+
+
+def _worst_nodes(
+    tallies: Mapping[Pair, Tally], by_node: Mapping[str, Evidence], converted: ir.Model
+) -> list[str]:
+    unchanged = (Precision.FP32, Precision.OTHER)
+    nodes = describe_nodes(converted, None)
+    lowered = {node.name for node in nodes if node.storage or node.precision not in unchanged}
+    ranked = sorted(
+        (
+            (_own_db(tally), name_of(pair.owner))
+            for pair, tally in tallies.items()
+            if pair.owner.name in lowered and pair.owner.name in by_node and not pair.is_adapter
+        ),
+        key=lambda entry: entry[0],
+    )
+    worst = next((db for db, _ in ranked if math.isfinite(db)), math.inf)
+    limit = min(_NEGLIGIBLE_DB, worst + _FAR_BETTER_DB)
+    names = (by_node[name].original_node or name for db, name in ranked if db < limit)
+    return list(dict.fromkeys(names))[:_WORST_NODES]
+
+
+def _first_overflow(tallies: Mapping[Pair, Tally]) -> str | None:
+    """A mask that becomes minus infinity is harmless, unless a NaN comes of it."""
+    mask = None
+    for pair, tally in tallies.items():
+        error = tally.accumulated
+        if error.infinities or (error.nans and tally.overflows):
+            return name_of(pair.owner)
+        if mask is None and error.infinite_masks:
+            mask = name_of(pair.owner)
+        if error.nans and mask is not None:
+            return mask
+    return None

@@ -1,0 +1,127 @@
+"""Run a model a few nodes at a time, so that inner values are seen without all being held.
+
+Tapping a whole model keeps every tensor alive to the end of the run. Here each part of the graph
+is a model of its own: every node still runs once per sample, and only values that a later node
+will read are kept.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from lpconvert.errors import RunError
+from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
+from lpconvert.runtime import Runtime
+
+Values = dict[str, Any]
+
+
+class Wiring:
+    """A prepared model's main graph, indexed once for any number of steppers."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._skeleton = to_skeleton(model)
+        graph = self._skeleton.proto.graph
+        self.nodes = list(graph.node)
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._types = {x.name: x.type for x in (*graph.input, *graph.value_info, *graph.output)}
+        self.producers = {x: i for i, node in enumerate(self.nodes) for x in node.output if x}
+        in_scope = {*self.producers, *self._stored, *(value.name for value in graph.input)}
+        self.reads = [[x for x in _names_read(node) if x in in_scope] for node in self.nodes]
+
+    def part(self, nodes: list[int], outputs: Iterable[str], example: Values) -> Skeleton:
+        """A model of these nodes. `example` gives the types that inference could not."""
+        whole = self._skeleton.proto
+        proto = onnx.ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import)
+        proto.graph.name = "part"
+        proto.graph.node.extend(self.nodes[index] for index in nodes)
+        made = {name for index in nodes for name in self.nodes[index].output}
+        read = dict.fromkeys(x for index in nodes for x in self.reads[index] if x not in made)
+        for name in read:
+            if name in self._stored:
+                proto.graph.initializer.append(self._stored[name])
+            else:
+                proto.graph.input.append(self._declared(name, example.get(name)))
+        proto.graph.output.extend(self._declared(name, None) for name in outputs)
+        weights = self._skeleton.weights
+        return Skeleton(proto, {name: weights[name] for name in read if name in weights})
+
+    def _declared(self, name: str, example: Any) -> onnx.ValueInfoProto:
+        info = onnx.ValueInfoProto(name=name)
+        if name in self._types and self._types[name].WhichOneof("value"):
+            info.type.CopyFrom(self._types[name])
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        elif hasattr(example, "dtype"):
+            info.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(example.dtype)
+        return info
+
+
+class Stepper:
+    """One pass over a model, for several samples side by side."""
+
+    def __init__(
+        self, wiring: Wiring, feeds: Sequence[Mapping[str, Any]], runtime: Runtime, asks: list[str]
+    ) -> None:
+        """`asks` names each value once for every time that `compute` will be asked for it."""
+        self._wiring, self._runtime = wiring, runtime
+        self._held: list[Values] = [dict(feed) for feed in feeds]
+        self._done: set[int] = set()
+        needed = self._ancestors(asks)
+        self._readers = Counter([*asks, *(x for index in needed for x in wiring.reads[index])])
+
+    def compute(self, names: list[str], supplied: Sequence[Values] = ()) -> list[Values]:
+        """The named values for each sample. `supplied` adds inputs that were not known before."""
+        nodes = self._ancestors(names)
+        self._done.update(nodes)
+        read = [*names, *(x for index in nodes for x in self._wiring.reads[index])]
+        self._readers.subtract(read)
+        scopes = [dict(held) for held in self._held]
+        for scope, extra in zip(scopes, supplied, strict=False):
+            scope.update(extra)
+        if nodes:
+            self._run(nodes, set(names), scopes)
+        # A result shares its session's memory pool, which only a copy lets go of.
+        self._held = [
+            {
+                x: held[x] if x in held else copy.copy(scope[x])
+                for x in scope
+                if self._readers[x] > 0
+            }
+            for held, scope in zip(self._held, scopes, strict=True)
+        ]
+        try:
+            return [{name: scope[name] for name in names} for scope in scopes]
+        except KeyError as error:
+            raise RunError(f"the samples do not give the input {error}") from error
+
+    def _run(self, nodes: list[int], asked: set[str], scopes: list[Values]) -> None:
+        made = (name for index in nodes for name in self._wiring.nodes[index].output)
+        outputs = [name for name in made if name in asked or self._readers[name] > 0]
+        # The optimiser would fuse across the very roundings that are being measured.
+        session = self._runtime.open(self._wiring.part(nodes, outputs, scopes[0]), optimise=False)
+        for scope in scopes:
+            scope.update(session.run(scope))
+
+    def _ancestors(self, names: Iterable[str]) -> list[int]:
+        """The nodes, not yet run, that these values depend on, in graph order."""
+        found: set[int] = set()
+        pending = list(names)
+        while pending:
+            index = self._wiring.producers.get(pending.pop())
+            if index is not None and index not in found and index not in self._done:
+                found.add(index)
+                pending.extend(self._wiring.reads[index])
+        return sorted(found)
+
+
+def _names_read(node: onnx.NodeProto) -> dict[str, None]:
+    """Its inputs, and every name that its bodies read."""
+    graphs = [x.g for x in node.attribute if x.HasField("g")]
+    graphs += [body for attribute in node.attribute for body in attribute.graphs]
+    inner = (inner for body in graphs for graph in proto_graphs(body) for inner in graph.node)
+    return dict.fromkeys(name for reader in (node, *inner) for name in reader.input)

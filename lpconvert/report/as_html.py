@@ -1,0 +1,102 @@
+"""The report as one page that needs no network."""
+
+import functools
+from importlib import resources
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from lpconvert.report import summary
+from lpconvert.report.as_json import to_dict
+from lpconvert.report.text import counted, decibels, exclude_flag, file_size, percent, plain
+from lpconvert.results import Report
+
+# The page's script gets each node as a list in this order, which is far smaller than an object.
+_NODE_FIELDS = (
+    *("name", "op_type", "precision", "reason", "detail", "storage", "kernel", "scales"),
+    *("low", "high", "headroom", "overflows", "underflows", "own_sqnr_db", "accumulated_sqnr_db"),
+    "original_node",
+)
+
+
+class _Tile(NamedTuple):
+    label: str
+    value: str
+    note: str
+
+
+def to_html(report: Report) -> str:
+    return _template().render(
+        report=report,
+        verdict=summary.verdict(report),
+        tiles=_tiles(report),
+        failures=summary.failures(report),
+        overflow=summary.first_overflow(report),
+        facts=summary.facts(report),
+        ops=summary.op_grid(report.ops),
+        outputs=summary.output_grid(report),
+        kept=summary.fp32_grid(report),
+        worst=summary.worst_grid(report),
+        flags=[exclude_flag(name) for name in report.worst_nodes],
+        has_evidence=any(node.evidence for node in report.nodes),
+        data=_script_data(report),
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    folder = resources.files(__package__) / "templates"
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        finalize=_visible,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals["asset"] = lambda name: Markup((folder / name).read_text("utf-8"))
+    return environment.from_string((folder / "page.html").read_text("utf-8"))
+
+
+def _visible(value: Any) -> Any:
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _tiles(report: Report) -> list[_Tile]:
+    size, ratio = file_size(report.model.size_bytes), report.size_ratio
+    tiles = [_Tile("Size", size, "" if ratio is None else f"{ratio:.2f} of the original")]
+    if report.original is not None:
+        tiles.append(_accuracy_tile(report))
+    lowered = sum(map(summary.lowered_count, report.ops.values()))
+    floats = lowered + sum(counts.get("fp32", 0) for counts in report.ops.values())
+    if floats:
+        note = f"{lowered:,} of {counted(floats, 'node')} that hold numbers"
+        tiles.append(_Tile("In low precision", percent(lowered / floats), note))
+    if report.measured.speedup is not None:
+        note = f"on ONNX Runtime {report.measured.provider}"
+        tiles.append(_Tile("Speed", f"{report.measured.speedup:.2f}x", note))
+    return tiles
+
+
+def _accuracy_tile(report: Report) -> _Tile:
+    note = summary.samples_used(report.measured)
+    if any(output.new_non_finite or output.shape_mismatches for output in report.outputs):
+        return _Tile("Accuracy", "Broken", note)
+    if scores := [x.sqnr_db for x in report.outputs if x.sqnr_db is not None]:
+        return _Tile("Worst output", decibels(min(scores)), f"SQNR on {note}")
+    if shares := [x.equal_share for x in report.outputs if x.equal_share is not None]:
+        return _Tile("Worst output", percent(min(shares)), f"equal on {note}")
+    return _Tile("Accuracy", "Undefined" if report.outputs else "Not measured", "")
+
+
+def _script_data(report: Report) -> dict[str, Any]:
+    nodes = (node | (node["evidence"] or {}) for node in to_dict(report)["nodes"])
+    limits = (check.limit for check in report.checks if check.limit_name == "min_sqnr")
+    return {
+        "fields": _NODE_FIELDS,
+        "nodes": [[_visible(node.get(key)) for key in _NODE_FIELDS] for node in nodes],
+        "budget": next(limits, None),
+        "firstOverflow": _visible(report.first_overflow),
+    }
