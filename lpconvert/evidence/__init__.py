@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -67,7 +67,7 @@ def gather_evidence(
     return Findings(by_node, _first_overflow(survey.tallies), worst, notes)
 
 
-def _feeds(reference: ir.Model, samples: Samples, runtime: Runtime) -> Iterator[Feed]:
+def _feeds(reference: ir.Model, samples: Samples, runtime: Runtime) -> Generator[Feed, None, None]:
     """Samples in order. Both models get the reference's state, so drift over steps is left out."""
     if samples.state:
         yield from (x.feed for x in run_samples(open_faithfully(reference, runtime), samples))

@@ -83,7 +83,7 @@ def _decode(kind: Any, value: Any) -> Any:
     if kind is float and value is None:
         return math.nan
     is_record = dataclasses.is_dataclass(kind)
-    expected = dict if is_record else (int, float) if kind is float else origin or kind
+    expected: Any = dict if is_record else (int, float) if kind is float else origin or kind
     if not isinstance(value, expected):
         raise TypeError(f"{json.dumps(value)[:40]} stands where a {kind.__name__} belongs")
     if is_record:

@@ -15,6 +15,19 @@ from lpconvert.results import (
     SearchResult,
 )
 
+AWKWARD_NAMES = [
+    "</script><script>errors.push('ran')</script>",
+    "<!--<script>",
+    "=1+1",
+    "@SUM(A1)",
+    "a|b",
+    "[bold red]x[/] :smile:",
+    "\x1b[2J\x9b\x07",
+    "a\u202eb\r\nc\0\uffff",
+    "``` **a** [b](c) &amp; \\",
+    "{{ 7 * 7 }} \"']]>",
+]
+
 
 def counts(**given):
     return {"fp32": 0, "fp16": 0, "bf16": 0, "int8": 0, "other": 0} | given
