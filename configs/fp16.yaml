@@ -14,10 +14,10 @@ ops:
 
   # Lowered when fed by lowered ops, unless downstream of an op that must stay in fp32.
   follow: [
-    Abs, Add, Asinh, Atan, AveragePool, BatchNormalization, Celu, Clip, Col2Im, Cos,
-    DequantizeLinear, Div, Dropout, Elu, Erf, GeGLU, Gelu, GlobalAveragePool, GridSample,
+    Abs, Add, Asinh, Atan, AveragePool, Celu, Clip, Col2Im, Cos,
+    Div, Dropout, Elu, Erf, GeGLU, Gelu, GlobalAveragePool, GridSample,
     HardSigmoid, HardSwish, LayerNormalization, LeakyRelu, Max, MaxRoiPool, Mean, Min, Mish, Mul,
-    PRelu, QuantizeLinear, RMSNormalization, Resize, RoiAlign, RotaryEmbedding, Scatter,
+    PRelu, RMSNormalization, Resize, RoiAlign, RotaryEmbedding, Scatter,
     ScatterElements, ScatterND, Selu, Shrink, Sigmoid, Sin, Softmax, Softsign, Sub, Sum, SwiGLU,
     Swish, Tanh, ThresholdedRelu, Upsample,
     com.microsoft.BiasAdd, com.microsoft.BiasGelu, com.microsoft.BiasSoftmax,
@@ -34,6 +34,8 @@ ops:
     TensorScatter, Tile, TopK, Transpose, Trilu, Unsqueeze, Where,
     # Comparisons and tests read a value as it was produced.
     Equal, Greater, GreaterOrEqual, IsInf, IsNaN, Less, LessOrEqual, NonZero,
+    # A pair takes one side together, where the opset and the scale allow.
+    DequantizeLinear, QuantizeLinear,
   ]
 
   # Stay in fp32.
@@ -46,8 +48,8 @@ ops:
     ReduceL2, ReduceLogSum, ReduceLogSumExp, ReduceMean, ReduceProd, ReduceSum, ReduceSumSquare,
     STFT, SoftmaxCrossEntropyLoss,
     # Normalisations whose kernels are free to accumulate in 16 bits.
-    GroupNormalization, InstanceNormalization, LRN, LpNormalization, MeanVarianceNormalization,
-    com.microsoft.EmbedLayerNormalization, com.microsoft.GroupNorm,
+    BatchNormalization, GroupNormalization, InstanceNormalization, LRN, LpNormalization,
+    MeanVarianceNormalization, com.microsoft.EmbedLayerNormalization, com.microsoft.GroupNorm,
     com.microsoft.SkipGroupNorm, com.microsoft.SkipLayerNormalization,
     com.microsoft.SkipSimplifiedLayerNormalization,
     # Steps, positions and exact bit patterns.

@@ -14,8 +14,7 @@ import onnx_ir as ir
 from lpconvert.errors import SampleError
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.walk import input_at, is_op, name_of
-
-Feed = dict[str, Any]
+from lpconvert.samples import Feed
 
 _PROBE_COUNT = 2
 _MAX_ELEMENTS = 1 << 25

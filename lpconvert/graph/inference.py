@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import from_proto, proto_graphs, to_skeleton
+from lpconvert.graph.type_rules import propagate_types
 from lpconvert.graph.walk import all_values
 
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -30,6 +31,7 @@ def infer_types(model: ir.Model) -> None:
             value.shape = _reconciled(value.shape, shape)
         elif shape is not None or not trusted:
             value.shape = shape
+    propagate_types(model)
 
 
 def check_valid(model: ir.Model) -> None:

@@ -5,10 +5,13 @@ arithmetic. The emulation shows overflow, underflow and rounding between nodes, 
 inside a kernel.
 """
 
+import functools
+
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import all_nodes, all_values, is_op, is_tensor_of, name_of, required_input
+from lpconvert.model_io import ConvertedTensor
 from lpconvert.runtime import cast_array
 
 _FLOAT = ir.DataType.FLOAT
@@ -63,10 +66,7 @@ def _widened_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
 
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    def widen() -> ir.Tensor:
-        return ir.Tensor(cast_array(tensor.numpy(), _FLOAT))
-
-    return ir.LazyTensor(widen, _FLOAT, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+    return ConvertedTensor(tensor, _FLOAT, functools.partial(cast_array, dtype=_FLOAT))
 
 
 def _widen_attributes(node: ir.Node) -> None:

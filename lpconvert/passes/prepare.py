@@ -2,14 +2,14 @@
 
 Afterwards functions are inlined, nodes are sorted, every node and value has a name that is unique
 across all subgraphs, constants are initializers and not inputs, every subgraph output has a
-producer of its own, and types are inferred.
+producer of its own, types are inferred, and CastLike is Cast wherever its type is known.
 """
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from lpconvert.errors import ModelError, brief
-from lpconvert.graph.edit import Editor, remove_node, remove_unused
+from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
 from lpconvert.passes.fold_constants import fold_constants
@@ -34,6 +34,9 @@ def prepare(model: ir.Model) -> list[str]:
     remove_unused(model)
     fold_constants(model)
     infer_types(model)
+    if _resolve_cast_like(model):
+        remove_unused(model)
+        fold_constants(model)
     return notes
 
 
@@ -81,3 +84,13 @@ def _lift_constants(model: ir.Model, editor: Editor) -> None:
             if tensor is not None:
                 editor.substitute(node.outputs[0], editor.constant("constant", tensor, node.graph))
                 remove_node(node)
+
+
+def _resolve_cast_like(model: ir.Model) -> bool:
+    """CastLike would tie its result's type to a value that it never reads."""
+    nodes = [x for x in all_nodes(model.graph) if is_op(x, "CastLike") and x.outputs[0].dtype]
+    for node in nodes:
+        node.op_type = "Cast"
+        node.attributes["to"] = ir.AttrInt64("to", node.outputs[0].dtype or 0)
+        set_inputs(node, node.inputs[:1])
+    return bool(nodes)

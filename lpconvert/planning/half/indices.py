@@ -1,0 +1,85 @@
+"""Float arithmetic that yields shapes, indices, positions or scales stays in fp32.
+
+fp16 counts exactly up to 2048 and bf16 up to 256, and an index that is off by one is just wrong.
+"""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from lpconvert.graph.flow import Values
+from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name
+from lpconvert.plan import Reason
+from lpconvert.planning.half.survey import PRODUCTS, Hold, Survey
+
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
+_EXACT_SLOTS = {
+    "OneHot": (0, 1),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "com.microsoft.Range": (0, 1, 2),
+}
+# A small error here moves a sample a little, which a learned layer does anyway.
+_POSITION_SLOTS = {
+    "GridSample": (1,),
+    "MaxRoiPool": (1,),
+    "NonMaxSuppression": (0,),
+    "RoiAlign": (1,),
+    "com.microsoft.CropAndResize": (1,),
+    "com.microsoft.GridSample": (1,),
+}
+_DETAIL = "It computes a shape, an index, a position or a scale, which must be exact."
+
+
+class IndexArithmetic:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._exact_uses = _uses(survey, _EXACT_SLOTS) + [
+            (node, 0) for node in survey.nodes_of("Cast") if node.outputs[0].dtype in _INDEX_TYPES
+        ]
+        self._position_uses = _uses(survey, _POSITION_SLOTS)
+        # Rotary and sinusoidal encodings: an angle of thousands of radians needs all its digits.
+        self._position_uses += [
+            (node, 0) for node in survey.nodes_of("Sin", "Cos") if not self._is_learned(node)
+        ]
+        self.values = self._exact_cone() | self._cone(self._position_uses, whole=False)
+        """Every fp32 value that must stay exact."""
+
+    def holds(self) -> Iterator[Hold]:
+        survey = self._survey
+        for node, slot in (*self._exact_uses, *self._position_uses):
+            if slot in survey.slots[node].inputs:
+                yield Hold(node, Reason.INDEX_ARITHMETIC, _DETAIL, spreads=False)
+        for value in self.values:
+            if producer := survey.flow.producer(value):
+                yield Hold(producer, Reason.INDEX_ARITHMETIC, _DETAIL)
+
+    def _exact_cone(self) -> Values:
+        """All the way back, unless that is most of the model: then the index is its prediction."""
+        cone = self._cone(self._exact_uses, whole=True)
+        products = list(self._survey.nodes_of(*PRODUCTS))
+        inside = sum(any(x in cone for x in node.outputs) for node in products)
+        return cone if 2 * inside <= len(products) else self._cone(self._exact_uses, whole=False)
+
+    def _cone(self, uses: list[tuple[ir.Node, int]], whole: bool) -> Values:
+        def belongs(value: ir.Value) -> bool:
+            producer = value.producer()
+            is_layer = producer is not None and is_op(producer, *PRODUCTS)
+            is_float = value.dtype == ir.DataType.FLOAT  # sequences too
+            return is_float and (whole or not (is_layer and value in self._survey.features))
+
+        seeds = [value for node, slot in uses if (value := input_at(node, slot)) is not None]
+        return self._survey.flow.upstream(seeds, lambda _: True, belongs)
+
+    def _is_learned(self, node: ir.Node) -> bool:
+        return node.outputs[0] in self._survey.features
+
+
+def _uses(survey: Survey, slots: dict[str, tuple[int, ...]]) -> list[tuple[ir.Node, int]]:
+    return [
+        (node, slot)
+        for node in survey.nodes_of(*slots)
+        for slot in slots[op_name(node)]
+        if is_fp32(input_at(node, slot))
+    ]
