@@ -139,6 +139,7 @@ def check_replaceable(destination: Path, protect: Iterable[Path]) -> None:
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
     """Whether `path` is one of the files, under any name or link."""
+    path = Path(os.path.realpath(path))  # `new/../model.onnx` exists once `new` has been made
     return path.exists() and any(other.exists() and path.samefile(other) for other in others)
 
 

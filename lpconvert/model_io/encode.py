@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
+from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import to_proto
 from lpconvert.graph.walk import is_op
 from lpconvert.model_io import wire
+from lpconvert.model_io.parse import root_cause
 from lpconvert.model_io.slots import Slot, tensor_slots
 
 _PLACEHOLDER = "#lpconvert-weight"
@@ -28,6 +30,8 @@ class Outline:
             for number, slot in enumerate(slots):
                 slot.put(_placeholder(slot.tensor, number))
             self._graph = to_proto(model).SerializeToString(deterministic=True)
+        except ir.serde.SerdeError as error:
+            raise ModelError(f"the model is not valid ONNX: {brief(root_cause(error))}") from error
         finally:
             for slot in slots:
                 slot.put(slot.tensor)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import from_proto, proto_graphs
 from lpconvert.model_io.external import DataFiles, check_inline
-from lpconvert.model_io.parse import parse_model, proto_tensors, sparse_tensors
+from lpconvert.model_io.parse import parse_model, proto_tensors, root_cause, sparse_tensors
 from lpconvert.model_io.slots import tensor_slots
 from lpconvert.model_io.source_file import SourceFile, digest_of
 from lpconvert.model_io.tensors import FileTensor
@@ -56,7 +56,7 @@ def load_model(path: Path) -> LoadedModel:
         model = from_proto(proto)
         slots = list(tensor_slots(model))
     except Exception as error:  # onnx-ir, onnx and numpy each raise their own
-        raise ModelError(f"{path} is not valid ONNX: {brief(_root_cause(error))}") from error
+        raise ModelError(f"{path} is not valid ONNX: {brief(root_cause(error))}") from error
     for slot in slots:
         if isinstance(stub := slot.tensor, ir.ExternalTensor):
             slot.put(FileTensor(stub, data_files[str(stub.location)], stub.offset or 0))
@@ -95,6 +95,12 @@ def _read_checked(path: Path) -> tuple[onnx.ModelProto, DataFiles]:
             tensor.raw_data = file.read(offset, size).tobytes()
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
+        else:
+            # onnx warns of, or fails on, entries that are of no use to us.
+            location = {entry.key: entry.value for entry in tensor.external_data}["location"]
+            tensor.ClearField("external_data")
+            tensor.external_data.add(key="location", value=location)
+            tensor.external_data.add(key="offset", value=str(offset))
     return proto, data_files
 
 
@@ -104,9 +110,6 @@ def _check_names(proto: onnx.ModelProto, path: Path) -> None:
         names = [item.name for item in (graph, *graph.input, *graph.output, *graph.initializer)]
         for node in graph.node:
             names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+            names += (attribute.name for attribute in node.attribute)
         if bad := next((name for name in names if isinstance(name, bytes)), None):
             raise ModelError(f"{path} is damaged: the name {bad!r} is not UTF-8. Export it again.")
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)

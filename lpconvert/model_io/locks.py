@@ -5,25 +5,26 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 _LOCK_NAME = ".lpconvert.lock"
 
 if sys.platform == "win32":
     import time
 
-    _PATIENCE_S = 10
+    _PATIENCE_S = 3
 
     @contextlib.contextmanager
     def folder_lock(folder: Path) -> Iterator[None]:
-        """Windows deletes a temporary file when its last handle closes."""
-        deadline = time.monotonic() + _PATIENCE_S
+        """The lock is a file, which Windows lets nobody delete while its holder has it open."""
+        path, deadline = folder / _LOCK_NAME, time.monotonic() + _PATIENCE_S
         while True:
+            remove_if_abandoned(path)
             try:
-                descriptor = os.open(folder / _LOCK_NAME, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+                file = path.open("xb")
                 break
             except FileExistsError:
                 deadline = time.monotonic() + _PATIENCE_S
-                remove_if_abandoned(folder / _LOCK_NAME)
             except PermissionError:  # also raised while the file is being deleted
                 if time.monotonic() > deadline:
                     raise
@@ -31,7 +32,8 @@ if sys.platform == "win32":
         try:
             yield
         finally:
-            os.close(descriptor)
+            file.close()
+            remove_if_abandoned(path)
 
     def mark_in_use(descriptor: int) -> None:
         """Being open is enough."""
@@ -47,21 +49,29 @@ else:
     def folder_lock(folder: Path) -> Iterator[None]:
         """Take turns with other runs that write to a folder, leaving no lock file behind."""
         path = folder / _LOCK_NAME
-        while True:
-            with path.open("ab") as file:
-                try:
+        try:
+            while True:
+                with _open_lock(path) as file:
                     mark_in_use(file.fileno())
-                    # The holder that we waited for has deleted its file: start again.
-                    if _is_still_at(file.fileno(), path):
-                        try:
-                            yield
-                        finally:
-                            path.unlink(missing_ok=True)
-                        return
-                except KeyboardInterrupt:
-                    file.close()
-                    remove_if_abandoned(path)
-                    raise
+                    if not _is_still_at(file.fileno(), path):
+                        continue  # the holder that we waited for has deleted it
+                    try:
+                        yield
+                    finally:
+                        with contextlib.suppress(OSError):
+                            path.unlink()
+                    return
+        except KeyboardInterrupt:
+            remove_if_abandoned(path)
+            raise
+
+    def _open_lock(path: Path) -> BinaryIO:
+        try:
+            return path.open("ab")  # NFS locks only files that are open for writing
+        except PermissionError:
+            if not path.exists():
+                raise
+            return path.open("rb")  # it is another user's
 
     def mark_in_use(descriptor: int) -> None:
         with contextlib.suppress(OSError):  # some network file systems have no locks

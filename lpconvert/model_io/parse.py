@@ -89,6 +89,11 @@ def _holders(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[_Holder, bool
                 yield from visit(attribute, 0, False)
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """onnx-ir wraps an error once for each level of the graph that it was in."""
+    return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
 def _regular_file(path: Path) -> SourceFile:
     try:
         mode, file = path.stat().st_mode, SourceFile.at(path)

@@ -129,8 +129,7 @@ def _array_for(
         len(arrays) > _MAX_LISTED
     )
     if unnamed:
-        example = ", ".join(f"'{name}': ..." for name in needed[:_MAX_LISTED])
-        fix = f" Name the arrays, as in numpy.savez(path, **{{{example}}})."
+        fix = " Name the arrays after the inputs that they feed."
     else:
         fix = suggestion(spec.name, set(arrays) - {other.name for other in inputs})
         fix = f"{fix} Each array must have its input's name."

@@ -54,18 +54,23 @@ class Finder:
             raise SampleError(f"{source} does not exist.")
         if not source.is_dir() and not source.is_file():
             raise SampleError(f"{source} is not a regular file or a folder.")
-        if source.is_file():
-            records = self._in_file(source)
-        elif not (records := self._in_folder(source, set())):
-            # Other JSON than Polygraphy's counts only where there is nothing else.
-            texts = [path for path in _entries(source, set())[0] if _suffix(path) in _JSON_SUFFIXES]
-            records = [record for path in texts for record in self._in_file(path)]
+        records = self._in_file(source) if source.is_file() else self._in_source_folder(source)
         if records:
             return records
         others = list(_walk(source, set())) if source.is_dir() else []
         if any(_suffix(path) in _PICKLE_SUFFIXES for path in others):
             raise SampleError(f"{source} holds pickles, which are never loaded. Use numpy.savez.")
         raise SampleError(f"{source} holds no samples. They can be {_FORMATS}.")
+
+    def _in_source_folder(self, folder: Path) -> list[Record]:
+        """Beside arrays, images are previews and plain JSON is notes."""
+        if records := self._in_folder(folder, set()):
+            return records
+        files = data_files(folder)
+        for suffixes in (IMAGE_SUFFIXES, _NAMED_SUFFIXES, _JSON_SUFFIXES):
+            if chosen := [path for path in files if _suffix(path) in suffixes]:
+                return [record for path in chosen for record in self._in_file(path)]
+        return []
 
     def _in_folder(self, folder: Path, visited: set[Path]) -> list[Record]:
         files, folders = _entries(folder, visited)
@@ -75,9 +80,7 @@ class Finder:
         for child in folders:
             if child.name.lower() not in _ANSWER_FOLDERS:
                 records += self._in_folder(child, visited)
-        # Pictures beside arrays are previews, or what the arrays were made from.
-        arrays = [x for x in records if not is_image(x)]
-        return arrays or records
+        return records
 
     def _sample_files(self, files: list[Path]) -> list[Path]:
         named = [
@@ -89,8 +92,7 @@ class Finder:
         chosen = set(named)
         if len(self._needed) == 1 or not named:
             chosen.update(path for path in files if _suffix(path) in _BARE_SUFFIXES)
-        arrays = [path for path in files if path in chosen and not _ANSWERS.fullmatch(path.stem)]
-        return arrays or [path for path in files if _suffix(path) in IMAGE_SUFFIXES] or named
+        return [path for path in files if path in chosen and not _ANSWERS.fullmatch(path.stem)]
 
     def _in_file(self, path: Path) -> list[Record]:
         suffix, stream = _suffix(path), str(path.parent)

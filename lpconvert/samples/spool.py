@@ -22,14 +22,10 @@ from lpconvert.samples.stored import (
     Arrays,
     FileArray,
     Header,
-    MemoryArray,
     Record,
     Stored,
 )
 from lpconvert.user_code import load_function
-
-# Stands for the value of a key that feeds no input, so that messages can still name the key.
-_UNUSED = MemoryArray(np.empty(0))
 
 
 @dataclass(frozen=True)
@@ -113,7 +109,7 @@ class Spool:
             if value is None:
                 continue
             if spec is None and key != UNNAMED:
-                arrays[str(key)] = _UNUSED if not hasattr(value, "shape") else _shape_only(value)
+                arrays[str(key)] = _shape_only(value)
             elif spec is not None and spec.is_sequence and isinstance(value, list | tuple):
                 arrays[key] = [self._store(_as_array(item, what), file) for item in value]
             else:
@@ -128,8 +124,12 @@ class Spool:
 
 
 def _shape_only(value: Any) -> Stored:
-    """An unused array keeps its shape, which can still settle the size of a state."""
-    return FileArray(Header(tuple(value.shape), np.dtype(np.float32)), Path(os.devnull), 0)
+    """A value that feeds no input. Its key appears in messages, and its shape can size a state."""
+    try:
+        shape = tuple(np.shape(value))
+    except (ValueError, TypeError, RuntimeError):
+        shape = ()
+    return FileArray(Header(shape, np.dtype(np.float32)), Path(os.devnull), 0)
 
 
 def _as_array(value: Any, what: str) -> np.ndarray:
