@@ -20,7 +20,7 @@ class Kernels:
     rows: Mapping[str, str]
 
     def types(self, op: str, opset: int) -> frozenset[str] | None:
-        """The precisions of the op's kernels at an opset of its domain; None if it has no kernel."""
+        """The precisions of the op's kernels at an opset of its domain; None without any."""
         domain, _, op_type = op.rpartition(".")
         found = signature(domain, op_type, opset)
         return _types(self.rows.get(op, ""), found.since if found else 1)

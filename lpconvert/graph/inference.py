@@ -9,6 +9,8 @@ from lpconvert.graph.type_rules import propagate_types
 from lpconvert.graph.walk import all_values
 
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+# Each round gets past one more Reshape whose shape is computed from an earlier one's result.
+_MAX_RANK_ROUNDS = 16
 
 
 def infer_types(model: ir.Model) -> None:
@@ -17,7 +19,7 @@ def infer_types(model: ir.Model) -> None:
     try:
         inferred, trusted = onnx.shape_inference.infer_shapes(proto, strict_mode=True), True
     except _INFERENCE_ERRORS:
-        _forget_shapes(proto)
+        forget_shapes(proto)
         inferred, trusted = onnx.shape_inference.infer_shapes(proto), False
     found = {value.name: value for value in all_values(from_proto(inferred).graph)}
     for value in all_values(model.graph):
@@ -42,7 +44,27 @@ def check_valid(model: ir.Model) -> None:
         raise ModelError(brief(error)) from error
 
 
-def _forget_shapes(proto: onnx.ModelProto) -> None:
+def with_reshape_ranks(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Infer shapes. Before opset 14, onnx misses that a shape's length is a Reshape's rank."""
+    for _ in range(_MAX_RANK_ROUNDS):
+        proto = onnx.shape_inference.infer_shapes(proto)
+        graphs = list(proto_graphs(proto.graph))
+        types = {x.name: x.type.tensor_type for g in graphs for x in (*g.input, *g.value_info)}
+        has_learnt = False
+        for node in (x for graph in graphs for x in graph.node if x.op_type == "Reshape"):
+            shape, result = types.get(node.input[-1]), types.get(node.output[0])
+            if shape is None or result is None or result.HasField("shape") or not shape.shape.dim:
+                continue
+            for _ in range(shape.shape.dim[0].dim_value):
+                result.shape.dim.add()
+                has_learnt = True
+        if not has_learnt:
+            break
+    return proto
+
+
+def forget_shapes(proto: onnx.ModelProto) -> None:
+    """Drop every declared shape but those of the model's inputs."""
     for graph in proto_graphs(proto.graph):
         inner_inputs = [] if graph is proto.graph else graph.input
         for info in (*inner_inputs, *graph.value_info, *graph.output):

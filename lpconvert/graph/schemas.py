@@ -27,7 +27,8 @@ TYPE_ATTRIBUTES = {
 _HALVES = {"tensor(float16)": ir.DataType.FLOAT16, "tensor(bfloat16)": ir.DataType.BFLOAT16}
 # The schema gives these several float parameters, but kernels need them to be equal.
 _ONE_FLOAT_TYPE = (
-    *("Attention", "BatchNormalization", "DequantizeLinear", "QuantizeLinear", "RMSNormalization"),
+    *("Attention", "BatchNormalization", "DequantizeLinear", "LinearAttention"),
+    *("QuantizeLinear", "RMSNormalization"),
     *TYPE_ATTRIBUTES,
     *CONTROL_FLOW,
 )

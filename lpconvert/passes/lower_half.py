@@ -17,7 +17,16 @@ import onnx_ir as ir
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.flow import port_links
 from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS, TYPE_ATTRIBUTES, float_slots
-from lpconvert.graph.walk import all_graphs, all_nodes, bodies, is_fp32, is_op, name_of, op_name
+from lpconvert.graph.walk import (
+    all_graphs,
+    all_nodes,
+    bodies,
+    is_fp32,
+    is_op,
+    is_tensor_of,
+    name_of,
+    op_name,
+)
 from lpconvert.model_io import ConvertedTensor
 from lpconvert.plan import Plan
 from lpconvert.runtime import cast_array
@@ -138,7 +147,9 @@ class _Lowerer:
             return
         is_interface = any(use.reader is self.model.graph for use in uses)
         if value not in self.adapters:
-            self.adapters[value] = self._cast(value)
+            is_result = any(isinstance(use.reader, ir.Graph) for use in uses)
+            origin = None if is_result else self._widened_from(value)
+            self.adapters[value] = origin or self._cast(value)
         adapter = self.adapters[value]
         for reader, slot, *_ in uses:
             if isinstance(reader, ir.Node):
@@ -150,6 +161,13 @@ class _Lowerer:
             value.name = self.editor.fresh_name(f"{name}/uncast")
             adapter.name, adapter.doc_string = name, value.doc_string
             adapter.metadata_props.update(value.metadata_props)
+
+    def _widened_from(self, value: ir.Value) -> ir.Value | None:
+        """The 16-bit value that a Cast of the model's own made this one from."""
+        producer = value.producer()
+        if producer is None or not is_op(producer, "Cast") or value.dtype != _FLOAT:
+            return None
+        return producer.inputs[0] if is_tensor_of(producer.inputs[0], self.half) else None
 
     def _cast(self, value: ir.Value) -> ir.Value:
         dtype = _FLOAT if value.dtype == self.half else self.half

@@ -106,6 +106,4 @@ class HalfRecipe:
         graph = self.model.graph
         names = [name_of(x) for x in (*graph.inputs, *graph.outputs) if is_fp32(x)]
         if kept := [name for name in names if name not in self._draft.half_interface]:
-            self.notes.append(
-                f"These inputs and outputs stay fp32, as 16 bits cannot hold them: {', '.join(kept)}."
-            )
+            self.notes.append(f"These inputs and outputs need fp32 and keep it: {', '.join(kept)}.")

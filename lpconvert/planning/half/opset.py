@@ -35,7 +35,7 @@ def wanted_opsets(model: ir.Model, half: Format, target: Target) -> list[int]:
 
 
 def target_note(model: ir.Model, plan: Plan, half: Format, target: Target) -> list[str]:
-    """What the target's kernels cost in products left in fp32, if another target would do better."""
+    """The products that the target leaves in fp32, where another target would lower them."""
     generic = Target("generic")
     ops = {op_name(node) for node in all_nodes(model.graph)}
     reach = generic.highest_safe_opset(ops, opset_of(model), [half.first_opset, _WIDEST_OPSET])
