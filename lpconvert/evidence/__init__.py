@@ -110,16 +110,12 @@ def _worst_nodes(
     tallies: Mapping[Pair, Tally], by_node: Mapping[str, Evidence], converted: ir.Model
 ) -> list[str]:
     unchanged = (Precision.FP32, Precision.OTHER)
-    nodes = describe_nodes(converted, None)
+    # An If only hands on its branch's result, and the branch's nodes answer for that.
+    nodes = [x for x in describe_nodes(converted, None) if x.name in by_node and x.op_type != "If"]
     lowered = {node.name for node in nodes if node.storage or node.precision not in unchanged}
-    ranked = sorted(
-        (
-            (_own_db(tally), name_of(pair.owner))
-            for pair, tally in tallies.items()
-            if pair.owner.name in lowered and pair.owner.name in by_node and not pair.is_adapter
-        ),
-        key=lambda entry: entry[0],
-    )
+    suspects = [pair for pair in tallies if pair.owner.name in lowered and not pair.is_adapter]
+    ranked = [(_own_db(tallies[pair]), name_of(pair.owner)) for pair in suspects]
+    ranked.sort(key=lambda entry: entry[0])  # ties stay in graph order
     worst = next((db for db, _ in ranked if math.isfinite(db)), math.inf)
     limit = min(_NEGLIGIBLE_DB, worst + _FAR_BETTER_DB)
     names = (by_node[name].original_node or name for db, name in ranked if db < limit)

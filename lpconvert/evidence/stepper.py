@@ -7,14 +7,14 @@ will read are kept.
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import RunError
-from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
+from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.runtime import Runtime
 
 Values = dict[str, Any]
@@ -30,8 +30,22 @@ class Wiring:
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._types = {x.name: x.type for x in (*graph.input, *graph.value_info, *graph.output)}
         self.producers = {x: i for i, node in enumerate(self.nodes) for x in node.output if x}
-        in_scope = {*self.producers, *self._stored, *(value.name for value in graph.input)}
-        self.reads = [[x for x in _names_read(node) if x in in_scope] for node in self.nodes]
+        self._in_scope = {*self.producers, *self._stored, *(value.name for value in graph.input)}
+        self.reads = [_names_read(node, self._in_scope) for node in self.nodes]
+
+    def rewired(self, inputs: Mapping[str, str], readers: Container[str]) -> "Wiring":
+        """A variant in which the named nodes read new inputs in place of some values."""
+        variant = copy.copy(self)
+        variant.nodes, variant.reads = list(self.nodes), list(self.reads)
+        in_scope = {*self._in_scope, *inputs.values()}
+        for index, node in enumerate(self.nodes):
+            if any(name in inputs for x in _with_inner_nodes(node) for name in x.input):
+                edited = variant.nodes[index] = copy.deepcopy(node)
+                for reader in _with_inner_nodes(edited):
+                    if reader.name in readers:
+                        reader.input[:] = [inputs.get(name, name) for name in reader.input]
+                variant.reads[index] = _names_read(edited, in_scope)
+        return variant
 
     def part(self, nodes: list[int], outputs: Iterable[str], example: Values) -> Skeleton:
         """A model of these nodes. `example` gives the types that inference could not."""
@@ -119,9 +133,15 @@ class Stepper:
         return sorted(found)
 
 
-def _names_read(node: onnx.NodeProto) -> dict[str, None]:
-    """Its inputs, and every name that its bodies read."""
-    graphs = [x.g for x in node.attribute if x.HasField("g")]
-    graphs += [body for attribute in node.attribute for body in attribute.graphs]
-    inner = (inner for body in graphs for graph in proto_graphs(body) for inner in graph.node)
-    return dict.fromkeys(name for reader in (node, *inner) for name in reader.input)
+def _with_inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    yield node
+    for attribute in node.attribute:
+        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            for inner in body.node:
+                yield from _with_inner_nodes(inner)
+
+
+def _names_read(node: onnx.NodeProto, in_scope: Container[str]) -> list[str]:
+    """Its inputs, and what its bodies read from the main graph."""
+    names = (name for reader in _with_inner_nodes(node) for name in reader.input)
+    return [name for name in dict.fromkeys(names) if name in in_scope]

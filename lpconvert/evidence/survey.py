@@ -6,7 +6,6 @@ variant, in which the readers of each paired value are fed the reference's, give
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from lpconvert.evidence.pairing import Pair
 from lpconvert.evidence.stepper import Stepper, Values, Wiring
 from lpconvert.evidence.tally import Tally
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.walk import all_graphs, all_nodes, all_values, bodies, is_op, name_of
+from lpconvert.graph.walk import all_graphs, all_nodes, bodies, is_op, name_of
 from lpconvert.passes.emulate import emulate_half, has_half
 from lpconvert.passes.tap import Tap, add_taps
 from lpconvert.progress import advance
@@ -51,23 +50,20 @@ class Survey:
         self, reference: ir.Model, converted: ir.Model, pairs: list[Pair], runtime: Runtime
     ) -> None:
         self._runtime = runtime
-        self._reference = _view(_in_fp32(reference), {pair: pair.reference for pair in pairs})
-        runnable = _in_fp32(converted)
-        isolated = runnable.clone()
-        self._converted = _view(runnable, {pair: pair.converted for pair in pairs})
+        self._reference = _view(reference, {pair: pair.reference for pair in pairs})
+        self._converted = _view(converted, {pair: pair.converted for pair in pairs})
         pairs = [x for x in pairs if x in self._reference.taps and x in self._converted.taps]
         repeated = _repeated_graphs(converted)
         alone = [x for x in pairs if not x.is_adapter and x.converted.graph not in repeated]
-        self._fed = _isolate(isolated, alone)
-        self._isolated = _view(isolated, {pair: pair.converted for pair in alone})
-        # All that one control-flow node holds is computed at once.
-        outermost = {
-            graph: node for node in converted.graph for x in bodies(node) for graph in all_graphs(x)
-        }
-        self._units = [
-            list(unit)
-            for _, unit in groupby(pairs, lambda x: outermost.get(x.converted.graph, x))  # type: ignore[arg-type]
-        ]
+        editor = Editor(converted)
+        self._fed = {pair: editor.fresh_name(f"{pair.converted.name}/exact") for pair in alone}
+        # The model's own nodes read the fed values. Those added to tap a body must not.
+        wiring = self._converted.wiring.rewired(
+            {name_of(pair.converted): name for pair, name in self._fed.items()},
+            {name_of(node) for node in all_nodes(converted.graph)},
+        )
+        self._isolated = _View(wiring, {pair: self._converted.taps[pair] for pair in alone})
+        self._units = _units(pairs, converted)
         self.tallies = {pair: Tally(pair.format) for pair in pairs}
         self.work = 0
         """Elements seen so far, a measure of cost that does not depend on the machine."""
@@ -150,37 +146,34 @@ def _is_comparable(expected: Any, actual: Any) -> bool:
     return _is_fp32(expected) and _is_fp32(actual) and expected.shape == actual.shape
 
 
-def _in_fp32(model: ir.Model) -> ir.Model:
-    return emulate_half(model) if has_half(model) else model.clone()
-
-
 def _view(model: ir.Model, values: Mapping[Pair, ir.Value]) -> _View:
     """A stepper reaches the main graph's values by name. Those in bodies need carrying out."""
-    main = {name_of(x) for x in model.graph.inputs}
-    main.update(name_of(x) for node in model.graph for x in node.outputs)
-    inner = [name_of(x) for x in values.values() if x.name not in main and x.type is not None]
-    taps = add_taps(model, dict.fromkeys(inner)) if inner else {}
-    taps.update((name, Tap(name)) for name in main)
+    taps = {name_of(x): Tap(name_of(x)) for x in values.values() if x.graph is model.graph}
+    inner = dict.fromkeys(name_of(x) for x in values.values() if x.name not in taps and x.type)
+    if has_half(model):
+        model = emulate_half(model)
+    elif inner:
+        model = model.clone()
+    if inner:
+        taps |= add_taps(model, inner)
     found = {pair: taps[name_of(value)] for pair, value in values.items() if value.name in taps}
     return _View(Wiring(model), found)
+
+
+def _units(pairs: list[Pair], model: ir.Model) -> list[list[Pair]]:
+    """Pairs that are computed together: those of one main-graph node, and of its bodies."""
+    outermost = {node: node for node in model.graph}
+    for node in model.graph:
+        outermost.update((inner, node) for body in bodies(node) for inner in all_nodes(body))
+    units: dict[ir.Node, list[Pair]] = {}
+    for pair in pairs:
+        producer = pair.converted.producer()
+        assert producer is not None
+        units.setdefault(outermost[producer], []).append(pair)
+    return list(units.values())
 
 
 def _repeated_graphs(model: ir.Model) -> set[ir.Graph]:
     """Bodies that may run many times, where one fed value cannot stand for them all."""
     loops = (node for node in all_nodes(model.graph) if not is_op(node, "If"))
     return {graph for node in loops for body in bodies(node) for graph in all_graphs(body)}
-
-
-def _isolate(model: ir.Model, pairs: list[Pair]) -> dict[Pair, str]:
-    """Give the readers of each pair's value a new input instead, and return the inputs' names."""
-    editor = Editor(model)
-    values = {name_of(value): value for value in all_values(model.graph)}
-    names = {}
-    for pair in pairs:
-        value = values[name_of(pair.converted)]
-        names[pair] = editor.fresh_name(f"{value.name}/exact")
-        exact = ir.Value(name=names[pair], type=value.type)
-        model.graph.inputs.append(exact)
-        for node, slot in list(value.uses()):
-            node.replace_input_with(slot, exact)
-    return names
