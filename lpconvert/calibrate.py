@@ -8,14 +8,14 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.cluster import Executor
+from lpconvert.cluster import Executor, SerialExecutor
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_values, is_fp32, name_of
 from lpconvert.passes.tap import Tap, add_taps
 from lpconvert.progress import track
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
-from lpconvert.stats import Range
+from lpconvert.stats import LargestShape, Range
 from lpconvert.streams import run_samples
 
 Key = TypeVar("Key", bound=Hashable)
@@ -63,9 +63,22 @@ def observe_ranges(
     model: ir.Model, samples: Samples, runtime: Runtime, executor: Executor
 ) -> dict[str, Range]:
     """The range of every computed fp32 value. One that was never reached has a count of zero."""
-    values = [x for x in all_values(model.graph) if is_fp32(x) and not x.is_initializer()]
-    watches = {name_of(value): (name_of(value), Range()) for value in values}
+    watches = {name: (name, Range()) for name in _computed_floats(model)}
     return observe(model, samples, watches, runtime, executor, "Measuring ranges")
+
+
+def observe_shapes(
+    model: ir.Model, samples: Samples, runtime: Runtime
+) -> dict[str, tuple[int, ...]]:
+    """The shapes of the fp32 values that the first sample reaches."""
+    watches = {name: (name, LargestShape()) for name in _computed_floats(model)}
+    first = samples.select([samples.streams[0][:1]])
+    seen = observe(model, first, watches, runtime, SerialExecutor(), "Measuring shapes")
+    return {name: found.shape for name, found in seen.items() if found.shape is not None}
+
+
+def _computed_floats(model: ir.Model) -> list[str]:
+    return [name_of(x) for x in all_values(model.graph) if is_fp32(x) and not x.is_initializer()]
 
 
 def _shards(samples: Samples, count: int) -> list[tuple[list[int], Samples]]:

@@ -39,3 +39,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def describe_error(error: Exception) -> str:
+    """Any failure as a line or two for a person."""
+    if isinstance(error, LpconvertError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory."
+    if isinstance(error, OSError):
+        return brief(error)
+    return f"internal error, a bug in lpconvert: {type(error).__name__}: {brief(error)} (-v shows the trace)"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lpconvert.errors import ConfigError, suggestion
 
@@ -172,9 +172,11 @@ class Settings:
         "Subtract from images scaled to 0..1; one value, or one per channel.")
     image_std: tuple[float, ...] = _option((), _NUMBERS, RUNNING, "Samples",
         "Then divide by this.")
-    image_channels: str | None = _option(None, _choice("rgb", "bgr", "grey"), RUNNING, "Samples",
+    image_channels: Literal["rgb", "bgr", "grey"] | None = _option(
+        None, _choice("rgb", "bgr", "grey"), RUNNING, "Samples",
         "The channel order that the model expects.")
-    image_layout: str | None = _option(None, _choice("nchw", "nhwc"), RUNNING, "Samples",
+    image_layout: Literal["nchw", "nhwc"] | None = _option(
+        None, _choice("nchw", "nhwc"), RUNNING, "Samples",
         "The axis order that the model expects.")
 
     min_sqnr: float | None = _option(None, _number(), GATING, "Budget",

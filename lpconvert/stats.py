@@ -78,3 +78,15 @@ class Histogram:
         edges = np.clip(np.sort([inner, outer], axis=0), self.range.low, self.range.high)
         order = np.argsort(inner + outer)
         return edges[0][order], edges[1][order], self.counts[index][order]
+
+
+@dataclass
+class LargestShape:
+    shape: tuple[int, ...] | None = None
+
+    def observe(self, array: np.ndarray, sample: int) -> None:
+        self.merge(type(self)(array.shape))
+
+    def merge(self, other: Self) -> None:
+        seen = [shape for shape in (self.shape, other.shape) if shape is not None]
+        self.shape = max(seen, key=lambda shape: (math.prod(shape), shape), default=None)

@@ -1,0 +1,13 @@
+# Which ops may run on 8-bit integers. Every other op keeps float arithmetic.
+version: 1
+extends: fp16
+rest: deny
+unlisted: ignore
+ops:
+  # Quantized where the target runs that faster; elsewhere only their weights are stored in int8.
+  # Gather counts where it reads an embedding table.
+  allow: [Conv, ConvTranspose, Gather, Gemm, GRU, LSTM, MatMul, RNN]
+  # Quantized between quantized convolutions, so that values need not pass through float.
+  follow: [Add, AveragePool, Clip, Concat, GlobalAveragePool, Relu]
+  # The same, and they leave the 8-bit values as they are.
+  clear: [Flatten, MaxPool, Reshape, Squeeze, Transpose, Unsqueeze]

@@ -1,0 +1,173 @@
+"""The command line: flags, progress and exit codes. Nothing else in lpconvert prints."""
+
+import json
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lpconvert.errors import describe_error
+from lpconvert.flags import Command, conversion_flags, given_options, model_argument
+from lpconvert.progress import reporting_to
+from lpconvert.results import Report
+from lpconvert.version import __version__
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+EXIT_MISSED, EXIT_ERROR, EXIT_INTERRUPTED = 1, 2, 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="lpconvert")
+def main() -> None:
+    """Convert ONNX models to fp16, bf16 or int8, and show that they still compute the same thing.
+
+    Exit codes: 0 done, 1 the accuracy budget was missed, 2 an error.
+    """
+
+
+def _conversion(name: str, summary: str) -> None:
+    @main.command(name, cls=Command, help=summary)
+    @model_argument
+    @conversion_flags(name)
+    def command(model: str | None, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
+        with _guarded(quiet, verbose):
+            from lpconvert.pipeline import convert
+
+            report = convert(name, model, given_options(flags))
+        _finish(report, as_json, quiet, verbose)
+
+
+_conversion("fp16", "Convert to float16. Writes MODEL.fp16.onnx and its report.")
+_conversion("bf16", "Convert to bfloat16. Writes MODEL.bf16.onnx and its report.")
+_conversion("quantize", "Calibrate and quantize to int8. Writes MODEL.int8.onnx and its report.")
+_conversion("fuse", "Fuse linear layers and cells into LSTM nodes. Writes MODEL.fused.onnx.")
+
+
+@main.command(cls=Command)
+@model_argument
+@conversion_flags("calibrate")
+def calibrate(model: str | None, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
+    """Collect int8 scales alone. Writes MODEL.scales.json."""
+    with _guarded(quiet, verbose):
+        from lpconvert.calibration import write_scales
+        from lpconvert.policy import resolve_policy
+        from lpconvert.subject import locate
+
+        scales = write_scales(locate(model), resolve_policy("calibrate", given_options(flags)))
+    if as_json:
+        click.echo(json.dumps(scales.content, indent=2))
+    elif not quiet:
+        _say(scales.summary)
+
+
+@main.command(cls=Command)
+@model_argument
+@click.option("--low-only", is_flag=True, help="Show only ops that have a node below fp32.")
+@conversion_flags("inspect")
+def inspect(
+    model: str | None, low_only: bool, as_json: bool, quiet: bool, verbose: bool, **flags: Any
+) -> None:
+    """Print the per-op precision table of any model."""
+    with _guarded(quiet, verbose):
+        from lpconvert.pipeline import inspect_model
+
+        report = inspect_model(model, **given_options(flags))
+    _finish(report, as_json, quiet, verbose, low_only)
+
+
+@main.command(cls=Command)
+@click.argument("original", type=click.Path())
+@click.argument("converted", type=click.Path())
+@conversion_flags("compare")
+def compare(
+    original: str, converted: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any
+) -> None:
+    """Measure and gate any pair of models, whichever tool converted it."""
+    with _guarded(quiet, verbose):
+        from lpconvert.pipeline import compare_models
+
+        report = compare_models(original, converted, **given_options(flags))
+    _finish(report, as_json, quiet, verbose)
+
+
+def _finish(
+    report: Report, as_json: bool, quiet: bool, verbose: bool, low_only: bool = False
+) -> None:
+    with _guarded(quiet=True, verbose=verbose):
+        from lpconvert.report import terminal, to_json
+
+        if as_json:
+            click.echo(to_json(report).rstrip())
+        elif not quiet:
+            _console().print(terminal(report, low_only=low_only, verbose=verbose))
+    if report.passed is False:
+        failures = [check.detail for check in report.checks if not check.passed]
+        _say(f"Failed: {' '.join(failures[:3])}", err=True)
+        sys.exit(EXIT_MISSED)
+
+
+def _console(*, err: bool = False) -> "Console":
+    from rich.console import Console
+
+    console = Console(stderr=err, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:  # a CI log has no width, and rich would assume 80
+        console.width = max(console.width, 100)
+    return console
+
+
+def _say(text: str, *, err: bool = False) -> None:
+    from lpconvert.report import plain
+
+    click.echo(plain(text), err=err)
+
+
+@contextmanager
+def _guarded(quiet: bool, verbose: bool) -> Iterator[None]:
+    """Show progress, and turn any failure into a short message and an exit code."""
+    try:
+        with _progress(quiet, verbose) as listener, reporting_to(listener):
+            yield
+    except KeyboardInterrupt:
+        _say("Interrupted.", err=True)
+        sys.exit(EXIT_INTERRUPTED)
+    except BrokenPipeError:
+        raise  # click ends quietly when the reader has gone
+    except Exception as error:
+        if verbose:
+            for line in traceback.format_exc().splitlines():
+                _say(line, err=True)
+        _say(f"Error: {describe_error(error)}", err=True)
+        sys.exit(EXIT_ERROR)
+
+
+@contextmanager
+def _progress(quiet: bool, verbose: bool) -> Iterator[Callable[[str, int, int], None]]:
+    """Bars on a terminal. Elsewhere nothing, or with -v one line for each task."""
+    if quiet or not sys.stderr.isatty():
+
+        def log(label: str, done: int, total: int) -> None:
+            if verbose and not quiet and done == 0 < total:
+                _say(f"{label}...", err=True)
+
+        yield log
+        return
+    from rich.progress import Progress, TaskID
+
+    tasks: dict[str, TaskID] = {}
+    with Progress(console=_console(err=True), transient=True) as bars:
+
+        def show(label: str, done: int, total: int) -> None:
+            if done >= total:
+                if label in tasks:
+                    bars.remove_task(tasks.pop(label))
+                return
+            if label not in tasks:
+                tasks[label] = bars.add_task(label)
+            bars.update(tasks[label], completed=done, total=total)
+
+        yield show

@@ -1,0 +1,57 @@
+"""Which kernel ONNX Runtime's CPU provider really runs for each quantized node.
+
+A Q/DQ pattern that does not fuse runs slower than fp32, and nothing warns of it. The only proof is
+the optimised graph.
+"""
+
+import re
+
+import onnx_ir as ir
+
+from lpconvert.graph.serde import proto_graphs
+from lpconvert.graph.walk import all_nodes, is_op, name_of
+from lpconvert.runtime import Runtime
+
+_ADAPTERS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "Transpose",
+    "Reshape",
+    "ReorderInput",
+    "ReorderOutput",
+)
+# What the optimiser appends to the name of a node that it replaces.
+_SUFFIX = re.compile(r"(_token_\d+|_nhwc|_nchwc|/\w+Fusion/?|_quant|/)$")
+
+
+def is_integer_kernel(kernel: str) -> bool:
+    return kernel.startswith(("Q", "DynamicQuantize", "Nhwc")) or "Integer" in kernel
+
+
+def integer_kernels(model: ir.Model, runtime: Runtime) -> dict[str, str]:
+    """By node name, for the nodes that read quantized values. A float kernel means a fallback."""
+    by_name, by_input = {}, {}
+    for graph in proto_graphs(runtime.optimised_graph(model)):
+        for kernel in graph.node:
+            name = kernel.name.removeprefix("fused ")
+            by_name[name] = kernel.op_type
+            while kernel.op_type not in _ADAPTERS and (stem := _SUFFIX.sub("", name)) != name:
+                by_name.setdefault(name := stem, kernel.op_type)
+            if kernel.op_type not in _ADAPTERS and is_integer_kernel(kernel.op_type):
+                by_input |= dict.fromkeys(kernel.input, kernel.op_type)
+    kernels = {}
+    for node in all_nodes(model.graph):
+        restores = [x.producer() if x else None for x in node.inputs[:2]]
+        weight = restores[-1] if restores else None
+        if is_integer_kernel(node.op_type) and node.op_type not in _ADAPTERS:
+            kernels[name_of(node)] = node.op_type
+        elif weight is not None and all(is_op(x, "DequantizeLinear") for x in restores):
+            stored = [
+                by_input.get(name_of(x))
+                for x in weight.inputs[:2]
+                if x and x.shape and x.is_initializer()
+            ]
+            found = by_name.get(name_of(node)) or next(filter(None, stored), None)
+            if found is not None or is_op(node, "Conv", "MatMul", "Gemm"):
+                kernels[name_of(node)] = found or node.op_type
+    return kernels

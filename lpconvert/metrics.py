@@ -1,0 +1,145 @@
+"""The error of one output, pooled over samples as they stream past."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lpconvert.results import OutputResult
+
+EXACT_DB = 150.0
+_STREAM_PARTS = 8
+
+
+def sqnr_db(signal: float, noise: float) -> float | None:
+    """None where the reference is all zero and the result is not."""
+    if noise == 0:
+        return EXACT_DB
+    return min(10 * math.log10(signal / noise), EXACT_DB) if signal > 0 else None
+
+
+@dataclass
+class Meter:
+    name: str
+    class_axis: int | None = None
+    """The axis over which the output holds class scores, if it does."""
+    tolerance: tuple[float, float] | None = None
+    """atol and rtol."""
+    is_stream: bool = False
+
+    floats: int = 0
+    others: int = 0
+    equal: int = 0
+    predictions: int = 0
+    same_predictions: int = 0
+    new_non_finite: int = 0
+    shape_mismatches: int = 0
+    masked_samples: int = 0
+    max_abs_error: float = 0.0
+    tolerance_used: float = 0.0
+    """The largest error as a multiple of what the tolerance allows there."""
+    product: float = 0.0
+    # Signal and noise power: by part of the stream, and their second moments over samples.
+    power: np.ndarray = field(default_factory=lambda: np.zeros((_STREAM_PARTS, 2)))
+    moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 2)))
+
+    def add(self, expected: Any, actual: Any, mask: np.ndarray | None, position: float) -> None:
+        wanted, found = list(_arrays(expected)), list(_arrays(actual))
+        if [x.shape for x in wanted] != [x.shape for x in found]:
+            self.shape_mismatches += 1
+            return
+        power = np.zeros(2)
+        for want, got in zip(wanted, found, strict=True):
+            if self.class_axis is not None and want.ndim:
+                want, got = (np.moveaxis(x, self.class_axis, -1) for x in (want, got))
+            if mask is not None and want.shape[: mask.ndim] == mask.shape:
+                want, got = want[mask != 0], got[mask != 0]
+                self.masked_samples += 1
+            if want.dtype.kind == "f":
+                self._count_predictions(want, got)
+                power += self._add_floats(want.astype(np.float64), got.astype(np.float64))
+            else:
+                self._add_others(want, got)
+        self.power[int(position * _STREAM_PARTS)] += power
+        self.moments += np.outer(power, power)
+
+    @property
+    def noise_ratio(self) -> float:
+        """Noise power over signal power; infinite for an output that is broken outright."""
+        signal, noise = self.power.sum(axis=0)
+        if self.new_non_finite or self.shape_mismatches or (noise and not signal):
+            return math.inf
+        if self.others:
+            return 1 - self.equal / self.others
+        return float(noise / signal) if noise else 0.0
+
+    @property
+    def relative_standard_error(self) -> float:
+        """How far `noise_ratio` may be off, as a share of itself, for want of more samples."""
+        signal, noise = self.power.sum(axis=0)
+        if not (signal and noise):
+            return 0.0
+        residual = np.array([-noise / signal, 1.0])
+        return math.sqrt(max(residual @ self.moments @ residual, 0.0)) / noise
+
+    def result(self) -> OutputResult:
+        signal, noise = self.power.sum(axis=0).tolist()
+        intact = self.floats > 0 and not (self.new_non_finite or self.shape_mismatches)
+        energy = noise - signal + 2 * self.product
+        cosine = self.product / math.sqrt(signal * energy) if signal > 0 and energy > 0 else None
+        by_step = [sqnr_db(*part) for part in self.power.tolist() if any(part)]
+        return OutputResult(
+            self.name,
+            sqnr_db=sqnr_db(signal, noise) if intact else None,
+            cosine=(1.0 if noise == 0 else cosine and min(cosine, 1.0)) if intact else None,
+            max_abs_error=self.max_abs_error if intact else None,
+            top1_agreement=self.same_predictions / self.predictions if self.predictions else None,
+            equal_share=self.equal / self.others if self.others else None,
+            new_non_finite=self.new_non_finite,
+            shape_mismatches=self.shape_mismatches,
+            sqnr_db_by_step=by_step if self.is_stream and intact else None,
+        )
+
+    def _count_predictions(self, want: np.ndarray, got: np.ndarray) -> None:
+        if self.class_axis is not None and want.size and want.ndim and want.shape[-1] > 1:
+            same = want.argmax(-1) == got.argmax(-1)
+            self.predictions += same.size
+            self.same_predictions += int(same.sum())
+
+    def _add_floats(self, want: np.ndarray, got: np.ndarray) -> tuple[float, float]:
+        self.floats += want.size
+        was_finite, is_finite = np.isfinite(want), np.isfinite(got)
+        self.new_non_finite += int(
+            ((was_finite & ~is_finite) | (np.isinf(want) & np.isnan(got))).sum()
+        )
+        want, got = want[was_finite & is_finite], got[was_finite & is_finite]
+        error = np.abs(want - got)
+        self.max_abs_error = max(self.max_abs_error, float(error.max(initial=0.0)))
+        self._check_tolerance(want, error)
+        self.product += float((want * got).sum())
+        return float(np.square(want).sum()), float(np.square(error).sum())
+
+    def _add_others(self, want: np.ndarray, got: np.ndarray) -> None:
+        self.others += want.size
+        self.equal += int(np.sum(want == got))
+        if want.dtype.kind in "iub":
+            wide = want.astype(np.float64)
+            self._check_tolerance(wide, np.abs(wide - got))
+
+    def _check_tolerance(self, want: np.ndarray, error: np.ndarray) -> None:
+        if self.tolerance is not None:
+            allowed = np.maximum(self.tolerance[0] + self.tolerance[1] * np.abs(want), 1e-100)
+            self.tolerance_used = max(self.tolerance_used, float((error / allowed).max(initial=0)))
+
+
+def _arrays(output: Any) -> Iterator[np.ndarray]:
+    """The tensors in an output, which may be a sequence, a map or an empty optional."""
+    if isinstance(output, Mapping):
+        yield np.array([output[key] for key in sorted(output)])
+    elif isinstance(output, list):
+        for item in output:
+            yield from _arrays(item)
+    elif output is not None:
+        yield np.asarray(output)

@@ -1,0 +1,73 @@
+"""Exact fp32 rewrites of one linear layer. No tensor is edited, since clones share them."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.graph.edit import Editor, set_inputs
+from lpconvert.graph.walk import is_op
+from lpconvert.layers import Layer
+
+
+def scale_outputs(layer: Layer, factors: np.ndarray) -> None:
+    """Multiply each output channel of the product, but not the bias."""
+    weight = layer.weights[0]
+    _set_weight(
+        layer, weight.array() * factors.reshape(weight.layout.channel_shape).astype(np.float32)
+    )
+
+
+def scale_inputs(layer: Layer, factors: np.ndarray) -> None:
+    """Act as though each input channel had been multiplied."""
+    weight = layer.weights[0]
+    scaled = weight.matrices() * _along_depth(layer, factors).astype(np.float32)[:, :, None]
+    _set_weight(layer, weight.layout.from_matrices(scaled))
+
+
+def response_to(layer: Layer, offsets: np.ndarray) -> np.ndarray:
+    """What a constant offset in each input channel adds to each output channel."""
+    return np.einsum(
+        "gk,gkn->gn", _along_depth(layer, offsets), layer.weights[0].matrices()
+    ).reshape(-1)
+
+
+def set_bias(layer: Layer, bias: np.ndarray, editor: Editor) -> None:
+    node = layer.node
+    value = editor.constant(f"{layer.name}/bias", bias.astype(np.float32), node.graph)
+    if (found := layer.bias_slot()) is not None:
+        found[0].replace_input_with(found[1], value)
+    elif is_op(node, "MatMul"):
+        append_op(node.outputs[0], "Add", [value], f"{layer.name}/Add", editor)
+    else:
+        set_inputs(node, [*node.inputs[:2], value])
+        node.attributes.pop("beta", None)
+
+
+def bias_or_zeros(layer: Layer) -> np.ndarray:
+    bias = layer.bias()
+    return np.zeros(layer.weights[0].layout.channels) if bias is None else bias.astype(np.float64)
+
+
+def append_op(
+    value: ir.Value, op: str, others: list[ir.Value], hint: str, editor: Editor, **attributes: Any
+) -> ir.Value:
+    """Put `op(value, *others)` in a value's place, under its name."""
+    result = editor.after(value, op, others, hint, **attributes)
+    editor.substitute(value, result)
+    node = result.producer()
+    assert node is not None
+    node.replace_input_with(0, value)
+    return result
+
+
+def _along_depth(layer: Layer, per_channel: np.ndarray) -> np.ndarray:
+    layout = layer.weights[0].layout
+    by_group = per_channel.reshape(layout.groups, -1)
+    return np.tile(by_group, (1, layout.depth // by_group.shape[1]))
+
+
+def _set_weight(layer: Layer, array: np.ndarray) -> None:
+    """The value stays, so the Layer stays true; only this model's clone sees the new tensor."""
+    assert layer.owns_weight
+    layer.weights[0].source.const_value = ir.Tensor(array)

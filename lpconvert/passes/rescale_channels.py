@@ -1,0 +1,98 @@
+"""Divide and shift a value's channels, and undo that in whatever reads it. The result is exact."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.channels import Operand, Region, axes_after_channels, offset_operand
+from lpconvert.graph.constants import constant_array
+from lpconvert.graph.edit import Editor
+from lpconvert.graph.walk import is_op, name_of, required_input
+from lpconvert.layers import Layer
+from lpconvert.passes.edit_layers import (
+    append_op,
+    bias_or_zeros,
+    response_to,
+    scale_inputs,
+    scale_outputs,
+    set_bias,
+)
+
+
+def rescale_region(region: Region, scale: np.ndarray, editor: Editor) -> None:
+    for layer in region.producers:
+        _divide_result(layer, scale, editor)
+    for layer in region.readers:
+        scale_inputs(layer, scale)
+    for operands, factors in ((region.divided, 1 / scale), (region.multiplied, scale)):
+        for operand in operands:
+            _update(operand, np.multiply, factors, editor)
+
+
+def rescale_input(readers: Sequence[Layer], scale: np.ndarray, editor: Editor) -> None:
+    """Where no producer can take the scale, a Mul does."""
+    _insert_before(readers, "Mul", 1 / scale, "smooth", editor)
+    for layer in readers:
+        scale_inputs(layer, scale)
+
+
+def rescale_result(layer: Layer, result: ir.Value, scale: np.ndarray, editor: Editor) -> None:
+    """Where no reader can undo the scale, a Mul does. `result` may lie beyond a Relu."""
+    _divide_result(layer, scale, editor)
+    hint = f"{layer.name}/unsmooth"
+    factors = editor.constant(
+        f"{hint}/scale", _shaped(scale, axes_after_channels(layer)), result.graph
+    )
+    append_op(result, "Mul", [factors], hint, editor)
+
+
+def shift_input(readers: Sequence[Layer], shift: np.ndarray, editor: Editor) -> None:
+    for layer in readers:
+        set_bias(layer, bias_or_zeros(layer) + response_to(layer, shift), editor)
+    if (operand := free_offset(readers)) is not None:
+        _update(operand, np.subtract, shift, editor)
+    else:
+        _insert_before(readers, "Add", -shift, "centre", editor)
+
+
+def free_offset(readers: Sequence[Layer]) -> Operand | None:
+    """A constant that can take a shift of the readers' input without anyone else noticing."""
+    first = readers[0]
+    others = [node for node in first.data.consumers() if not is_op(node, "Shape")]
+    if len(others) != len(readers) or first.data.is_graph_output():
+        return None
+    return offset_operand(first.data, first.input_channels, axes_after_channels(first))
+
+
+def _divide_result(layer: Layer, scale: np.ndarray, editor: Editor) -> None:
+    scale_outputs(layer, 1 / scale)
+    # A MatMul's bias is an Add inside the region, and is divided with the region's constants.
+    if not is_op(layer.node, "MatMul") and (bias := layer.bias()) is not None:
+        set_bias(layer, bias / scale, editor)
+
+
+def _shaped(values: np.ndarray, axes_after: int) -> np.ndarray:
+    return values.astype(np.float32).reshape(-1, *[1] * axes_after)
+
+
+def _update(operand: Operand, combine: np.ufunc, values: np.ndarray, editor: Editor) -> None:
+    old = required_input(operand.node, operand.slot)
+    new = combine(np.asarray(constant_array(old)), _shaped(values, operand.axes_after))
+    operand.node.replace_input_with(
+        operand.slot, editor.constant(name_of(old), new, operand.node.graph)
+    )
+
+
+def _insert_before(
+    readers: Sequence[Layer], op: str, values: np.ndarray, role: str, editor: Editor
+) -> None:
+    first = readers[0]
+    hint = f"{first.name}/{role}"
+    operand = editor.constant(
+        f"{hint}/values", _shaped(values, axes_after_channels(first)), first.data.graph
+    )
+    result = editor.after(first.data, op, [operand], hint)
+    result.shape = first.data.shape
+    for layer in readers:
+        layer.node.replace_input_with(0, result)

@@ -1,0 +1,56 @@
+"""A static model of run time. Decisions never use a timing, so the same inputs give the same file."""
+
+import math
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""The shapes that values had on a sample, by name."""
+
+# One pass over one fp32 element takes about as long as this many multiply-adds in a matrix product.
+ELEMENT_COST = 10.0
+# Stands in for a size that neither the model nor a sample gives.
+_UNKNOWN_SIZE = 16
+
+
+def shape_of(value: ir.Value | None, shapes: Shapes) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    if name_of(value) in shapes:
+        return shapes[name_of(value)]
+    sizes = [_UNKNOWN_SIZE] if value.shape is None else value.shape
+    return tuple(size if isinstance(size, int) else _UNKNOWN_SIZE for size in sizes)
+
+
+def elements(value: ir.Value | None, shapes: Shapes) -> int:
+    return 0 if value is None else math.prod(shape_of(value, shapes))
+
+
+def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
+    """Zero for an op that is not a matrix product, a convolution or a recurrence."""
+    data, weight = shape_of(input_at(node, 0), shapes), shape_of(input_at(node, 1), shapes)
+    if is_op(node, "MatMul"):
+        return elements(node.outputs[0], shapes) * math.prod(data[-1:])
+    if is_op(node, "Gemm"):
+        depth = data[:1] if node.attributes.get_int("transA", 0) else data[-1:]
+        return elements(node.outputs[0], shapes) * math.prod(depth)
+    if is_op(node, "Conv"):
+        return elements(node.outputs[0], shapes) * math.prod(weight[1:])
+    if is_op(node, "ConvTranspose"):
+        return math.prod(data) * math.prod(weight[1:])
+    if is_op(node, "LSTM", "GRU", "RNN"):
+        return math.prod(data[:2]) * (math.prod(weight) + elements(input_at(node, 2), shapes))
+    return 0.0
+
+
+def float_time(node: ir.Node, shapes: Shapes) -> float:
+    """In multiply-adds."""
+    moved = sum(elements(value, shapes) for value in node.outputs if value.name)
+    return multiply_adds(node, shapes) + ELEMENT_COST * moved
+
+
+def model_time(model: ir.Model, shapes: Shapes) -> float:
+    return max(sum(float_time(node, shapes) for node in all_nodes(model.graph)), 1.0)

@@ -1,0 +1,119 @@
+"""Which layers ONNX Runtime's CPU provider runs faster in int8, by a static model.
+
+Times are in fp32 multiply-adds. The constants are round figures for x86 without VNNI, where int8
+gains least, so what pays here pays on newer processors too.
+"""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from lpconvert.graph.walk import is_op
+from lpconvert.layers import Kind, Layer, data_inputs
+from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.planning.cost import ELEMENT_COST, Shapes, elements, multiply_adds
+from lpconvert.planning.int8.between import Between
+
+_SAVED_SHARE = 0.5
+# With few rows a product waits for memory, and int8 reads a quarter as much.
+_COST_OF_READING_A_WEIGHT = 3.0
+_NODE_OVERHEAD = 10_000.0
+# Entering or leaving an integer convolution takes a Q or a DQ, and a change of layout.
+_CROSSING_COST = 1.5 * ELEMENT_COST
+_INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
+_FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
+
+
+def time_saved(layer: Layer, shapes: Shapes) -> float:
+    """By the integer kernel alone, before the cost of getting values in and out of it."""
+    if layer.is_depthwise:
+        return 0.0
+    stored = _COST_OF_READING_A_WEIGHT * sum(weight.size for weight in layer.weights)
+    return _SAVED_SHARE * max(multiply_adds(layer.node, shapes), stored)
+
+
+def faster_layers(
+    eligible: Mapping[str, Layer], layers: Mapping[str, Layer], between: Between, shapes: Shapes
+) -> set[str]:
+    faster = {
+        name
+        for name, layer in eligible.items()
+        if layer.kind is not Kind.CONV
+        and time_saved(layer, shapes) > _NODE_OVERHEAD + ELEMENT_COST * elements(layer.data, shapes)
+    }
+    convolutions = {name: layer for name, layer in eligible.items() if layer.kind is Kind.CONV}
+    # A convolution pays or not together with its neighbours, since chains have fewer crossings.
+    decisions = {
+        name: _INT8 if name in convolutions or name in faster else _FLOAT for name in layers
+    }
+    passing = {name for name, decision in between.settle(decisions).items() if decision.is_lowered}
+    for chain in _chains(convolutions, passing, between):
+        faster |= _worthwhile(chain, convolutions, between, shapes)
+    return faster
+
+
+def _chains(
+    convolutions: Mapping[str, Layer], passing: set[str], between: Between
+) -> list[list[ir.Node]]:
+    """Convolutions and the ops between them, grouped where 8-bit values connect them."""
+    chains, seen = [], set[ir.Node]()
+    for layer in convolutions.values():
+        chain, pending = [], [layer.node]
+        while pending:
+            node = pending.pop()
+            if node in seen or not (node.name in convolutions or node.name in passing):
+                continue
+            seen.add(node)
+            chain.append(node)
+            producers = [value.producer() for value in data_inputs(node)]
+            pending += [*filter(None, producers), *node.outputs[0].consumers()]
+        chains += [chain] if chain else []
+    return chains
+
+
+def _worthwhile(
+    chain: list[ir.Node], convolutions: Mapping[str, Layer], between: Between, shapes: Shapes
+) -> set[str]:
+    members = set(chain)
+
+    def crossings(values: set[ir.Value]) -> float:
+        """The cost of those values that are made on one side and read on the other."""
+        crossing = [
+            value
+            for value in values
+            if any((user in members) != (value.producer() in members) for user in value.consumers())
+            or (value.is_graph_output() and value.producer() in members)
+        ]
+        return sum(_NODE_OVERHEAD + _CROSSING_COST * elements(value, shapes) for value in crossing)
+
+    def ends(node: ir.Node) -> set[ir.Value]:
+        return {*data_inputs(node), node.outputs[0]}
+
+    saved = {
+        node: time_saved(convolutions[node.name], shapes)
+        for node in chain
+        if node.name in convolutions
+    }
+    is_shrinking = True
+    while is_shrinking:
+        is_shrinking = False
+        for node in [node for node in saved if node in members]:
+            unit = {node, between.activation(node) or node}
+            values = {value for part in unit for value in ends(part)}
+            inside = crossings(values)
+            members -= unit
+            if inside - crossings(values) > saved[node]:
+                is_shrinking = True
+            else:
+                members |= unit
+    # Ops between convolutions run on a quarter of the bytes.
+    gain = sum(
+        saved.get(
+            node,
+            ELEMENT_COST / 2 * elements(node.outputs[0], shapes) * is_op(node, "Add", "MaxPool"),
+        )
+        for node in members
+    )
+    if gain <= crossings({value for node in members for value in ends(node)}):
+        return set()
+    return {str(node.name) for node in members if node in saved}

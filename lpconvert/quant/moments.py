@@ -1,0 +1,194 @@
+"""Statistics of a layer's inputs: by channel for smoothing, and jointly for rounding."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+_ROWS_PER_SAMPLE = 512
+_ROWS_PER_UPDATE = 1024
+_MIN_DAMPING = 0.01
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    is_finite = math.isfinite(float(array.min()) + float(array.max()))
+    return array if is_finite else np.nan_to_num(array, nan=0, posinf=0, neginf=0)
+
+
+@dataclass
+class ChannelStats:
+    """Extremes are kept apart for even and odd samples, so that each half can test the other."""
+
+    axis: int
+    channels: int
+    rows: int = 0
+    lows: np.ndarray = field(init=False)
+    highs: np.ndarray = field(init=False)
+    sums: np.ndarray = field(init=False)
+    """Of the values, their squares, and the count of those that are not zero."""
+
+    def __post_init__(self) -> None:
+        self.lows = np.full((2, self.channels), np.inf)
+        self.highs = np.full((2, self.channels), -np.inf)
+        self.sums = np.zeros((3, self.channels))
+
+    def observe(self, array: np.ndarray, sample: int) -> None:
+        if array.size == 0 or array.ndim == 0 or array.shape[self.axis] != self.channels:
+            return
+        inner = math.prod(array.shape[self.axis :][1:]) if self.axis != -1 else 1
+        rows = _finite(array).reshape(-1, self.channels, inner)
+        half, axes = sample % 2, (0, 2)
+        self.lows[half] = np.minimum(self.lows[half], rows.min(axes))
+        self.highs[half] = np.maximum(self.highs[half], rows.max(axes))
+        with np.errstate(over="ignore"):
+            self.sums += [
+                rows.sum(axes),
+                np.einsum("ncs,ncs->c", rows, rows),
+                (rows != 0).sum(axes),
+            ]
+        self.rows += array.size // self.channels
+
+    def merge(self, other: Self) -> None:
+        self.lows, self.highs = (
+            np.minimum(self.lows, other.lows),
+            np.maximum(self.highs, other.highs),
+        )
+        self.sums += other.sums
+        self.rows += other.rows
+
+    @property
+    def is_usable(self) -> bool:
+        return all(np.isfinite(x).all() for x in (self.lows, self.highs, self.sums))
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.sums[0] / self.rows
+
+    @property
+    def variance(self) -> np.ndarray:
+        return np.maximum(self.sums[1] / self.rows - self.mean**2, 0)
+
+    @property
+    def nonzero_share(self) -> np.ndarray:
+        return self.sums[2] / self.rows
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution cuts its input into the rows of a matrix product."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+    auto_pad: str
+    groups: int
+
+    def rows(self, array: np.ndarray, limit: int, rng: np.random.Generator) -> np.ndarray:
+        """Up to `limit` patches, as [groups, patches, kernel positions * channels of a group]."""
+        spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+        spatial = tuple(range(2, array.ndim))
+        pads = self._pads(array.shape[2:], spans)
+        padded = np.pad(array, [(0, 0), (0, 0), *pads]) if np.any(pads) else array
+        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, spatial)
+        steps = [slice(None, None, step) for step in (*self.strides, *self.dilations)]
+        windows = np.moveaxis(windows[:, :, *steps], 1, -1)
+        positions = windows.shape[: 1 + len(spatial)]
+        chosen = windows[np.unravel_index(_choose(math.prod(positions), limit, rng), positions)]
+        by_group = chosen.reshape(len(chosen), math.prod(self.kernel), self.groups, -1)
+        return by_group.transpose(2, 0, 1, 3).reshape(self.groups, len(chosen), -1)
+
+    def _pads(self, sizes: tuple[int, ...], spans: list[int]) -> list[tuple[int, int]]:
+        if not self.auto_pad.startswith("SAME"):
+            return list(zip(self.pads[: len(sizes)], self.pads[len(sizes) :], strict=True))
+        totals = [
+            max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+            for size, stride, span in zip(sizes, self.strides, spans, strict=True)
+        ]
+        pads = [(total // 2, total - total // 2) for total in totals]
+        return pads if self.auto_pad == "SAME_UPPER" else [(end, start) for start, end in pads]
+
+
+def _choose(count: int, limit: int, rng: np.random.Generator) -> np.ndarray:
+    return np.arange(count) if count <= limit else np.sort(rng.choice(count, limit, replace=False))
+
+
+@dataclass
+class Gram:
+    """The mean and second moments of the rows that a weight multiplies."""
+
+    window: Window | None = None
+    rows: int = 0
+    _sums: np.ndarray | None = None
+    _products: np.ndarray | None = None
+    # A large matrix is slow to update, so rows wait until there are enough of them.
+    _waiting: list[np.ndarray] = field(default_factory=list)
+
+    def observe(self, array: np.ndarray, sample: int) -> None:
+        if array.size == 0:
+            return
+        rng = np.random.default_rng(sample)
+        if self.window is None:
+            flat = array.reshape(-1, array.shape[-1])
+            rows = flat[_choose(len(flat), _ROWS_PER_SAMPLE, rng)][None]
+        else:
+            rows = self.window.rows(array, _ROWS_PER_SAMPLE, rng)
+        self._waiting.append(_finite(rows))
+        self.rows += rows.shape[1]
+        if sum(part.shape[1] for part in self._waiting) >= min(
+            _ROWS_PER_UPDATE, rows.shape[2] // 2
+        ):
+            self._update()
+
+    def merge(self, other: Self) -> None:
+        other._update()
+        if other._sums is not None and other._products is not None:
+            self._add(other._sums, other._products)
+            self.rows += other.rows
+
+    @property
+    def mean(self) -> np.ndarray:
+        self._update()
+        assert self._sums is not None
+        return self._sums / self.rows
+
+    def moments(self, *, centred: bool) -> np.ndarray | None:
+        """Positive definite, or None if nothing usable was seen.
+
+        Where a bias can take up the mean error, only the spread about the mean matters.
+        """
+        self._update()
+        if self._products is None or not np.isfinite(self._products).all():
+            return None
+        moments, mean = self._products / np.float32(self.rows), self.mean.astype(np.float32)
+        diagonal = np.einsum("gkk->gk", moments)
+        power = diagonal.copy()
+        if centred:
+            moments -= mean[:, :, None] * mean[:, None]
+        spread = np.maximum(diagonal, 0)
+        # Few rows for many inputs show correlations that are not there, so trust them less.
+        damping = _MIN_DAMPING + 0.1 * moments.shape[1] / self.rows
+        typical = np.median(spread, axis=1, keepdims=True) + 0.1 * spread.mean(
+            axis=1, keepdims=True
+        )
+        # The share of the power covers float32's error in subtracting a large mean.
+        diagonal[:] = spread + damping * (spread + typical) / 2 + 1e-4 * power + 1e-30
+        return moments
+
+    def _update(self) -> None:
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting, axis=1), []
+            with np.errstate(over="ignore", invalid="ignore"):
+                # numpy halves the work for x.T @ x, but only in two dimensions.
+                products = (
+                    (rows[0].T @ rows[0])[None] if len(rows) == 1 else rows.swapaxes(1, 2) @ rows
+                )
+            self._add(rows.sum(axis=1, dtype=np.float64), products)
+
+    def _add(self, sums: np.ndarray, products: np.ndarray) -> None:
+        if self._sums is None or self._products is None:
+            self._sums, self._products = sums.copy(), products.copy()
+        else:
+            self._sums += sums
+            self._products += products

@@ -1,0 +1,123 @@
+"""Round weights to int8 with one scale per output channel.
+
+Given the second moments of a layer's inputs, each weight's rounding error is made up for by the
+weights that are not yet rounded (GPTQ, Frantar et al. 2022). This is its LDL form (Chee et al.
+2023), which needs one Cholesky factor and no inverse.
+
+Without VNNI, x86 multiplies uint8 by int8 in neighbouring pairs and saturates each pair's sum at
+16 bits. Halving every weight avoids that, and costs 6 dB. It is enough that no two neighbours of
+the same sign add up to more than 128, since 255 * 128 fits; few pairs come near that limit.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_PAIR_LIMIT = 128
+_SHRINKS = (1.0, 0.92, 0.84, 0.76, 0.68, 0.6)
+_BLOCK = 128
+_COLUMN_ELEMENTS = 1 << 20
+_MIN_SCALE = 1e-12
+
+
+@dataclass(frozen=True)
+class CodeLimits:
+    peak: int = 127
+    pairs: bool = False
+    """Keep the sum of each pair of neighbours along the depth from saturating."""
+
+
+def round_weights(
+    matrices: np.ndarray,
+    limits: CodeLimits,
+    moments: np.ndarray | None = None,
+    min_scales: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Codes of [groups, depth, channels] and scales of [groups, channels].
+
+    `moments` is [groups, depth, depth] and positive definite.
+    """
+    matrices = np.asarray(matrices, np.float32)
+    importance = None if moments is None else np.diagonal(moments, axis1=1, axis2=2)
+    groups, depth, channels = matrices.shape
+    width = max(_COLUMN_ELEMENTS // (groups * depth), 1)
+    columns = [slice(start, start + width) for start in range(0, channels, width)]
+    scales = np.concatenate(
+        [_scales(matrices[..., c], limits, importance) for c in columns], axis=1
+    )
+    scales = np.maximum(
+        scales, _MIN_SCALE if min_scales is None else np.maximum(min_scales, _MIN_SCALE)
+    )
+    scales = scales.astype(np.float32)
+    if moments is not None:
+        return _compensated(matrices / scales[:, None], limits, moments), scales
+    codes = [_nearest(matrices[..., c] / scales[:, None, c], limits) for c in columns]
+    return np.concatenate(codes, axis=2), scales
+
+
+def _pair_sums(matrices: np.ndarray) -> np.ndarray:
+    return matrices[:, :-1:2] + matrices[:, 1::2]
+
+
+def _scales(matrices: np.ndarray, limits: CodeLimits, importance: np.ndarray | None) -> np.ndarray:
+    """The step with the least expected error. Clipping a few weights refines all the others."""
+    sizes = np.abs(matrices)
+    widest = sizes.max(axis=1) / limits.peak
+    sums = np.abs(_pair_sums(matrices)) if limits.pairs else sizes[:, :0]
+    widest = np.maximum(widest, sums.max(axis=1, initial=0) / _PAIR_LIMIT)
+    if importance is None:  # with no way to tell which weights matter, clip none
+        return widest
+    weights = (importance / importance.mean(axis=1, keepdims=True)).astype(np.float32)[:, None]
+    pair_weights = _pair_sums(weights.swapaxes(1, 2)).swapaxes(1, 2)[..., : sums.shape[1]] / 4
+
+    def error(step: np.ndarray) -> np.ndarray:
+        clipped = np.square(np.maximum(sizes - limits.peak * step[:, None], 0))
+        saturated = np.square(np.maximum(sums - _PAIR_LIMIT * step[:, None], 0))
+        rounding = sizes.shape[1] * step**2 / 12
+        return rounding + 2 * (weights @ clipped + pair_weights @ saturated)[:, 0]
+
+    best = np.argmin([error(widest * shrink) for shrink in _SHRINKS], axis=0)
+    return widest * np.float32(_SHRINKS)[best]
+
+
+def _nearest(steps: np.ndarray, limits: CodeLimits) -> np.ndarray:
+    codes = np.clip(np.rint(steps), -limits.peak, limits.peak)
+    if limits.pairs:
+        codes[:, 1::2] = _beside(codes[:, 1::2], codes[:, :-1:2])
+    return codes.astype(np.int8)
+
+
+def _beside(codes: np.ndarray, partners: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(codes, -_PAIR_LIMIT - partners), _PAIR_LIMIT - partners)
+
+
+def _compensated(steps: np.ndarray, limits: CodeLimits, moments: np.ndarray) -> np.ndarray:
+    depth = steps.shape[1]
+    importance = np.diagonal(moments, axis1=1, axis2=2)
+    # The inputs that matter most go first, while many weights are still free to make up for them.
+    order = np.argsort(
+        -(importance / importance.mean(axis=1, keepdims=True)).mean(axis=0), kind="stable"
+    )
+    feedback = _feedback(moments, order)
+    steps, place = np.ascontiguousarray(steps[:, order]), np.argsort(order)
+    codes, errors = np.empty_like(steps), np.empty_like(steps)
+    for start in range(0, depth, _BLOCK):
+        end = min(start + _BLOCK, depth)
+        targets = steps[:, start:end] + feedback[:, start:end, :start] @ errors[:, :start]
+        for row in range(start, end):
+            target = targets[:, row - start]
+            target += (feedback[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
+            code = np.minimum(np.maximum(np.rint(target), -limits.peak), limits.peak)
+            partner = order[row] ^ 1
+            if limits.pairs and partner < depth and place[partner] < row:
+                code = _beside(code, codes[:, place[partner]])
+            codes[:, row], errors[:, row] = code, steps[:, row] - code
+    return codes.astype(np.int8)[:, place]
+
+
+def _feedback(moments: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """[g, k, j] is the share of row j's error that the later row k takes over."""
+    backwards = order[::-1]
+    factor = np.linalg.cholesky(moments.take(backwards, axis=1).take(backwards, axis=2))
+    factor /= np.diagonal(factor, axis1=1, axis2=2).copy()[:, None]
+    return np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)

@@ -1,0 +1,136 @@
+"""Choose a scale and a shift for each channel, so that one grid suits them all.
+
+    y = x W + b = ((x - shift) / scale) (scale W) + (b + shift W)
+
+This is SmoothQuant (Xiao et al. 2022) with shifting, and channel equalisation (Nagel et al. 2019)
+is the same thing for convolutions. Candidates are scored by the error that they would leave in the
+readers' outputs. Each is fitted on half of the samples and scored on the other half, because a
+scale that fits every channel's observed range tightly clips the next sample.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpconvert.quant.moments import ChannelStats
+
+_HEADROOMS = np.array([1.0, 1.1, 1.25, 1.5, 2.0])
+# Exponents of a channel's range, and of the size of the weights that read it.
+_EXPONENTS = [
+    (0.25, 0.0),
+    (0.5, 0.0),
+    (0.5, 0.5),
+    (0.75, 0.0),
+    (0.75, 0.25),
+    (0.9, 0.0),
+    (1.0, 0.0),
+]
+# A channel that is this quiet may only have been unlucky in calibration.
+_QUIET_SHARE_OF_MEDIAN = 0.25
+_MAX_SCALE_RATIO = 1e4
+# The share of weight rounding error that compensation leaves.
+_WEIGHT_ERROR_LEFT = 0.5
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Something that reads a quantized tensor."""
+
+    stats: ChannelStats
+    gains: np.ndarray
+    """For each channel, how much of its error power reaches the reader's output."""
+    peaks: np.ndarray | None = None
+    """[channels, outputs]: weight magnitudes, where all channels share each output's scale."""
+    taps: int = 1
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    scale: np.ndarray
+    shift: np.ndarray | None
+    headroom: float
+    """How much wider than the observed range the grid should be."""
+    error: float
+
+
+def best_smoothing(
+    readers: Sequence[Reader], *, scale: bool, shift: bool, symmetric: bool
+) -> Smoothing:
+    """With neither `scale` nor `shift`, this scores leaving the channels as they are."""
+    best: tuple[float, float, tuple[float, float]] | None = None
+    for exponents in [(0.0, 0.0), *(_EXPONENTS if scale else [])]:
+        errors = np.zeros(len(_HEADROOMS))
+        for half in (0, 1):
+            trial = _transform(readers, [half], exponents, shift)
+            errors += sum(_activation_error(r, half, *trial, symmetric) for r in readers) / 2
+        errors += sum(_weight_error(reader, trial[0]) for reader in readers)
+        candidate = float(errors.min()), float(_HEADROOMS[errors.argmin()]), exponents
+        best = min(best or candidate, candidate)
+    assert best is not None
+    error, headroom, exponents = best
+    scales, shifts = _transform(readers, [0, 1], exponents, shift)
+    # All the samples reach further than half of them did, so less headroom is left to add.
+    return Smoothing(scales, shifts if shift else None, headroom**0.75, error)
+
+
+def _extremes(stats: ChannelStats, halves: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    return stats.lows[halves].min(axis=0), stats.highs[halves].max(axis=0)
+
+
+def _transform(
+    readers: Sequence[Reader], halves: list[int], exponents: tuple[float, float], shift: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    extremes = [_extremes(reader.stats, halves) for reader in readers]
+    centre = sum(extremes[0]) / 2 if shift else np.zeros(readers[0].stats.channels)
+    reaches = [np.maximum(high - centre, centre - low) for low, high in extremes]
+    reach = _floored(np.max([x / (x.max() or 1.0) for x in reaches], axis=0))
+    weight = _floored(np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers)))
+    scale = reach ** exponents[0] / weight ** exponents[1]
+    return scale / np.exp(np.log(scale).mean()), centre
+
+
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    if not sizes.any():
+        return np.ones_like(sizes)
+    floor = max(
+        _QUIET_SHARE_OF_MEDIAN * np.median(sizes[sizes > 0]), sizes.max() / _MAX_SCALE_RATIO
+    )
+    return np.maximum(sizes, floor)
+
+
+def _signal(reader: Reader) -> float:
+    """Each reader's error counts as a share of its own output's spread."""
+    spread = reader.stats.variance + 0.01 * reader.stats.mean**2
+    return float(reader.gains @ spread) or 1.0
+
+
+def _activation_error(
+    reader: Reader, half: int, scale: np.ndarray, shift: np.ndarray, symmetric: bool
+) -> np.ndarray:
+    """For each headroom: rounding noise, and clipping of the other half's extremes."""
+    stats = reader.stats
+    (low, high), (other_low, other_high) = (
+        [(x - shift) / scale for x in _extremes(stats, [which])] for which in (half, 1 - half)
+    )
+    bottom, top = min(low.min(), 0.0), max(high.max(), 0.0)
+    if symmetric:
+        bottom, top = min(bottom, -top), max(top, -bottom)
+    gains, headrooms = reader.gains * scale**2, _HEADROOMS[:, None]
+    rounded = stats.nonzero_share if not shift.any() else 1.0  # an exact zero has no error
+    rounding = ((top - bottom) * _HEADROOMS / 255) ** 2 / 12 * np.sum(gains * rounded)
+    beyond = np.maximum(other_high - top * headrooms, 0) ** 2
+    beyond += np.maximum(bottom * headrooms - other_low, 0) ** 2
+    return (rounding + beyond @ gains / (stats.rows / 2)) / _signal(reader)
+
+
+def _weight_error(reader: Reader, scale: np.ndarray) -> float:
+    if reader.peaks is None:
+        return 0.0
+    steps = (reader.peaks * scale.astype(np.float32)[:, None]).max(axis=0) / 127
+    spread = reader.taps * np.sum(reader.stats.variance / scale**2)
+    return (
+        _WEIGHT_ERROR_LEFT
+        * float(np.sum(steps.astype(np.float64) ** 2) / 12 * spread)
+        / _signal(reader)
+    )

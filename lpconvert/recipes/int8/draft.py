@@ -1,0 +1,58 @@
+"""A model in the form that int8 works on, with the layers and the values that need a grid."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from lpconvert.graph.walk import all_nodes, is_op, name_of
+from lpconvert.layers import Kind, data_inputs, find_layers
+from lpconvert.passes.canonical_layers import carried_grid
+from lpconvert.plan import Decision, Plan
+from lpconvert.planning.int8.between import Between
+from lpconvert.policy import Policy
+
+
+class Draft:
+    """It describes the model as it was when the draft was made. After a rewrite, make another."""
+
+    def __init__(self, model: ir.Model, policy: Policy) -> None:
+        self.model, self.target = model, policy.settings.target
+        self.layers = find_layers(model)
+        self.between = Between(model, self.layers, policy)
+
+    @property
+    def has_integer_results(self) -> bool:
+        return self.target != "tensorrt"
+
+    def plan(
+        self, decisions: Mapping[str, Decision], peaks: Mapping[str, float] | None = None
+    ) -> Plan:
+        """Complete the layers' decisions."""
+        between = self.between
+        others = (
+            between.settle(decisions, peaks) if self.has_integer_results else between.in_float()
+        )
+        names = map(name_of, all_nodes(self.model.graph))
+        return Plan(
+            {name: decisions[name] if name in self.layers else others[name] for name in names}
+        )
+
+    def values_of(self, node: ir.Node) -> list[ir.Value]:
+        """The values that need a grid from calibration if `node` runs in int8."""
+        layer = self.layers.get(name_of(node))
+        if is_op(node, "Relu", "Clip") or (
+            layer and layer.kind is Kind.LSTM and self.target == "cpu"
+        ):
+            return []
+        values = (
+            data_inputs(node)
+            if layer is None
+            else [x for x in (node.inputs[i] for i in layer.data_slots) if x]
+        )
+        if layer is None or (layer.kind is Kind.CONV and self.has_integer_results):
+            values.append(self.between.result(node))
+        return [value for value in values if carried_grid(value) is None]
+
+    def quantized_values(self, plan: Plan) -> dict[str, ir.Value]:
+        nodes = [node for node in all_nodes(self.model.graph) if plan[name_of(node)].is_lowered]
+        return {name_of(value): value for node in nodes for value in self.values_of(node)}

@@ -1,0 +1,223 @@
+"""Order the int8 stages, and lower any plan from what they found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from lpconvert.calibrate import observe_shapes
+from lpconvert.errors import ConfigError
+from lpconvert.graph.inference import infer_types
+from lpconvert.graph.serde import to_skeleton
+from lpconvert.graph.walk import all_values, name_of
+from lpconvert.kernels import integer_kernels, is_integer_kernel
+from lpconvert.layers import Kind, Layer
+from lpconvert.options import Settings
+from lpconvert.passes.canonical_layers import (
+    adopt_quantized_weights,
+    carried_grid,
+    make_gemms_plain,
+)
+from lpconvert.passes.lower_int8 import Dialect, lower_int8
+from lpconvert.passes.raise_opset import raise_opset
+from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason
+from lpconvert.planning.cost import model_time
+from lpconvert.planning.int8.ladders import int8_ladders
+from lpconvert.planning.int8.layer_rules import decide_layers, in_float
+from lpconvert.quant.codes import Codes, Fit, WeightKey
+from lpconvert.quant.rounding import CodeLimits
+from lpconvert.recipes.base import Context
+from lpconvert.recipes.int8.draft import Draft
+from lpconvert.recipes.int8.fitting import Fitter, is_mask
+from lpconvert.recipes.int8.smooth import smooth
+from lpconvert.runtime import int8_products_saturate
+from lpconvert.scales_file import Scales
+from lpconvert.stats import Histogram
+
+_PER_CHANNEL_OPSET = 13
+
+
+def check_int8_settings(settings: Settings) -> None:
+    if settings.target == "cuda":
+        raise ConfigError(
+            "ONNX Runtime's CUDA provider has no fast int8 path. "
+            "For NVIDIA GPUs use --target tensorrt, or convert with lpconvert fp16."
+        )
+    if settings.weights_only or settings.scales is not None:
+        return
+    if settings.calib is None and settings.loader is None:
+        raise ConfigError(
+            "int8 needs samples: add --calib DATA, or use --scales FILE or --weights-only."
+        )
+    if not settings.verify:
+        raise ConfigError(
+            "calibration runs the model, which --no-verify forbids. Use --scales FILE."
+        )
+
+
+def int8_form(model: ir.Model) -> tuple[ir.Model, dict[WeightKey, Codes]]:
+    """A copy that is ready to plan, and the codes that it carried from training."""
+    model = raise_opset(model, _PER_CHANNEL_OPSET).clone()
+    make_gemms_plain(model)
+    return model, adopt_quantized_weights(model)
+
+
+def code_limits(settings: Settings) -> CodeLimits:
+    """What is written must compute here what was measured, so it never saturates here."""
+    if settings.reduce_range:
+        return CodeLimits(peak=64)
+    return CodeLimits(pairs=settings.target != "tensorrt" and int8_products_saturate())
+
+
+class Int8Recipe:
+    def __init__(self, model: ir.Model, context: Context, saved: Scales | None = None) -> None:
+        self._policy = policy = context.policy
+        settings = policy.settings
+        self.model, adopted = int8_form(model)
+        self.notes: list[str] = []
+        self._fit = Fit(codes=adopted)
+        self._shapes = dict(saved.shapes) if saved else {}
+        if context.samples is not None:
+            self._shapes = observe_shapes(self.model, context.samples, context.runtime)
+        self._draft = draft = Draft(self.model, policy)
+        self._carried = {
+            name for name, x in draft.layers.items() if any(w.key in adopted for w in x.weights)
+        }
+        self._decisions = decide_layers(
+            draft.layers, policy, draft.between, self._shapes, {}, self._carried
+        )
+        self._dialect = Dialect(draft.has_integer_results, microsoft_ops=settings.target == "cpu")
+        headrooms: dict[str, float] = {}
+        if saved is not None:
+            self._fit.grids |= saved.grids(symmetric=not draft.has_integer_results)
+        elif context.samples is not None and not settings.weights_only:
+            headrooms = smooth(
+                draft, draft.plan(self._decisions), context, self._shapes, self._carried
+            )
+            infer_types(self.model)
+            self._draft = Draft(self.model, policy)
+            self._shapes = observe_shapes(self.model, context.samples, context.runtime)
+        self._withdraw_uncalibrated(self._calibrate(context, headrooms))
+        self.plan = self.replan({})
+        if (
+            settings.target == "cpu"
+            and settings.verify
+            and any(x.is_lowered for x in self._decisions.values())
+        ):
+            self._repair_fallbacks(context)
+
+    def ladders(self) -> Sequence[Ladder]:
+        time = model_time(self.model, self._shapes)
+        return int8_ladders(self._draft.layers, self.plan, self._shapes, time, self._carried)
+
+    def replan(self, choices: Mapping[str, Decision]) -> Plan:
+        peaks = {name: max(-grid.low, grid.high) for name, grid in self._fit.grids.items()}
+        decisions = self._decisions | dict(choices)
+        for name, layer in self._draft.layers.items():
+            if decisions[name].is_lowered and self._missing_grid(layer):
+                decisions[name] = self._decisions[name]
+        return self._draft.plan(decisions, peaks)
+
+    def lower(self, plan: Plan) -> ir.Model:
+        for name, layer in self._draft.layers.items():
+            if Precision.INT8 in (plan[name].precision, plan[name].storage):
+                for weight in (
+                    weight for weight in layer.weights if weight.key not in self._fit.codes
+                ):
+                    limits = code_limits(self._policy.settings)
+                    self._fit.codes[weight.key] = Codes.rounded(
+                        weight.array(), weight.layout, limits
+                    )
+        lowered = lower_int8(self.model, plan, self._fit, self._dialect)
+        infer_types(lowered)
+        return lowered
+
+    def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
+        values = {name_of(value): value for value in all_values(self.model.graph)}
+        described: dict[str, dict[str, Any]] = {}
+        for name, layer in self._draft.layers.items():
+            if Precision.INT8 not in (plan[name].precision, plan[name].storage):
+                continue
+            described[name] = entry = {}
+            if plan[name].is_lowered and self._draft.values_of(layer.node) or name in self._carried:
+                data = values[name_of(layer.data)]
+                if grid := carried_grid(data) or self._fit.grids.get(name_of(data)):
+                    entry |= {"input_scale": grid.scale, "input_zero_point": grid.zero_point}
+            scales = [self._fit.codes[weight.key].scales for weight in layer.weights]
+            if scales:
+                entry["weight_scale_min"] = float(min(x.min() for x in scales))
+                entry["weight_scale_max"] = float(max(x.max() for x in scales))
+                entry["weight_channels"] = scales[0].size
+        return described
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A graph is too deeply linked to pickle."""
+        return vars(self) | {"model": to_skeleton(self.model), "_draft": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=state["model"].to_model())
+        self._draft = Draft(self.model, self._policy)
+
+    def _calibrate(self, context: Context, headrooms: Mapping[str, float]) -> dict[str, Histogram]:
+        draft, decisions, settings = self._draft, self._decisions, self._policy.settings
+        stored = [
+            x
+            for name, x in draft.layers.items()
+            if Precision.INT8 in (decisions[name].precision, decisions[name].storage)
+        ]
+        integer = {name for name, decision in decisions.items() if decision.is_lowered}
+        limits = code_limits(settings)
+        if (
+            integer
+            and settings.target == "cpu"
+            and limits == CodeLimits()
+            and any(draft.layers[x].data_slots for x in integer)
+        ):
+            self.notes.append(
+                "The weights use all 8 bits. For x86 processors without VNNI, add --reduce-range."
+            )
+        values = draft.quantized_values(draft.plan(decisions))
+        return Fitter(self.model, stored, context, limits).fit(
+            self._fit, values, headrooms, integer
+        )
+
+    def _missing_grid(self, layer: Layer) -> str | None:
+        names = map(name_of, self._draft.values_of(layer.node))
+        return next((name for name in names if name not in self._fit.grids), None)
+
+    def _withdraw_uncalibrated(self, histograms: Mapping[str, Histogram]) -> None:
+        unreached = 0
+        for name, layer in self._draft.layers.items():
+            if not self._decisions[name].is_lowered:
+                continue
+            value = self._missing_grid(layer)
+            if value in histograms and is_mask(histograms[value]):
+                detail = (
+                    f"{value} holds a mask or values that are not finite, which no grid can cover."
+                )
+                self._decisions[name] = in_float(layer, Reason.MASK, detail)
+            elif value is not None:
+                unreached += 1
+                self._decisions[name] = in_float(
+                    layer, Reason.NOT_MEASURED, "No sample reached it."
+                )
+        if unreached:
+            self.notes.append(
+                f"No sample reached {unreached} layers. They keep float arithmetic, and are not measured."
+            )
+
+    def _repair_fallbacks(self, context: Context) -> None:
+        """Write unfused products as integer ops, and withdraw whatever else would run in float."""
+        kernels = integer_kernels(self.lower(self.plan), context.runtime)
+        explicit = set()
+        for name, layer in self._draft.layers.items():
+            if not self.plan[name].is_lowered or is_integer_kernel(kernels.get(name, "Q")):
+                continue
+            if layer.kind is Kind.DENSE:
+                explicit.add(name)
+            elif not self._policy.settings.ignore_speed and name not in self._carried:
+                detail = f"ONNX Runtime would run it as a float {kernels[name]}."
+                self._decisions[name] = in_float(layer, Reason.SLOWER, detail)
+        self._dialect = replace(self._dialect, explicit=frozenset(explicit))
+        self.plan = self.replan({})

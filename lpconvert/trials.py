@@ -1,0 +1,196 @@
+"""Give the search what it asks for: lower a plan, run it, and measure it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lpconvert import search
+from lpconvert.budget import Budget
+from lpconvert.calibrate import observe_shapes
+from lpconvert.errors import SampleError
+from lpconvert.measure import Measurement, Yardstick, open_faithfully
+from lpconvert.metrics import sqnr_db
+from lpconvert.plan import Decision, Ladder, Plan, Reason
+from lpconvert.planning.cost import model_time
+from lpconvert.progress import advance, track
+from lpconvert.recipes.base import Context, Recipe
+from lpconvert.results import Concession, SearchResult
+from lpconvert.runtime import Runtime, Session
+from lpconvert.samples import Samples
+from lpconvert.streams import Step, first_samples, run_samples
+
+# Limits on one trial, which keep the search's time and memory independent of the sample count.
+_RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 1e10, 32
+_MAX_CONFIRMING_SAMPLES, _MAX_CONFIRMING_STEPS = 64, 512
+_MAX_REFERENCE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class _Bench:
+    """Samples with the original's outputs for them."""
+
+    samples: Samples
+    reference: list[Step]
+
+    @classmethod
+    def record(cls, original: Session, samples: Samples, limit: int) -> "_Bench":
+        steps, held = [], 0
+        samples = first_samples(samples, limit)
+        for step in run_samples(original, samples):
+            steps.append(step)
+            held += sum(np.asarray(x).nbytes for x in step.feed.values())
+            held += sum(getattr(x, "nbytes", 0) for x in step.outputs.values())
+            if held > _MAX_REFERENCE_BYTES:
+                break
+        return cls(first_samples(samples, len(steps)), steps)
+
+    def first(self, count: int) -> "_Bench":
+        return _Bench(first_samples(self.samples, count), self.reference[:count])
+
+    def measure(self, session: Session, yardstick: Yardstick) -> Measurement:
+        return yardstick.measure(self.reference, session, self.samples)
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    """All that a worker needs for a quick trial."""
+
+    recipe: Recipe
+    runtime: Runtime
+    yardstick: Yardstick
+    bench: _Bench
+
+
+def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[float]:
+    noises = []
+    for choices in batch:
+        model = ranking.recipe.lower(ranking.recipe.replan(choices))
+        try:
+            session = open_faithfully(model, ranking.runtime)
+            noises.append(ranking.bench.measure(session, ranking.yardstick).noise_ratio)
+        except SampleError:  # the original ran on these samples, so rounding broke a shape or index
+            noises.append(math.inf)
+    return noises
+
+
+class _Trials:
+    def __init__(
+        self,
+        recipe: Recipe,
+        context: Context,
+        budget: Budget,
+        yardstick: Yardstick,
+        benches: list[_Bench],
+    ) -> None:
+        self.ladders = recipe.ladders()
+        self.count = 0
+        self._recipe, self._context, self._budget = recipe, context, budget
+        self._yardstick, self._benches = yardstick, benches
+        self._ranking: _Ranking | None = None
+
+    def choices(self, heights: search.Heights) -> dict[str, Decision]:
+        return {
+            node: decision
+            for index, ladder in enumerate(self.ladders)
+            for node, decision in ladder.rungs[heights.get(index, 0)].decisions.items()
+        }
+
+    def noises(self, trials: Sequence[search.Heights]) -> list[float]:
+        executor, choices = self._context.executor, [self.choices(heights) for heights in trials]
+        self._ranking = self._ranking or self._prepare_ranking()
+        self.count += len(choices)
+        if len(choices) == 1:
+            return _noises(self._ranking, choices)
+        # Each batch carries the whole recipe to a worker, so workers get few and large ones.
+        size = 1 if executor.workers == 1 else math.ceil(len(choices) / executor.workers)
+        batches = [choices[start : start + size] for start in range(0, len(choices), size)]
+        results = track(
+            executor.map(_noises, self._ranking, batches), "Ranking nodes", len(batches)
+        )
+        return [noise for batch in results for noise in batch]
+
+    def confirm(self, heights: search.Heights) -> search.Outcome:
+        self.count += 1
+        advance("Searching", self.count, self.count + 1)
+        model = self._recipe.lower(self._recipe.replan(self.choices(heights)))
+        session, results = open_faithfully(model, self._context.runtime), []
+        for bench in self._benches:
+            try:
+                results.append(bench.measure(session, self._yardstick))
+            except SampleError:
+                return search.Outcome(False, False, math.inf, math.inf)
+            if not self._budget.holds(results[-1]):
+                break
+        return search.Outcome(
+            holds=all(map(self._budget.holds, results)),
+            holds_with_margin=all(self._budget.holds(x, with_margin=True) for x in results),
+            excess=max(map(self._budget.excess, results)),
+            noise=results[0].noise_ratio,
+        )
+
+    def _prepare_ranking(self) -> _Ranking:
+        bench, runtime = self._benches[0], self._context.runtime
+        shapes = observe_shapes(self._recipe.model, bench.samples, runtime)
+        affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self._recipe.model, shapes))
+        limit = _MAX_CONFIRMING_STEPS if bench.samples.state else _MAX_RANKING_SAMPLES
+        yardstick = replace(self._yardstick, metric=None)
+        return _Ranking(self._recipe, runtime, yardstick, bench.first(min(affordable, limit)))
+
+
+def meet_budget(
+    recipe: Recipe,
+    context: Context,
+    budget: Budget,
+    yardstick: Yardstick,
+    original: Session,
+    sample_sets: Sequence[Samples],
+) -> tuple[Plan, SearchResult, bool]:
+    """The cheapest plan found that holds on every set, and whether there is one.
+
+    Nodes are ranked on the first set.
+    """
+    limit = _MAX_CONFIRMING_STEPS if sample_sets[0].state else _MAX_CONFIRMING_SAMPLES
+    benches = [_Bench.record(original, samples, limit) for samples in sample_sets]
+    trials = _Trials(recipe, context, budget, yardstick, benches)
+    try:
+        found = search.search(trials.ladders, trials)
+    finally:
+        advance("Searching", 1, 1)
+    kept = _concessions(found, trials.ladders)
+    choices = trials.choices(found.heights)
+    for concession in kept:
+        detail = f"Kept by the search, which gained about {concession.gain_db:.1f} dB."
+        for node in concession.nodes:
+            choices[node] = replace(choices[node], reason=Reason.BUDGET, detail=detail)
+    result = SearchResult(trials.count, _decibels(found.before), _decibels(found.after), kept)
+    return recipe.replan(choices) if kept else recipe.plan, result, found.after.holds
+
+
+def _decibels(outcome: search.Outcome) -> float | None:
+    return sqnr_db(1.0, outcome.noise) if math.isfinite(outcome.noise) else None
+
+
+def _concessions(found: search.Found, ladders: Sequence[Ladder]) -> list[Concession]:
+    """Share the measured improvement out among the ladders, by the noise that each removed."""
+    gains: dict[int, float] = {}
+    for move in found.moves:
+        gains[move.ladder] = gains.get(move.ladder, 0.0) + max(move.gain, 0.0)
+    removed = min(found.before.noise, 1e6) - found.after.noise
+    scale = max(removed, 0.0) / (sum(gains.values()) or 1.0)
+    noise, concessions = max(found.after.noise, 1e-15), []
+    for index, gain in sorted(gains.items(), key=lambda item: item[1]):
+        lowest, rung = ladders[index].rungs[0], ladders[index].rungs[found.heights[index]]
+        moved = {
+            node: decision
+            for node, decision in rung.decisions.items()
+            if (decision.precision, decision.storage)
+            != (lowest.decisions[node].precision, lowest.decisions[node].storage)
+        }
+        if moved:
+            first = next(iter(moved.values()))
+            gain_db = 10 * math.log10(1 + gain * scale / noise)
+            concessions.append(Concession(list(moved), first.precision, first.storage, gain_db))
+        noise += gain * scale
+    return concessions[::-1]
