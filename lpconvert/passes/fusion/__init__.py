@@ -9,6 +9,7 @@ from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import all_nodes, is_op
 from lpconvert.passes.fusion.cell import looks_like_cell
 from lpconvert.passes.fusion.cells import CellFuser
+from lpconvert.passes.fusion.expose import expose_constants
 from lpconvert.passes.fusion.linear import RECURRENT_OPS, fold_linear, linear_key
 from lpconvert.passes.fusion.lstm import drop_unused_outputs
 from lpconvert.passes.fusion.record import Fusion
@@ -30,16 +31,21 @@ def fuse_recurrent(model: ir.Model, *, skip: Collection[str] = ()) -> list[Fusio
 
 
 def _fuse_cells(editor: Editor, skip: Collection[str]) -> list[Fusion]:
-    fuser = CellFuser(editor, skip)
-    fusions = fuser.fuse_all()
-    if fuser.written:
+    """Sweep until nothing changes: the shapes that one fusion restores can reveal the next."""
+    expose_constants(editor)
+    applied: list[Fusion] = []
+    while True:
+        fuser = CellFuser(editor, skip)
+        fusions = fuser.fuse_all()
+        if not fuser.written:
+            return applied + fusions
+        applied += [fusion for fusion in fusions if fusion.applied]
         editor.model.graph.sort()
         remove_unused(editor.model)
         for node in fuser.written:
             if node.graph is not None:
                 drop_unused_outputs(node)
         infer_types(editor.model)
-    return fusions
 
 
 def _fold_layers(editor: Editor, skip: Collection[str]) -> list[Fusion]:

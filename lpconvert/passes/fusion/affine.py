@@ -107,11 +107,12 @@ class AffineReader:
 
     def _product(self, node: ir.Node, depth: int) -> Affine:
         matrix, attributes = constant_array(node.inputs[1]), node.attributes
-        if matrix is None or matrix.ndim != 2 or attributes.get_int("transA", 0):
+        flips_data, flips_matrix = (attributes.get_int(name, 0) for name in ("transA", "transB"))
+        if matrix is None or matrix.ndim != 2 or flips_data:
             raise NotAffineError
         if op_name(node) == "Gemm":
             self.ranks.add(2)
-        matrix = matrix.T if attributes.get_int("transB", 0) else matrix
+        matrix = matrix.T if flips_matrix else matrix
         product = self._times(required_input(node, 0), matrix)
         product = product.scaled(attributes.get_float("alpha", 1.0))
         if (addend := input_at(node, 2)) is None:

@@ -21,10 +21,10 @@ class Builder:
         self._opset = opset_of(editor.model)
         self.can_flip = self._opset >= _SLICE_TAKES_INPUTS
 
-    def op(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        dtype = ir.DataType.INT64 if op == "Shape" else inputs[0] and inputs[0].dtype
+    def op(self, op: str, data: ir.Value, *others: ir.Value | None, **attributes: Any) -> ir.Value:
+        dtype = ir.DataType.INT64 if op == "Shape" else data.dtype
         hint = f"{name_of(self.anchor)}/{op}"
-        node = self.editor.node(op, inputs, hint, [dtype], **attributes)
+        node = self.editor.node(op, [data, *others], hint, [dtype], **attributes)
         self.anchor.prepend(node)
         return node.outputs[0]
 

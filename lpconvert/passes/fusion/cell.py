@@ -49,7 +49,7 @@ class Cell:
 
     def matrix(self, source: ir.Value) -> np.ndarray:
         """The weights of one source, as [4H, its width]."""
-        blocks = [gate and gate.terms.get(source) for gate in self.gates]
+        blocks = [gate.terms.get(source) if gate else None for gate in self.gates]
         shape = next(block.shape for block in blocks if block is not None)
         filled = [np.zeros(shape) if block is None else block for block in blocks]
         return np.concatenate([block.T for block in filled], dtype=np.float32)
@@ -127,7 +127,7 @@ def _comes_from(value: ir.Value, activation: str) -> bool:
 
 def _read_gates(node: ir.Node, outline: _Outline) -> Cell:
     reader = AffineReader()
-    sigmoids = [x and reader.gate(x, "Sigmoid") for x in (outline.i, outline.o, outline.f)]
+    sigmoids = [reader.gate(x, "Sigmoid") if x else None for x in (outline.i, outline.o, outline.f)]
     candidate = reader.gate(outline.g, "Tanh")
     gates = [gate for gate in (*sigmoids, candidate) if gate is not None]
     data = [node.outputs[0], *(source for gate in gates for source in gate.terms)]

@@ -5,17 +5,15 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.walk import all_nodes, bodies, is_op, name_of, opset_of
+from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.passes.fusion.cell import Cell, looks_like_cell, match_cell
+from lpconvert.passes.fusion.expose import loops_of
 from lpconvert.passes.fusion.layout import readers
-from lpconvert.passes.fusion.loop_form import capture_unchanged_states
 from lpconvert.passes.fusion.looped import match_looped, rewrite_looped
 from lpconvert.passes.fusion.lstm import LstmWriter, lstm_name
 from lpconvert.passes.fusion.record import Fusion, Refusal
+from lpconvert.passes.fusion.sizes import static_size
 from lpconvert.passes.fusion.unrolled import check_run, match_run, rewrite_run
-
-# Before this opset, Scan has a batch axis of its own.
-_PLAIN_SCAN = 9
 
 
 class CellFuser:
@@ -23,16 +21,9 @@ class CellFuser:
 
     def __init__(self, editor: Editor, skip: Collection[str]) -> None:
         self._editor, self._skip, self._writer = editor, skip, LstmWriter()
-        nodes = list(all_nodes(editor.model.graph))
-        loops = ("Loop", "Scan") if opset_of(editor.model) >= _PLAIN_SCAN else ("Loop",)
-        self._loops: dict[ir.Graph | None, ir.Node] = {
-            body: x for x in nodes if is_op(x, *loops) for body in bodies(x)
-        }
-        self._anchors = list(filter(looks_like_cell, nodes))
-        for body in dict.fromkeys(anchor.graph for anchor in self._anchors):
-            if body in self._loops:
-                capture_unchanged_states(self._loops[body])
-        cells = [cell for cell in map(match_cell, self._anchors) if isinstance(cell, Cell)]
+        self._loops: dict[ir.Graph | None, ir.Node] = dict(loops_of(editor.model))
+        self._anchors = list(filter(looks_like_cell, all_nodes(editor.model.graph)))
+        cells = [_with_width(x) for x in map(match_cell, self._anchors) if isinstance(x, Cell)]
         self._in_cells = {node for cell in cells for node in cell.nodes}
         self._takes_c = {cell.previous_c: cell.nodes[0] for cell in cells}
         self._done: set[ir.Node] = set()
@@ -94,3 +85,11 @@ class CellFuser:
 
     def _refused(self, why: Refusal, anchor: ir.Node, nodes: Iterable[ir.Node], key: str) -> Fusion:
         return why.of("cell", lstm_name(anchor), tuple(map(name_of, nodes)), key)
+
+
+def _with_width(cell: Cell) -> Cell:
+    """Inference loses h's width at a Slice with computed bounds, and the next cell needs it."""
+    if cell.rank is not None and static_size(cell.h, -1) is None:
+        leading = [None] * (cell.rank - 1) if cell.h.shape is None else cell.h.shape[:-1]
+        cell.h.shape = ir.Shape([*leading, cell.width])
+    return cell

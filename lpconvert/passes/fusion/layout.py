@@ -69,7 +69,7 @@ def match_move(result: Features) -> Move | None:
         return None
     if is_op(node, "Reshape", "Flatten"):
         source = _before_reshape(node, result, rank)
-        return source and Move(node, source)
+        return None if source is None else Move(node, source)
     origins = _origins(node, rank)
     if origins is None or (origin := origins[0][result.axis]) is None:
         return None

@@ -87,14 +87,6 @@ def loop_form(node: ir.Node) -> LoopForm:
     return LoopForm(node, body, carried, stacked)
 
 
-def capture_unchanged_states(node: ir.Node) -> None:
-    """tf2onnx hands weights round as states. Let the body read them where they are stored."""
-    loop = loop_form(node)
-    for state in loop.carried:
-        if loop.after(state) is state.before:
-            state.before.replace_all_uses_with(state.initial)
-
-
 def _setting(node: ir.Node, name: str, index: int) -> int:
     settings = node.attributes.get_ints(name)
     return settings[index] if settings else 0
@@ -226,5 +218,8 @@ def _scalar(value: ir.Value) -> Size | None:
 
 
 def _is_true(value: ir.Value) -> bool:
-    array = constant_array(value)
+    array, node = constant_array(value), value.producer()
+    if node is not None and is_op(node, "Constant"):  # as a body's output, it stays a node
+        tensor = node.attributes.get_tensor("value")
+        array = None if tensor is None else tensor.numpy()
     return array is not None and bool(array.all())

@@ -76,7 +76,7 @@ def match_looped(node: ir.Node, cell: Cell) -> LoopedCell | None:
 
 def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir.Node:
     loop, cell, backwards = looped.loop, looped.cell, looped.scanned[0].backwards
-    build = Builder(editor, loop.node)
+    build, length = Builder(editor, loop.node), _length(looped.scanned[0])
     parts = [
         apply_layers(build, _time_major(build, scanned), feed.layers)
         for scanned, feed in zip(looped.scanned, looped.feeds, strict=True)
@@ -91,7 +91,10 @@ def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir
 
     for state, last in zip((looped.h, looped.c), lstm.outputs[1:], strict=True):
         if state.final.name:
-            editor.substitute(state.final, build.squeeze(last, 0))
+            final = build.squeeze(last, 0)
+            if is_op(loop.node, "Loop") and not isinstance(length, int):
+                final = _unless_empty(build, sequence, final, state.initial)
+            editor.substitute(state.final, final)
         _hand_on_unchanged(editor, loop, state)
     for stacked in loop.stacked:
         flips = stacked.backwards != backwards
@@ -101,7 +104,6 @@ def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir
             editor.substitute(stacked.result, build.move_axis(rows, 0, stacked.axis))
 
     rows = build.squeeze(lstm.outputs[0], 1)
-    length = looped.scanned[0].prefix or _length(looped.scanned[0])
     rows.shape = ir.Shape([length, looped.batches[0], cell.width])
     editor.substitute(cell.h, _row_in_body(Builder(editor, cell.nodes[0]), looped, rows))
     return lstm
@@ -109,7 +111,17 @@ def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir
 
 def _length(scanned: Scanned) -> int | ir.SymbolicDim | None:
     shape = scanned.sequence.shape
-    return None if shape is None else shape[scanned.axis]
+    return scanned.prefix or (None if shape is None else shape[scanned.axis])
+
+
+def _unless_empty(build: Builder, sequence: ir.Value, last: ir.Value, first: ir.Value) -> ir.Value:
+    """A Loop of no trips returns its first state, where an LSTM's last state is undefined."""
+    steps = build.gather(build.op("Shape", sequence), 0)
+    has_steps = build.op("Cast", steps, to=ir.DataType.BOOL.value)
+    has_steps.type = ir.TensorType(ir.DataType.BOOL)
+    chosen = build.op("Where", has_steps, last, first)
+    chosen.type = last.type
+    return chosen
 
 
 def _time_major(build: Builder, scanned: Scanned) -> ir.Value:

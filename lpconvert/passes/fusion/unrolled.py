@@ -92,7 +92,7 @@ def _is_one_vector(value: ir.Value) -> bool:
 
 def _first_step(first: Cell, second: Cell | None) -> tuple[Weights, Step] | None:
     """The second step shows the weights best: the first may have lost its state to folding."""
-    template = second and weights_of(second, first.h)
+    template = None if second is None else weights_of(second, first.h)
     if template is not None and (step := fit(first, template[0])) is not None:
         return template[0], step
     return weights_of(first, likely_state(first))
