@@ -28,8 +28,8 @@ __all__ = ["Findings", "gather_evidence"]
 _MOST_WORK = 1 << 26
 _MOST_SAMPLES = 16
 _WORST_NODES = 5
-# Negligible: about one rounding to fp16, or a hundredth of the worst node's noise.
-_NEGLIGIBLE_DB, _FAR_BETTER_DB = 70.0, 20.0
+# Negligible: a few roundings to fp16, or a hundredth of the worst node's noise.
+_NEGLIGIBLE_DB, _FAR_BETTER_DB = 66.0, 20.0
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _tiles(report: Report) -> list[_Tile]:
     lowered = sum(map(summary.lowered_count, report.ops.values()))
     floats = lowered + sum(counts.get("fp32", 0) for counts in report.ops.values())
     if floats:
-        note = f"{lowered:,} of {counted(floats, 'node')} that hold numbers"
+        note = f"{lowered:,} of {counted(floats, 'float or int8 node')}"
         tiles.append(_Tile("In low precision", percent(lowered / floats), note))
     if report.measured.speedup is not None:
         note = f"on ONNX Runtime {report.measured.provider}"

@@ -188,9 +188,12 @@ def _search(report: Report) -> list[str]:
     search = report.search
     if search is None:
         return []
+    evaluations = counted(search.evaluations, "evaluation")
+    if not search.kept:
+        return [f"Changed nothing, after {evaluations}"]
     lines = [
         f"{decibels(search.sqnr_db_before)} -> {decibels(search.sqnr_db_after)} in "
-        f"{counted(search.evaluations, 'evaluation')}, by raising "
+        f"{evaluations}, by raising "
         f"{counted(sum(len(kept.nodes) for kept in search.kept), 'node')}"
     ]
     for kept in sorted(search.kept, key=lambda kept: -kept.gain_db):
@@ -230,7 +233,10 @@ def worst_grid(report: Report) -> Grid:
     for name in report.worst_nodes:
         node = by_name.get(name)
         seen = (node and node.evidence) or Evidence()
-        errors = decibels(seen.own_sqnr_db), decibels(seen.accumulated_sqnr_db)
+        errors = [
+            "overflows" if value is None and seen.overflows else decibels(value)
+            for value in (seen.own_sqnr_db, seen.accumulated_sqnr_db)
+        ]
         rows.append([name, node.op_type if node else NOTHING, *errors])
     return Grid(["Adds the most error", "Op", "By itself", "Accumulated"], rows, range(2, 4))
 

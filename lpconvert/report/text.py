@@ -48,7 +48,7 @@ def exclude_flag(node: str) -> str:
 
 
 def decibels(value: float | None) -> str:
-    return NOTHING if value is None else f"{value:.1f} dB"
+    return NOTHING if value is None else f"{value:z.1f} dB"
 
 
 def number(value: float | None) -> str:
