@@ -20,11 +20,14 @@ _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$|0x[0-9a-fA-F]+$")
 _FLOAT = re.compile(
     r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$|[-+]?\.(inf|Inf|INF)$|\.(nan|NaN)$"
 )
+# Text copied from a web page has no-break spaces, which YAML would take for part of a name.
+_LINE_START = re.compile(r"^[ \xa0-]*(\w+:[ \xa0]*)?", re.MULTILINE)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping that a YAML file holds. An empty file holds an empty one."""
     text = _read_text(path, MAX_YAML_BYTES)
+    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
     try:
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -96,6 +99,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     problem = ", ".join(part for part in (error.context, error.problem) if part)
     if "'\\t'" in problem:
         return "YAML does not allow a tab here. Use spaces."
+    if "'`'" in problem:
+        return "a value cannot start with '`'. Remove any Markdown fence around the text."
     if "alias" in problem and not isinstance(error, _Refusal):
         return f"{problem}. Put quotes around a pattern that starts with '*'."
     if "double-quoted" in problem and "escape" in problem:

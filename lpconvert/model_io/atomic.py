@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +15,7 @@ from lpconvert.errors import OutputError
 from lpconvert.model_io.locks import folder_lock, mark_in_use, remove_if_abandoned
 
 _TEMPORARY = ".lpconvert-{}.tmp"
+_CACHED_BYTES = 64 << 20
 _FIXES = {
     errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EFBIG: "Raise the file size limit, or write to another disk.",
@@ -27,7 +29,7 @@ class PendingFile:
         self._path = folder / _TEMPORARY.format(secrets.token_hex(8))
         self._file: BinaryIO | None = None
         self._hasher = xxhash.xxh3_64()
-        self.size = 0
+        self.size = self._flushed = 0
 
     @property
     def hash(self) -> str:
@@ -45,6 +47,11 @@ class PendingFile:
         assert self._file is not None
         self.size += self._file.write(data)
         self._hasher.update(data)
+        if sys.platform == "linux" and self.size - self._flushed >= _CACHED_BYTES:
+            # Reusing the same cache pages costs less than finding gigabytes of new ones.
+            self.sync()
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._flushed = self.size
 
     def sync(self) -> None:
         """Wait for the disk, which may only now report that it is full."""

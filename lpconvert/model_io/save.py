@@ -60,15 +60,20 @@ class StagedModel:
     def digest(self) -> str:
         return digest_of([file.hash for file in self._files()])
 
-    def commit(self, destination: Path | None = None) -> Path:
-        """Publish the model, under another name in the same folder if one is given."""
-        destination = destination or self._destination
+    def rename(self, destination: Path) -> None:
+        """Choose another name in the same folder. With a data file, `size` and `digest` change."""
         if destination.parent.resolve() != self._destination.parent.resolve():
             raise ValueError(f"{destination} is not beside {self._destination}")
-        with writing(destination):
-            renamed, self._destination = destination.name != self._destination.name, destination
-            if renamed and self._data_file is not None:
+        renamed, self._destination = destination.name != self._destination.name, destination
+        if renamed and self._data_file is not None:
+            with writing(destination):
                 self._model_file = self._write(self._graph_file())  # it names its data file
+
+    def commit(self, destination: Path | None = None) -> Path:
+        """Publish the model, after a `rename` if a destination is given."""
+        destination = destination or self._destination
+        self.rename(destination)
+        with writing(destination):
             for file in self._files():
                 file.sync()
             with folder_lock(destination.parent):

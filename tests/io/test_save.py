@@ -148,3 +148,10 @@ def test_text_is_replaced_as_utf8(tmp_path):
     assert listing(tmp_path / "reports") == {"r.md": "tête\n".encode()}
     with pytest.raises(OutputError, match="is a folder"):
         write_text(tmp_path / "reports", "")
+
+
+def test_writing_past_the_cache_limit_keeps_every_byte(tmp_path, monkeypatch):
+    write(from_proto(scattered()), tmp_path / "a/m.onnx")
+    monkeypatch.setattr("lpconvert.model_io.atomic._CACHED_BYTES", 150_000)
+    write(from_proto(scattered()), tmp_path / "b/m.onnx")
+    assert listing(tmp_path / "a") == listing(tmp_path / "b")

@@ -53,6 +53,10 @@ def test_empty_files_keys_and_merges(saved):
     assert read_yaml(saved("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}"))["b"] == {"x": 1, "y": 3}
 
 
+def test_no_break_spaces_in_the_layout_are_spaces(saved):
+    assert read_yaml(saved("a:\n\xa0\xa0b:\xa0'c\xa0d'")) == {"a": {"b": "c\xa0d"}}
+
+
 def _doubling(template):
     lines = [template.format(this=n, last=n - 1) for n in range(1, 40)]
     return "\n".join(["k0: &k0 {a: 1}", *lines])
@@ -65,6 +69,7 @@ def _doubling(template):
         ("ops:\n\tdeny: []", "line 2: .*tab"),
         ("nodes: [*head]", "Put quotes around"),
         ('path: "C:\\models\\x.onnx"', "single quotes"),
+        ("```yaml\na: 1\n```", "Markdown fence"),
         ("- a\n- b", "holds a list"),
         ("a: 1\n---\nb: 2", "line 2"),
         ("a: &a [*a]", "refers to the value that holds it"),
