@@ -12,6 +12,7 @@ from lpconvert.census import describe_nodes, precisions
 from lpconvert.errors import RunError, SampleError
 from lpconvert.evidence.formats import IntegerGrid
 from lpconvert.evidence.pairing import Pair, pair_values
+from lpconvert.evidence.rescaling import beside_edited_constants, undone_downstream
 from lpconvert.evidence.survey import Survey
 from lpconvert.evidence.tally import Tally
 from lpconvert.graph.walk import all_nodes, name_of
@@ -51,11 +52,20 @@ def gather_evidence(
     pairs = pair_values(reference, converted, precision)
     if not pairs or not len(samples):
         return Findings()
+    is_quantized = Precision.INT8 in precision.values()
+    unlike = beside_edited_constants(pairs, precision) if is_quantized else set()
+    if unlike:
+        pairs = pair_values(reference, converted, precision, unlike)
     survey = Survey(reference, converted, pairs, runtime)
     notes = []
     try:
         with contextlib.closing(_feeds(reference, samples, runtime)) as feeds:
-            survey.add([next(feeds)])
+            first = next(feeds)
+            survey.add([first])
+            if is_quantized and (rescaled := undone_downstream(survey.tallies)):
+                pairs = pair_values(reference, converted, precision, unlike | rescaled)
+                survey = Survey(reference, converted, pairs, runtime)
+                survey.add([first])
             affordable = (_MOST_WORK - _weight_count(reference)) // max(survey.work, 1) - 1
             if more := list(islice(feeds, max(0, min(affordable, _MOST_SAMPLES - 1)))):
                 survey.add(more)

@@ -1,6 +1,6 @@
 """Find which value of a converted model stands for which value of its reference."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -34,10 +34,14 @@ class Pair:
 
 
 def pair_values(
-    reference: ir.Model, converted: ir.Model, precisions: Mapping[ir.Node, Precision]
+    reference: ir.Model,
+    converted: ir.Model,
+    precisions: Mapping[ir.Node, Precision],
+    left_out: Container[ir.Value] = (),
 ) -> list[Pair]:
-    """Pairs in the converted model's graph order."""
-    matches = _match(reference, converted, precisions)
+    """Pairs in the converted model's graph order, for all reference values but `left_out`."""
+    found = _match(reference, converted, precisions)
+    matches = {value: original for value, original in found.items() if original not in left_out}
     inputs = {name_of(value): value for value in reference.graph.inputs if is_fp32(value)}
     pairs = []
     for node in all_nodes(converted.graph):
@@ -65,7 +69,7 @@ def _match(
         if value.name in originals:
             matches[_settled(value, originals, precisions)] = originals[name_of(value)]
     taken = set(matches.values())
-    # Only 16-bit values are matched by their node. A quantizer renames what it has rescaled.
+    # Only 16-bit values are matched by their node. A quantizer may have rescaled the others.
     for node in all_nodes(converted.graph):
         twin = nodes.get(name_of(node))
         if twin is not None and twin.op_type == node.op_type and node.op_type not in _ADAPTERS:

@@ -166,6 +166,34 @@ def test_a_node_that_its_converter_renamed_is_reported_by_its_original_name():
     assert (seen.original_node, seen.headroom) == ("dense", None)
 
 
+SMOOTHED = {
+    "into the weights": (8.0, 0.0),
+    "by a shift that the bias undoes": (1.0, 0.125),
+}
+
+
+@pytest.mark.parametrize(("factor", "shift"), SMOOTHED.values(), ids=SMOOTHED)
+def test_values_that_a_quantizer_changed_on_purpose_are_not_taken_for_error(factor, shift):
+    text = """g(float[8, 16] x) => (float[8, 16] y) {{
+        {}  a = MatMul({}, w1)  r = Relu(a)  h = Add(r, b1)  {}  p = MatMul({}, w2)  y = Add(p, b2)
+    }}"""
+    zeros, weight = np.zeros(16), np.rint(W * 8) / 32
+    reference = prepared(text.format("", "x", "", "h"), w1=weight, w2=weight, b1=zeros, b2=zeros)
+    quantized = """{0}q = QuantizeLinear({0}, {0}s, z)  {0}d = DequantizeLinear({0}q, {0}s, z)
+        w{1} = DequantizeLinear(codes, s{1})"""
+    converted = prepared(
+        text.format(quantized.format("x", 1), "xd", quantized.format("h", 2), "hd"),
+        codes=np.int8(weight * 32),
+        **{"s1": factor / 32, "s2": 1 / 32 / factor, "xs": 1 / 32, "hs": factor / 32},
+        **{"z": np.uint8(128), "b1": zeros - shift, "b2": shift * weight.sum(axis=0)},
+    )
+    measured = sqnr_db(run(reference, x=X)["y"], run(converted, x=X)["y"])
+    seen = trace(reference, converted, {"x": X}).by_node
+    assert measured > 35
+    assert min(x.own_sqnr_db for x in seen.values()) > measured - 1
+    assert seen["p"].own_sqnr_db < 50
+
+
 def test_branches_get_own_error_and_one_that_never_runs_gets_nothing():
     models = both(
         """g(T[8, 16] x, bool c) => (T[8, 16] y) {

@@ -167,7 +167,7 @@ function drawRanges() {
     const [x, y] = [plot.x(node), plot.y(gridPower(node))];
     plot.stroke([[x - 4, y], [x + 4, y]], "text");
   }
-  for (const precision of ["other", "fp16", "bf16", "int8", "fp32"]) {
+  for (const precision of ["other", "fp32", "fp16", "bf16", "int8"]) {
     plot.dots(sized.filter((node) => node.precision === precision), power, precision);
   }
   plot.dots(sized.filter((node) => node.overflows && node.precision !== "int8"), power, "bad");
