@@ -3,7 +3,7 @@
 fp16 counts exactly up to 2048 and bf16 up to 256, and an index that is off by one is just wrong.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -76,7 +76,7 @@ class IndexArithmetic:
         return node.outputs[0] in self._survey.features
 
 
-def _uses(survey: Survey, slots: dict[str, tuple[int, ...]]) -> list[tuple[ir.Node, int]]:
+def _uses(survey: Survey, slots: Mapping[str, tuple[int, ...]]) -> list[tuple[ir.Node, int]]:
     return [
         (node, slot)
         for node in survey.nodes_of(*slots)

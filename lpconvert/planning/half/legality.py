@@ -14,7 +14,6 @@ from lpconvert.target import Target
 # ONNX Runtime runs an fp16 node that lacks a CPU kernel by casting its inputs and outputs, which
 # fails for an op that takes its type from an attribute.
 _NO_FP16_FALLBACK = ("Bernoulli", "EyeLike", "RandomNormal", "RandomUniform")
-_CPU_DETAIL = "ONNX Runtime's CPU provider has no faster 16-bit kernel."
 
 
 def ports_of(node: ir.Node) -> list[ir.Value]:
@@ -34,6 +33,8 @@ def _refusal(node: ir.Node, survey: Survey, target: Target) -> tuple[Reason, str
     opset = survey.model.opset_imports.get(node.domain, 1)
     if any(value.type is None for value in ports):
         return Reason.UNKNOWN_TYPE, "The type of one of its tensors cannot be inferred."
+    if target.name == "cpu":
+        return Reason.TARGET, "On a CPU, 16-bit arithmetic is no faster."
     holds_floats = (x.dtype == ir.DataType.FLOAT and not is_fp32(x) for x in ports)
     if any(holds_floats) and not is_op(node, *CONTROL_FLOW):
         return Reason.SEQUENCE, "Cast cannot convert a sequence or an optional."
@@ -41,8 +42,6 @@ def _refusal(node: ir.Node, survey: Survey, target: Target) -> tuple[Reason, str
         return Reason.SCHEMA, f"{op} has no {half.precision} form at opset {opset}."
     if is_op(node, "BitCast") or any(value.dtype == ir.DataType.STRING for value in ports):
         return Reason.SCHEMA, "Another type would give other bits or other text."
-    if target.name == "cpu":
-        return Reason.TARGET, _CPU_DETAIL
     if not target.runs(op, opset, half.precision):
         return Reason.TARGET, f"The {target.name} target has no {half.precision} kernel for {op}."
     if half.precision is Precision.FP16 and op in _NO_FP16_FALLBACK:
