@@ -13,6 +13,7 @@ from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
 from lpconvert.passes.fold_constants import fold_constants
+from lpconvert.passes.share_constants import share_constants
 
 # The first IR version in which an initializer need not be an input.
 _MIN_IR_VERSION = 4
@@ -32,7 +33,9 @@ def prepare(model: ir.Model) -> list[str]:
     _give_outputs_producers(model, editor)
     _lift_constants(model, editor)
     remove_unused(model)
+    originals = set(all_values(model.graph))
     fold_constants(model)
+    share_constants(model, originals)
     infer_types(model)
     if _resolve_cast_like(model):
         remove_unused(model)

@@ -25,6 +25,7 @@ NORMS = {
     "einsum": 'v = Einsum<equation = "ij,ij->i">(h, h) u = Unsqueeze(v, last) r = Sqrt(u) n = Div(h, r)',
     "layer": f"m = {MEAN}(h) c = Sub(h, m) d = Sub(h, m) s = Mul(c, d) v = {MEAN}(s) e = Add(v, eps) r = Sqrt(e) n = Div(c, r)",
     "moments": f"m = {MEAN}(h) s = Mul(h, h) q = {MEAN}(s) p = Mul(m, m) v = Sub(q, p) e = Add(v, eps) r = Sqrt(e) i = Div(one, r) c = Sub(h, m) n = Mul(c, i)",
+    "scaled": "k = Mul(eps, h) s = Mul(h, k) v = ReduceSum(s, last) r = Sqrt(v) n = Div(h, r)",
     "one op": "n = MeanVarianceNormalization<axes = [1]>(h)",
     "16-bit stash": "n = LayerNormalization<stash_type = 16>(h, one)",
 }  # fmt: skip

@@ -205,3 +205,13 @@ def test_a_scale_that_does_not_fit_keeps_only_its_own_node():
 def test_for_tensorrt_no_cast_parts_a_product_from_its_quantizers():
     assert convert(quantized(13), target="tensorrt").reasons("a", "m") == ["allow", "prequantized"]
     assert convert(quantized(19), target="tensorrt").casts == 2
+
+
+def test_a_weight_that_both_branches_cut_in_the_same_way_is_stored_once():
+    body = """y = If(flag) <
+        then_branch = t () => (float[4, 64] p) { c = Slice(B, start, end) p = MatMul(x, c) },
+        else_branch = e () => (float[4, 64] q) { d = Slice(B, start, end) q = MatMul(x, d) }>"""
+    constants = {"B": normal(9, 64), "start": [1], "end": [9]}
+    result = convert(graph(body, "float[4, 8] x, bool flag", "float[4, 64] y", **constants))
+    assert to_proto(result.model).ByteSize() < 9 * 64 * 4
+    assert result.sqnr(x=X, flag=np.array(False)) > 55

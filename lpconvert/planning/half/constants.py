@@ -17,6 +17,7 @@ from lpconvert.planning.half.survey import (
     MOVES,
     PRODUCTS,
     QUANTIZERS,
+    RESHAPES,
     Hold,
     Survey,
     least_of,
@@ -32,7 +33,6 @@ _ATTENTIONS = (
     *("Attention", "com.microsoft.Attention", "com.microsoft.GroupQueryAttention"),
     "com.microsoft.MultiHeadAttention",
 )
-_RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # In these slots one tiny element is enough to spoil the result.
 _DIVISOR_SLOTS = {
     "BatchNormalization": 4,
@@ -120,7 +120,7 @@ class ConstantRanges:
             return {}
         results: Values = {node.outputs[0]: None}
         reader = sole_consumer(node.outputs[0])
-        while reader is not None and is_op(reader, *_RESHAPES):
+        while reader is not None and is_op(reader, *RESHAPES):
             results[reader.outputs[0]] = None
             reader = sole_consumer(reader.outputs[0])
         is_mask = fills[0].numpy().item() <= -_MASK_MAGNITUDE and is_op(reader, "Softmax")

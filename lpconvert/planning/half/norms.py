@@ -13,7 +13,7 @@ import onnx_ir as ir
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.walk import input_at, is_fp32, is_op
 from lpconvert.plan import Reason
-from lpconvert.planning.half.survey import MOVES, PRODUCTS, Hold, Survey
+from lpconvert.planning.half.survey import MOVES, PRODUCTS, RESHAPES, Hold, Survey
 
 _WITH_STASH_TYPE = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ONE_OP = (
@@ -37,8 +37,7 @@ _ADJUSTMENTS = (
     "Reciprocal",
     "Relu",
 )
-_RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_MAX_RESHAPES = 8
+_MAX_STEPS_BACK = 8
 
 
 class _Stage(IntEnum):
@@ -72,7 +71,9 @@ def _spelled_out(survey: Survey) -> Iterator[ir.Node]:
             ends.append(node)
         elif data and (stage := _next_stage(node, data)):
             stages.update(dict.fromkeys(node.outputs, stage))
-            ends += [node] if stage is _Stage.ROOTED else []
+            # Squares overflow and underflow whether or not a root follows their sum.
+            if stage is _Stage.ROOTED or (stage is _Stage.SUMMED and is_op(node, *_SUMS)):
+                ends.append(node)
     seeds = [x for node in ends for x in node.inputs if x is not None]
     yield from ends
     for value in survey.flow.upstream(seeds, lambda _: True, stages.__contains__):
@@ -125,7 +126,7 @@ def _squares(node: ir.Node) -> bool:
 
 
 def _multiplies_by_itself(node: ir.Node) -> bool:
-    left, right = (_before_reshapes(input_at(node, slot)) for slot in (0, 1))
+    left, right = (_origin(input_at(node, slot)) for slot in (0, 1))
     if left is None or right is None or left is right:
         return left is right
     first, second = left.producer(), right.producer()  # exporters repeat `x - mean`
@@ -134,10 +135,14 @@ def _multiplies_by_itself(node: ir.Node) -> bool:
     return is_op(first, "Sub") and is_op(second, "Sub") and first.inputs[0] is second.inputs[0]
 
 
-def _before_reshapes(value: ir.Value | None) -> ir.Value | None:
-    for _ in range(_MAX_RESHAPES):
+def _origin(value: ir.Value | None) -> ir.Value | None:
+    """The value before it was reshaped, or scaled by a constant."""
+    for _ in range(_MAX_STEPS_BACK):
         producer = None if value is None else value.producer()
-        if producer is None or not is_op(producer, *_RESHAPES):
+        if producer is None or not is_op(producer, *RESHAPES, "Mul", "Div"):
             break
-        value = producer.inputs[0]
+        computed = [x for x in producer.inputs if stored_tensor(x) is None]
+        if is_op(producer, "Mul", "Div") and len(computed) != 1:
+            break
+        value = producer.inputs[0] if is_op(producer, *RESHAPES) else computed[0]
     return value

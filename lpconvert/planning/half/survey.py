@@ -22,20 +22,12 @@ PRODUCTS = (
     *("Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"),
     *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
 )
+RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 MOVES = (
-    *("Cast", "Compress", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather"),
-    *(
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "Neg",
-        "OneHot",
-        "Pad",
-        "Reshape",
-        "ScatterElements",
-    ),
-    *("ScatterND", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu"),
-    *("Unsqueeze", "Where"),
+    *RESHAPES,
+    *("Compress", "Concat", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND"),
+    *("Neg", "OneHot", "Pad", "ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split"),
+    *("Tile", "Trilu", "Where"),
 )
 """Each element of the result has the magnitude of an element of an input."""
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
