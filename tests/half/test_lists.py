@@ -38,7 +38,8 @@ def test_a_value_never_passes_through_16_bits_between_two_fp32_ops():
 
 
 def test_a_clear_op_takes_the_side_with_fewer_casts():
-    split = "a = MatMul(x, W) p, q = Split<axis = 1>(a) e = Exp(p) f = Exp(q) y = Concat<axis = 1>(e, f)"
+    split = """a = MatMul(x, W) p, q = Split<axis = 1>(a) e = Exp(p) f = Exp(q)
+        y = Concat<axis = 1>(e, f)"""
     assert convert(graph(split)).lowered == {"a"}
     join = "a = MatMul(x, W) b = MatMul(x, V) c = Concat<axis = 0>(a, b) y = Exp(c)"
     assert convert(graph(join, outputs="float[8, 8] y")).lowered == {"a", "b", "c"}

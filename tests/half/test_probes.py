@@ -7,9 +7,10 @@ from tests import cases
 from tests.half.support import graph, normal, recipe_for
 from tests.helpers import prepared, run
 
-TOKENS = """g (int64[b, n] ids, int64[b, n] attention_mask, float[b, n] keep) => (float[b, n, 4] y) {
+TOKENS = """g (int64[b, n] ids, int64[b, n] attention_mask, float[b, n] keep)
+    => (float[b, n, 4] y, float[b, n] drop) {
     flat = Identity(ids) y = Gather(table, flat) drop = Sub(one, keep)
-}""".replace("4] y)", "4] y, float[b, n] drop)")
+}"""
 
 
 def first_that_runs(model):

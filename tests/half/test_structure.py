@@ -34,7 +34,8 @@ def test_if_ports_stay_when_an_fp32_value_would_be_rounded_on_its_way_out():
 @BOTH
 def test_a_loop_carries_16_bit_state_and_casts_its_captures_outside(precision):
     body = """a = MatMul(x, W)
-        y = Loop(steps, "", a) <body = b (int64 i, bool go, float[4, 8] h) => (bool on, float[4, 8] n) {
+        y = Loop(steps, "", a) <
+            body = b (int64 i, bool go, float[4, 8] h) => (bool on, float[4, 8] n) {
             on = Identity(go) m = MatMul(h, V) n = Add(m, x) }>"""
     result = convert(graph(body, steps=3), precision)
     assert result.lowered == {"a", "m", "n", "y"}
@@ -45,7 +46,8 @@ def test_a_loop_carries_16_bit_state_and_casts_its_captures_outside(precision):
 @BOTH
 def test_scan_state_and_slices(precision):
     body = """a = MatMul(x, W) first = MatMul(h0, U)
-        last, y = Scan(first, a) <num_scan_inputs = 1, body = b (float[8] h, float[8] row) => (float[8] n, float[8] o) {
+        last, y = Scan(first, a) <
+            num_scan_inputs = 1, body = b (float[8] h, float[8] row) => (float[8] n, float[8] o) {
             m = MatMul(h, V) n = Add(m, row) o = Tanh(n) }>"""
     model = graph(body, "float[4, 8] x, float[8] h0", "float[4, 8] y, float[8] last")
     result = convert(model, precision, target="generic")
@@ -55,7 +57,8 @@ def test_scan_state_and_slices(precision):
 
 def test_a_loop_that_collects_a_sequence():
     body = """empty = SequenceEmpty() a = MatMul(x, W)
-        h, all = Loop(steps, "", a, empty) <body = b (int64 i, bool go, float[4, 8] s, seq(float[4, 8]) so_far)
+        h, all = Loop(steps, "", a, empty) <
+            body = b (int64 i, bool go, float[4, 8] s, seq(float[4, 8]) so_far)
             => (bool on, float[4, 8] n, seq(float[4, 8]) more) {
             on = Identity(go) n = MatMul(s, V) more = SequenceInsert(so_far, n) }>
         y = ConcatFromSequence<axis = 0>(all)"""
@@ -136,7 +139,8 @@ def test_cast_like_and_casts_of_the_models_own():
 
 @BOTH
 def test_a_model_that_is_partly_16_bit(precision):
-    body = "h = Cast<to = 10>(x) a = MatMul(h, H) w = Cast<to = 1>(a) b = MatMul(w, V) c = MatMul(x, U) y = Add(b, c)"
+    body = """h = Cast<to = 10>(x) a = MatMul(h, H) w = Cast<to = 1>(a)
+        b = MatMul(w, V) c = MatMul(x, U) y = Add(b, c)"""
     result = convert(graph(body, H=WEIGHTS["W"].astype(np.float16)), precision, probes=[{"x": X}])
     assert result.reasons("a", "b", "c") == ["unchanged", "allow", "allow"]
     assert result.value("b").dtype == {"fp16": FP16, "bf16": BF16}[precision]
