@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from lpconvert.budget import Budget, size_check
 from lpconvert.census import count_ops, describe_nodes
+from lpconvert.environment import versions
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.graph.inference import check_valid, infer_types
 from lpconvert.graph.walk import name_of, opset_of
 from lpconvert.measure import Yardstick
 from lpconvert.model_io import LoadedModel, load_model
-from lpconvert.outputs import check_destinations, resolved_config, versions, write_reports
+from lpconvert.outputs import check_destinations, resolved_config, write_reports
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision
 from lpconvert.policy import Policy

@@ -1,10 +1,8 @@
 """Where results go, and the parts of a report that every command fills in alike."""
 
 import os
-import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,6 @@ from lpconvert.options import OPTIONS, applies_to
 from lpconvert.policy import OpList, Policy
 from lpconvert.report import render
 from lpconvert.results import Report
-from lpconvert.version import __version__
-
-_PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
 
 
 @dataclass(frozen=True)
@@ -24,12 +19,13 @@ class Destination:
     model: Path
 
     @classmethod
-    def for_input(cls, source: Path, ending: str, output: Path | None) -> "Destination":
+    def for_input(cls, source: Path, ending: str, output: Path | str | None) -> "Destination":
         """`ending` is such as `fp16.onnx`. An `output` that is a folder gets the default name."""
         default = source.with_name(f"{source.stem}.{ending}")
-        return cls(
-            default if output is None else output / default.name if output.is_dir() else output
-        )
+        if output is None:
+            return cls(default)
+        is_folder = str(output).endswith(os.sep) or Path(output).is_dir()
+        return cls(Path(output, default.name) if is_folder else Path(output))
 
     @property
     def report(self) -> Path:
@@ -61,16 +57,6 @@ def check_destinations(paths: Iterable[Path | None], inputs: Iterable[Path | Non
 def write_reports(report: Report, paths: Iterable[Path]) -> None:
     for path in paths:
         write_text(path, render(report, path.suffix.lower()))
-
-
-def versions() -> dict[str, str]:
-    found = {"lpconvert": __version__, "python": platform.python_version()}
-    for package in _PACKAGES:
-        try:
-            found[package.removesuffix("-gpu")] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return found
 
 
 def resolved_config(policy: Policy, command: str) -> dict[str, Any]:

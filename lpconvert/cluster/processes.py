@@ -1,0 +1,108 @@
+"""Work in local processes, for --jobs."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from lpconvert.cluster.base import IfLost, Item, Result, Shared, pack, run_packed
+from lpconvert.errors import RunError
+
+# Forking a process that holds ONNX Runtime's threads can deadlock.
+_SPAWN = multiprocessing.get_context("spawn")
+_DIED = (
+    "a worker process died, perhaps out of memory. Lower --jobs. "
+    "From Python, call lpconvert under `if __name__ == '__main__':`."
+)
+
+
+class ProcessExecutor:
+    """Processes start with the first work that they get."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self._pool: _Pool | None = None
+
+    def map(
+        self,
+        work: Callable[[Shared, Item], Result],
+        shared: Shared,
+        items: Sequence[Item],
+        if_lost: IfLost[Item, Result] | None = None,
+    ) -> Iterator[Result]:
+        common, packed = pack((work, shared)), [pack(item) for item in items]
+        futures = deque(self._submit(common, item) for item in packed)
+        for place, item in enumerate(items):
+            future = futures.popleft()
+            if _is_broken(future):
+                # One death breaks the whole pool. Running alone shows whether this item did it.
+                self.close()
+                future = self._submit(common, packed[place])
+                if _is_broken(future):
+                    self.close()
+                futures = deque(
+                    self._submit(common, later) if _is_broken(earlier) else earlier
+                    for earlier, later in zip(futures, packed[place + 1 :], strict=True)
+                )
+            if not _is_broken(future):
+                yield future.result()
+            elif if_lost is not None:
+                yield if_lost(item, RunError(_DIED))
+            else:
+                raise RunError(_DIED)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = None
+
+    def _submit(self, common: bytes, item: bytes) -> Future[Any]:
+        self._pool = self._pool or _Pool(self.workers)
+        return self._pool.submit(common, item)
+
+
+class _Pool:
+    """Processes that end as soon as this one lets go of them, or is itself killed."""
+
+    def __init__(self, workers: int) -> None:
+        self._watched, self._lifeline = _SPAWN.Pipe(duplex=False)
+        self._processes = ProcessPoolExecutor(workers, _SPAWN, _start_worker, (self._watched,))
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, common: bytes, item: bytes) -> Future[Any]:
+        try:
+            future = self._processes.submit(run_packed, common, item)
+        except BrokenProcessPool as error:
+            future = Future()
+            future.set_exception(error)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def close(self) -> None:
+        if not all(future.done() for future in self._unfinished.copy()):
+            self._lifeline.close()  # idle workers get to remove their temporary files instead
+        self._processes.shutdown()
+        self._lifeline.close()
+        self._watched.close()
+
+
+def _is_broken(future: Future[Any]) -> bool:
+    return isinstance(future.exception(), BrokenProcessPool)
+
+
+def _start_worker(lifeline: Connection) -> None:
+    def exit_when_cut() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+    threading.Thread(target=exit_when_cut, daemon=True).start()
