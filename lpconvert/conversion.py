@@ -14,6 +14,7 @@ import onnx_ir as ir
 from lpconvert.budget import Budget, size_check
 from lpconvert.census import count_ops, describe_nodes
 from lpconvert.cluster import open_executor
+from lpconvert.environment import versions
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.fusing import Fused, Simplify, fuse_checked
 from lpconvert.graph.inference import check_valid
@@ -25,7 +26,6 @@ from lpconvert.outputs import (
     Destination,
     check_destinations,
     resolved_config,
-    versions,
     write_reports,
 )
 from lpconvert.passes.simplify import fold_batch_norms, simplify_for_int8
@@ -248,6 +248,7 @@ class _Conversion:
                 verdict.checks.append(size_check(ratio, settings.max_size))
             failed = verdict.passed is False
             path = to.failed_model if failed and settings.keep_failed else to.model
+            staged.rename(place.with_name(path.name))
             report = Report(
                 command=self.name,
                 passed=verdict.passed,
@@ -271,7 +272,7 @@ class _Conversion:
                 config=resolved_config(self.policy, self.name),
             )
             if report.written:
-                staged.commit(path)
+                staged.commit()
         if not settings.dry_run:
             self._write_beside(report, lowered.plan)
         return report
