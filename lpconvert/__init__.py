@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lpconvert.errors import LpconvertError
 from lpconvert.results import Report
+from lpconvert.run_results import RunReport
 from lpconvert.version import __version__
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         compare_models,
         fuse_model,
         inspect_model,
+        run_jobs,
         to_bf16,
         to_fp16,
         to_int8,
@@ -23,11 +25,13 @@ if TYPE_CHECKING:
 __all__ = [
     "LpconvertError",
     "Report",
+    "RunReport",
     "__version__",
     "calibrate_model",
     "compare_models",
     "fuse_model",
     "inspect_model",
+    "run_jobs",
     "to_bf16",
     "to_fp16",
     "to_int8",

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.shell_completion import get_completion_class
 
-from lpconvert.errors import describe_error
-from lpconvert.flags import Command, conversion_flags, given_options, model_argument
+from lpconvert.errors import LpconvertError, describe_error
+from lpconvert.flags import Command, conversion_flags, display_flags, given_options, model_argument
 from lpconvert.progress import reporting_to
 from lpconvert.results import Report
+from lpconvert.run_results import RunReport, Status
 from lpconvert.version import __version__
 
 if TYPE_CHECKING:
@@ -93,6 +95,68 @@ def compare(
 
         report = compare_models(original, converted, **given_options(flags))
     _finish(report, as_json, quiet, verbose)
+
+
+@main.command()
+@click.argument("file", type=click.Path(), default="lpconvert.yaml")
+@click.option("--force", is_flag=True, help="Convert even the models that have not changed.")
+@click.option("--plan", type=click.Path(), metavar="FOLDER", help="Replay the plans in here.")
+@click.option("--save-plan", type=click.Path(), metavar="FOLDER", help="Write each plan in here.")
+@click.option(
+    "--report",
+    type=click.Path(),
+    metavar="FILE",
+    multiple=True,
+    help="Also write the summary as .json, .md or .xml (JUnit).",
+)
+@click.option("--dry-run", is_flag=True, help="Write nothing.")
+@click.option("-j", "--jobs", default="1", metavar="N", help="Convert this many models at once.")
+@click.option("--scheduler", metavar="ADDRESS", help="Convert the models on this Dask cluster.")
+@display_flags
+def run(file: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
+    """Convert every model that a job file lists. The default FILE is lpconvert.yaml."""
+    with _guarded(quiet, verbose):
+        from lpconvert.pipeline import run_jobs
+
+        outcome = run_jobs(file, **flags)
+    with _guarded(quiet=True, verbose=verbose):
+        _summarise(outcome, as_json, quiet, verbose)
+    sys.exit(outcome.exit_code)
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands and flags in a shell.
+
+    \b
+    bash, zsh:  eval "$(lpconvert completion bash)"
+    fish:       lpconvert completion fish | source
+    """
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(completer(main, {}, "lpconvert", "_LPCONVERT_COMPLETE").source())
+
+
+def _summarise(outcome: RunReport, as_json: bool, quiet: bool, verbose: bool) -> None:
+    from lpconvert.jobs import github, summary
+
+    if as_json:
+        click.echo(summary.to_json(outcome).rstrip())
+    elif not quiet:
+        _console().print(summary.terminal(outcome))
+    for job in outcome.jobs:
+        for line in job.trace.splitlines() if verbose else ():
+            _say(line, err=True)
+        if job.problems:
+            word = "Error" if job.status is Status.ERROR else "Failed"
+            _say(f"{word}: {summary.label(job)}: {summary.problem(job)}", err=True)
+    for command in github.annotations(outcome):
+        click.echo(command, err=as_json)  # GitHub reads both streams
+    try:
+        github.append_summary(outcome)
+    except LpconvertError as error:
+        _say(f"Warning: {error}", err=True)
 
 
 def _finish(

@@ -49,4 +49,5 @@ def describe_error(error: Exception) -> str:
         return "out of memory."
     if isinstance(error, OSError):
         return brief(error)
-    return f"internal error, a bug in lpconvert: {type(error).__name__}: {brief(error)} (-v shows the trace)"
+    cause = f"{type(error).__name__}: {brief(error)}"
+    return f"internal error, a bug in lpconvert: {cause} (-v shows the trace)"

@@ -48,9 +48,20 @@ def _text(value: Any, _: Path) -> str:
 
 
 def _path(value: Any, base: Path) -> Path:
-    if not isinstance(value, str | os.PathLike) or value == "":
+    if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
         raise ValueError("a path")
-    return base / Path(value).expanduser()
+    return base / os.path.expanduser(value)  # noqa: PTH111 (Path's own raises on `~typo`)
+
+
+def _output(value: Any, base: Path) -> Path | str:
+    """A final slash marks a folder that may not exist yet. `Path` would drop it."""
+    path = _path(value, base)
+    return f"{path}{os.sep}" if os.fspath(value).endswith(("/", os.sep)) else path
+
+
+def _library(value: Any, base: Path) -> Path:
+    """The system would look for a bare name in its own folders, and a worker in another."""
+    return _path(value, base).absolute()
 
 
 def _data(value: Any, base: Path) -> Any:
@@ -235,8 +246,9 @@ class Settings:
     ignore_speed: bool = _option(False, _FLAG, ("quantize",), "Quantization",
         "Quantize even ops that the target runs slower in int8.")
 
-    output: Path | None = _option(None, _FILE, _SAMPLED, "Output",
-        "Where the result goes. Default: beside the input.")
+    output: Path | str | None = _option(
+        None, Kind(_output, "PATH", is_path=True), _SAMPLED, "Output",
+        "The file or folder/ that the result goes to. Default: beside the input.")
     report: tuple[Path, ...] = _option(
         (), _several(Kind(_report, "FILE", is_path=True)), (*GATING, "inspect"), "Output",
         "Also write a .json, .md, .html, .csv or .xml (JUnit) report.")
@@ -254,7 +266,7 @@ class Settings:
     provider: str = _option("cpu", _choice("cpu", "cuda"), RUNNING, "Running",
         "Where lpconvert itself runs models.")
     custom_ops: tuple[Path, ...] = _option(
-        (), _several(Kind(_path, "LIB", is_path=True)), RUNNING, "Running",
+        (), _several(Kind(_library, "LIB", is_path=True)), RUNNING, "Running",
         "Load this ONNX Runtime custom op library.")
     jobs: int = _option(1, _number(1, whole=True), (*LOWERING, "calibrate"), "Running",
         "Calibrate and search in this many processes.")
@@ -276,19 +288,29 @@ def flag_of(name: str) -> str:
     return f"--{'no-' if OPTIONS[name].default is True else ''}{name.replace('_', '-')}"
 
 
+def option_name(key: str) -> str:
+    """The option that a key sets: `no_fuse` sets `fuse`."""
+    return _NEGATIONS.get(key, key)
+
+
 def parse_options(
-    given: Mapping[Any, Any], file: Path | None = None, other_keys: tuple[str, ...] = ()
+    given: Mapping[Any, Any],
+    file: Path | None = None,
+    other_keys: tuple[str, ...] = (),
+    section: str = "",
 ) -> dict[str, Any]:
     """Validate options from a YAML file, whose paths are relative to it, or from the caller.
 
-    `other_keys` belong to the file's format, and are left out of the result.
+    `other_keys` belong to the file's format, and are left out of the result. `section` tells
+    messages where in the file the options stand.
     """
     where, base = (f"{file}: ", file.parent) if file else ("", Path())
+    where += f"{section}: " if section else ""
     parsed: dict[str, Any] = {}
     for key, value in given.items():
         if key in other_keys:
             continue
-        name = _NEGATIONS.get(key, key)
+        name = option_name(key)
         if name not in OPTIONS:
             hint = suggestion(str(key), [*OPTIONS, *_NEGATIONS, *other_keys])
             raise ConfigError(f"{where}unknown {'key' if file else 'option'} '{key}'.{hint}")

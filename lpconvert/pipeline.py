@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 from lpconvert import calibration, comparison, conversion
+from lpconvert.jobs import DEFAULT_JOB_FILE, Flags, run_file
+from lpconvert.options import Settings, parse_options
 from lpconvert.policy import resolve_policy
 from lpconvert.results import Report
+from lpconvert.run_results import RunReport
 from lpconvert.subject import locate
 
 _File = str | os.PathLike[str]
@@ -103,6 +106,33 @@ def inspect_model(model: _File | None = None, *, report: _File | Sequence[_File]
 def compare_models(original: _File, converted: _File, **options: Unpack[Options]) -> Report:
     """Measure and gate any pair of models, as `lpconvert compare` does."""
     return comparison.compare(Path(original), Path(converted), resolve_policy("compare", options))
+
+
+def run_jobs(
+    file: _File = DEFAULT_JOB_FILE,
+    *,
+    force: bool = False,
+    plan: _File | None = None,
+    save_plan: _File | None = None,
+    report: _File | Sequence[_File] = (),
+    dry_run: bool = False,
+    jobs: int = 1,
+    scheduler: str | None = None,
+) -> RunReport:
+    """Convert every model of a job file, as `lpconvert run` does. Plans are named by folder.
+
+    One model's error is a result too: look at `RunReport.exit_code`.
+    """
+    given = {"plan": plan, "save_plan": save_plan, "report": report, "dry_run": dry_run}
+    settings = Settings(**parse_options(given | {"jobs": jobs, "scheduler": scheduler}))
+    return run_file(
+        Path(file),
+        Flags(settings.plan, settings.save_plan, settings.dry_run),
+        force=force,
+        workers=settings.jobs,
+        scheduler=settings.scheduler,
+        summaries=settings.report,
+    )
 
 
 def convert(command: str, model: _File | None, options: Mapping[str, Any]) -> Report:

@@ -16,7 +16,7 @@ from lpconvert.yaml_io import read_json
 
 PLAN_VERSION = 1
 _FORMAT = "lpconvert-plan"
-# What a fresh look at the model rules out, a saved plan cannot rule in: the weights may have changed.
+# The weights may have changed, so a saved plan cannot rule in what a fresh look rules out.
 _BINDING = {
     Reason.EXCLUDED,
     Reason.SCHEMA,
@@ -71,7 +71,8 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
             raise ConfigError(f"{file} is a plan for {key} {content.get(key)}, not {wanted}.")
     if content.get("structure") != structure:
         raise ConfigError(
-            f"{file} was made for a model with other nodes or shapes. Write a new one with --save-plan."
+            f"{file} was made for a model with other nodes or shapes. "
+            "Write a new one with --save-plan."
         )
     return Plan({name: _decision(x, name, file, precision) for name, x in content["nodes"].items()})
 
@@ -88,10 +89,10 @@ def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]
             refused.append(f"{name} ({now.reason})")
             then = now
         choices[name] = then
+    if not refused:
+        return choices, []
     shown = ", ".join(refused[:3])
-    return choices, [
-        f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}."
-    ] * bool(refused)
+    return choices, [f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}."]
 
 
 def _decision(entry: Any, node: str, file: Path, lowest: Precision) -> Decision:

@@ -23,6 +23,8 @@ RULES = ("normalisation", "index_arithmetic", "constant_range", "observed_range"
 _UNLISTED = ("warn", "error", "ignore")
 _CONFIG_KEYS = ("version", "extends", "ops", "rest", "deny_from", "unlisted", "skip_rules")
 _PRESET_OF_COMMAND = {"bf16": "bf16", "quantize": "int8", "calibrate": "int8"}
+_PAIRS = {"include_ops": "exclude_ops", "include_nodes": "exclude_nodes", "calib": "loader"}
+_RIVALS = _PAIRS | {second: first for first, second in _PAIRS.items()}
 
 
 class OpList(StrEnum):
@@ -89,7 +91,20 @@ def resolve_policy(command: str, options: Mapping[str, Any]) -> Policy:
     preset = _PRESET_OF_COMMAND.get(command, "fp16")
     policy, from_files = _load(given.get("config", preset), preset, chain=())
     applicable = {name: value for name, value in from_files.items() if applies_to(name, command)}
-    return replace(policy, settings=Settings(**applicable | given))
+    return replace(policy, settings=Settings(**overlay(applicable, given)))
+
+
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Options from two sources. One that is `above` also withdraws what would contradict it."""
+    merged = dict(below)
+    for name, value in above.items():
+        rival = _RIVALS.get(name, "")
+        if rival in merged and value is not None:
+            if name not in ("calib", "loader"):
+                merged[rival] = tuple(item for item in merged[rival] or () if item not in value)
+            else:
+                del merged[rival]
+    return merged | dict(above)
 
 
 def preset_names() -> list[str]:
@@ -144,7 +159,7 @@ def _load(
         skip_rules=tuple(_one_of(rule, RULES, file, "skip_rules") for rule in skip_rules),
         files=(*parent.files, file) if is_users else (),
     )
-    return policy, inherited | options
+    return policy, overlay(inherited, options)
 
 
 def _preset_file(name: str, chain: tuple[Path, ...]) -> Path:

@@ -1,0 +1,14 @@
+"""`lpconvert run`: many conversions from one file.
+
+job_file   reads the file into entries
+planning   turns entries into jobs, one for each model and precision
+stamps     remembers what an output was made from, so that its job can be skipped
+runner     runs the jobs
+summary, github   tell people what happened
+"""
+
+from lpconvert.jobs.job_file import DEFAULT_JOB_FILE
+from lpconvert.jobs.planning import Flags
+from lpconvert.jobs.runner import run_file
+
+__all__ = ["DEFAULT_JOB_FILE", "Flags", "run_file"]
