@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv, from Python 3.11 or newer alone.
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV := .venv
+BIN := $(VENV)/bin
+DIGITS := examples/digits
+DEMO := $(DIGITS)/model.onnx --eval $(DIGITS)/eval --output build/demo/
+
+.PHONY: demo test test-downloads lint
+
+demo: $(VENV)/.installed
+	$(BIN)/lpconvert fuse $(DEMO)
+	$(BIN)/lpconvert fp16 $(DEMO) --calib $(DIGITS)/calib
+	$(BIN)/lpconvert quantize $(DEMO) --calib $(DIGITS)/calib --report build/demo/model.int8.html
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# Fetches a pretrained model, and builds and installs the package.
+test-downloads: $(VENV)/.installed-dev
+	$(BIN)/pytest -m download
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@ $(VENV)/.installed
