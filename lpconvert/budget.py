@@ -109,6 +109,6 @@ def _at_least(
 ) -> Check:
     if value is None or math.isnan(value):
         return Check(limit_name, output, limit, None, False, f"{what} is undefined.")
-    shown = f"{value:.1f}" if unit else f"{value:.6g}"
+    shown = f"{value:z.1f}" if unit else f"{value:.6g}"
     detail = f"{what} is {shown}{unit}; the budget is {limit:g}{unit}."
     return Check(limit_name, output, limit, value, value >= limit, detail)

@@ -52,6 +52,7 @@ def integer_kernels(model: ir.Model, runtime: Runtime) -> dict[str, str]:
                 if x and x.shape and x.is_initializer()
             ]
             found = by_name.get(name_of(node)) or next(filter(None, stored), None)
-            if found is not None or is_op(node, "Conv", "MatMul", "Gemm"):
+            is_integer = found is not None and is_integer_kernel(found)
+            if is_integer or is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
                 kernels[name_of(node)] = found or node.op_type
     return kernels

@@ -30,6 +30,7 @@ class Measurement:
     meters: tuple[Meter, ...]
     samples: int
     metric: float | None = None
+    worst_sample: int | None = None
 
     @property
     def noise_ratio(self) -> float:
@@ -69,16 +70,18 @@ class Yardstick:
         """`reference` is the original's steps over `samples`. Each model carries its own state."""
         meters: dict[str, Meter] = {}
         kept: list[tuple[Step, Step]] = []
+        worst = (0.0, 0)
         for want, got in zip(reference, run_samples(candidate, samples), strict=True):
             mask = None if self.mask is None else want.feed[self.mask]
             for name, expected in want.outputs.items():
                 if name not in meters:
                     axis = self.class_axes.get(name)
                     meters[name] = Meter(name, axis, self.tolerance, bool(samples.state))
-                meters[name].add(expected, got.outputs[name], mask, want.position)
+                noise = meters[name].add(expected, got.outputs[name], mask, want.position)
+                worst = max(worst, (noise, want.sample))
             if self.metric is not None:
                 kept.append((want, got))
-        return Measurement(tuple(meters.values()), len(samples), self._own_metric(kept))
+        return Measurement(tuple(meters.values()), len(samples), self._own_metric(kept), worst[1])
 
     def _own_metric(self, steps: list[tuple[Step, Step]]) -> float | None:
         if self.metric is None:

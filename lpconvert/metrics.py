@@ -45,12 +45,13 @@ class Meter:
     power: np.ndarray = field(default_factory=lambda: np.zeros((_STREAM_PARTS, 2)))
     moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 2)))
 
-    def add(self, expected: Any, actual: Any, mask: np.ndarray | None, position: float) -> None:
+    def add(self, expected: Any, actual: Any, mask: np.ndarray | None, position: float) -> float:
+        """Returns this sample's own noise ratio."""
         wanted, found = list(_arrays(expected)), list(_arrays(actual))
         if [x.shape for x in wanted] != [x.shape for x in found]:
             self.shape_mismatches += 1
-            return
-        power = np.zeros(2)
+            return math.inf
+        power, non_finite = np.zeros(2), self.new_non_finite
         for want, got in zip(wanted, found, strict=True):
             if self.class_axis is not None and want.ndim:
                 want, got = (np.moveaxis(x, self.class_axis, -1) for x in (want, got))
@@ -64,6 +65,7 @@ class Meter:
                 self._add_others(want, got)
         self.power[int(position * _STREAM_PARTS)] += power
         self.moments += np.outer(power, power)
+        return math.inf if self.new_non_finite > non_finite else float(power[1] / (power[0] or 1))
 
     @property
     def noise_ratio(self) -> float:

@@ -22,7 +22,7 @@ from lpconvert.samples import Samples
 from lpconvert.streams import Step, first_samples, run_samples
 
 # Limits on one trial, which keep the search's time and memory independent of the sample count.
-_RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 1e10, 32
+_RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 4e9, 32
 _MAX_CONFIRMING_SAMPLES, _MAX_CONFIRMING_STEPS = 64, 512
 _MAX_REFERENCE_BYTES = 256 << 20
 

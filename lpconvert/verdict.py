@@ -32,6 +32,7 @@ class Verdict:
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     findings: Findings | None = None
+    worst_sample: int | None = None
 
     @property
     def passed(self) -> bool | None:
@@ -70,6 +71,7 @@ def judge(
     verdict = Verdict(
         HowMeasured(role, len(samples), method, provider, detail, measurement.metric),
         [meter.result() for meter in measurement.meters],
+        worst_sample=measurement.worst_sample,
     )
     if role != SYNTHETIC:
         budget.require_measurable(measurement)
@@ -82,7 +84,13 @@ def add_evidence(
     verdict: Verdict, subject: Subject, reference: ir.Model, converted: ir.Model, samples: Samples
 ) -> None:
     if verdict.outputs:
+        if verdict.worst_sample is not None and not samples.state:  # only a few samples are traced
+            others = [
+                [index] for index in range(min(len(samples), 16)) if index != verdict.worst_sample
+            ]
+            samples = samples.select([[verdict.worst_sample], *others])
         verdict.findings = gather_evidence(reference, converted, samples, subject.runtime)
+        verdict.warnings += verdict.findings.notes
 
 
 def _warnings(

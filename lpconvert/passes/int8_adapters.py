@@ -32,7 +32,7 @@ class Adapters:
         return list(self._once(grid, make))
 
     def requantize(self, value: ir.Value, grid: Grid) -> None:
-        """Make `value` exist only in 8 bits: all its readers now read the DQ, which takes its name."""
+        """Put a Q and a DQ between `value` and all its readers. The DQ takes its name."""
         hint = name_of(value)
         constants = self.grid_constants(grid, hint)
         codes = self.editor.after(value, "QuantizeLinear", constants, f"{hint}/Q", _code_type(grid))
@@ -68,6 +68,15 @@ class Adapters:
         return self._once(
             weight.key, lambda: self.editor.constant(f"{source.name}/int8", values, source.graph)
         )
+
+    def code_matrices(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
+        """In the order in which an integer kernel reads them."""
+
+        def make() -> ir.Value:
+            matrices = weight.layout.to_matrices(self.fit.codes[weight.key].values).reshape(shape)
+            return self.editor.constant(f"{weight.source.name}/int8", matrices, weight.source.graph)
+
+        return self._once((weight.key, "matrices"), make)
 
     def weight_scales(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         scales, source = self.fit.codes[weight.key].scales.reshape(shape), weight.source

@@ -11,11 +11,13 @@ from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_i
 from lpconvert.layers import KEEP_CODES, Kind, Layer, data_inputs, find_layers, fused_activation
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.int8_adapters import Adapters
+from lpconvert.passes.unfold_conv import channels_first, patches
 from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.quant.codes import Fit
 
 _FLOAT = ir.DataType.FLOAT
 _LSTM_FLOAT_INPUTS = 8
+_INTEGER_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Dialect:
     """Convolutions write 8 bits and take int32 biases."""
     microsoft_ops: bool
     explicit: Collection[str] = ()
-    """Products to write as the integer op itself, because the runtime would not fuse their pattern."""
+    """Products and convolutions to write as an integer matrix product, not as a pattern."""
 
 
 def lower_int8(model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> ir.Model:
@@ -71,6 +73,8 @@ class _Lowering:
                 layer.node.replace_input_with(weight.slot, widened)
         elif self.dialect.microsoft_ops and layer.kind is Kind.LSTM:
             self._write_integer_lstm(layer)
+        elif is_explicit and layer.kind is Kind.CONV:
+            self._write_unfolded(layer)
         elif self.dialect.microsoft_ops and is_explicit:
             self._write_integer_product(layer)
         else:
@@ -144,18 +148,27 @@ class _Lowering:
         scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
         inputs = [adapters.codes_of(layer.data, node), codes, scale, scales, zero_point]
         bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []
-        self._replace(node, "com.microsoft.MatMulIntegerToFloat", [*inputs, *bias])
+        self._replace(node, _INTEGER_PRODUCT, [*inputs, *bias])
+
+    def _write_unfolded(self, layer: Layer) -> None:
+        node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor
+        scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
+        rows = patches(layer, adapters.codes_of(layer.data, node), zero_point, editor)
+        inputs = [rows, adapters.code_matrices(weight, (weight.layout.depth, -1)), scale]
+        inputs += [adapters.weight_scales(weight, (-1,)), zero_point]
+        bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []
+        product = editor.node(_INTEGER_PRODUCT, [*inputs, *bias], layer.name, [_FLOAT])
+        channels_first(layer, product, editor)
+        product.name = node.name
+        remove_node(node)
 
     def _write_integer_lstm(self, layer: Layer) -> None:
-        node, editor = layer.node, self.editor
+        node = layer.node
         inputs = [input_at(node, slot) for slot in range(_LSTM_FLOAT_INPUTS)]
         for weight in layer.weights:
-            layout, codes = weight.layout, self.fit.codes[weight.key]
+            layout = weight.layout
             shape = layout.groups, layout.channels // layout.groups
-            hint = f"{weight.source.name}/int8"
-            inputs[weight.slot] = editor.constant(
-                hint, layout.to_matrices(codes.values), node.graph
-            )
+            inputs[weight.slot] = self.adapters.code_matrices(weight, (shape[0], -1, shape[1]))
             inputs += [self.adapters.weight_scales(weight, shape), self.adapters.zeros(shape)]
         attributes = {key: value for key, value in node.attributes.items() if key != "layout"}
         attributes.setdefault(

@@ -4,7 +4,7 @@ ONNX Runtime's integer convolution also writes 8 bits. A pool or a residual Add 
 float would cost a DQ, a Q and two changes of layout, so such ops follow their neighbours.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -24,8 +24,14 @@ _FUSED = Decision(Precision.INT8, Reason.FOLLOW, "The grid of the result before 
 
 
 class Between:
-    def __init__(self, model: ir.Model, layers: Mapping[str, Layer], policy: Policy) -> None:
-        self._layers = layers
+    def __init__(
+        self,
+        model: ir.Model,
+        layers: Mapping[str, Layer],
+        policy: Policy,
+        unfolded: Collection[str],
+    ) -> None:
+        self._layers, self._unfolded = layers, unfolded
         self._nodes = list(all_nodes(model.graph))
         self._candidates: set[ir.Node] = set()
         self._defaults = {
@@ -62,9 +68,14 @@ class Between:
         for node in self._nodes:
             if node in chosen:
                 settled[name_of(node)] = _FOLLOWS
-            if (node in chosen or node in active) and (activation := self.activation(node)):
+            writes_codes = node in chosen or (node in active and self.writes_codes(active[node]))
+            if writes_codes and (activation := self.activation(node)):
                 settled[name_of(activation)] = _FUSED
         return settled
+
+    def writes_codes(self, layer: Layer) -> bool:
+        """Whether the layer's integer kernel has an 8-bit result."""
+        return layer.kind is Kind.CONV and layer.name not in self._unfolded
 
     def activation(self, node: ir.Node) -> ir.Node | None:
         activation = fused_activation(node)
@@ -125,7 +136,7 @@ class Between:
                     (x in produced or x in read) and x.graph is node.graph for x in inputs
                 ):
                     supplied.add(node)
-            if node in supplied or (node in active and active[node].kind is Kind.CONV):
+            if node in supplied or (node in active and self.writes_codes(active[node])):
                 produced.add(self.result(node))
         return supplied
 

@@ -4,13 +4,14 @@ Times are in fp32 multiply-adds. The constants are round figures for x86 without
 gains least, so what pays here pays on newer processors too.
 """
 
+import math
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from lpconvert.graph.walk import is_op
+from lpconvert.graph.walk import is_op, name_of
 from lpconvert.layers import Kind, Layer, data_inputs
-from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.planning.cost import ELEMENT_COST, Shapes, elements, multiply_adds
 from lpconvert.planning.int8.between import Between
 
@@ -20,6 +21,7 @@ _COST_OF_READING_A_WEIGHT = 3.0
 _NODE_OVERHEAD = 10_000.0
 # Entering or leaving an integer convolution takes a Q or a DQ, and a change of layout.
 _CROSSING_COST = 1.5 * ELEMENT_COST
+_MAX_UNFOLDED_TAPS = 7
 _INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
 _FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
 
@@ -50,6 +52,23 @@ def faster_layers(
     for chain in _chains(convolutions, passing, between):
         faster |= _worthwhile(chain, convolutions, between, shapes)
     return faster
+
+
+def convolutions_to_unfold(layers: Mapping[str, Layer], plan: Plan, between: Between) -> set[str]:
+    """Those whose result only float ops read, and whose patches are cheap to cut out."""
+    unfolded = set()
+    for name, layer in layers.items():
+        window = layer.window
+        if window is None or not plan[name].is_lowered or window.groups > 1:
+            continue
+        readers = between.result(layer.node).consumers()
+        feeds_codes = any(
+            plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers
+        )
+        has_fixed_pads = not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
+        if not feeds_codes and has_fixed_pads and math.prod(window.kernel) <= _MAX_UNFOLDED_TAPS:
+            unfolded.add(name)
+    return unfolded
 
 
 def _chains(

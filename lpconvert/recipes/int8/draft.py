@@ -1,11 +1,11 @@
 """A model in the form that int8 works on, with the layers and the values that need a grid."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
 from lpconvert.graph.walk import all_nodes, is_op, name_of
-from lpconvert.layers import Kind, data_inputs, find_layers
+from lpconvert.layers import Kind, Layer, data_inputs, find_layers
 from lpconvert.passes.canonical_layers import carried_grid
 from lpconvert.plan import Decision, Plan
 from lpconvert.planning.int8.between import Between
@@ -15,14 +15,17 @@ from lpconvert.policy import Policy
 class Draft:
     """It describes the model as it was when the draft was made. After a rewrite, make another."""
 
-    def __init__(self, model: ir.Model, policy: Policy) -> None:
+    def __init__(self, model: ir.Model, policy: Policy, unfolded: Collection[str] = ()) -> None:
         self.model, self.target = model, policy.settings.target
         self.layers = find_layers(model)
-        self.between = Between(model, self.layers, policy)
+        self.between = Between(model, self.layers, policy, unfolded)
 
     @property
     def has_integer_results(self) -> bool:
         return self.target != "tensorrt"
+
+    def writes_codes(self, layer: Layer) -> bool:
+        return self.has_integer_results and self.between.writes_codes(layer)
 
     def plan(
         self, decisions: Mapping[str, Decision], peaks: Mapping[str, float] | None = None
@@ -49,7 +52,7 @@ class Draft:
             if layer is None
             else [x for x in (node.inputs[i] for i in layer.data_slots) if x]
         )
-        if layer is None or (layer.kind is Kind.CONV and self.has_integer_results):
+        if layer is None or self.writes_codes(layer):
             values.append(self.between.result(node))
         return [value for value in values if carried_grid(value) is None]
 

@@ -10,7 +10,7 @@ from lpconvert.calibrate import observe_shapes
 from lpconvert.errors import ConfigError
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import to_skeleton
-from lpconvert.graph.walk import all_values, name_of
+from lpconvert.graph.walk import name_of
 from lpconvert.kernels import integer_kernels, is_integer_kernel
 from lpconvert.layers import Kind, Layer
 from lpconvert.options import Settings
@@ -23,8 +23,12 @@ from lpconvert.passes.lower_int8 import Dialect, lower_int8
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason
 from lpconvert.planning.cost import model_time
+from lpconvert.planning.half.formats import FORMATS
+from lpconvert.planning.half.indices import IndexArithmetic
+from lpconvert.planning.half.survey import Survey
 from lpconvert.planning.int8.ladders import int8_ladders
 from lpconvert.planning.int8.layer_rules import decide_layers, in_float
+from lpconvert.planning.int8.speed import convolutions_to_unfold
 from lpconvert.quant.codes import Codes, Fit, WeightKey
 from lpconvert.quant.rounding import CodeLimits
 from lpconvert.recipes.base import Context
@@ -70,6 +74,11 @@ def code_limits(settings: Settings) -> CodeLimits:
     return CodeLimits(pairs=settings.target != "tensorrt" and int8_products_saturate())
 
 
+def _index_layers(model: ir.Model) -> dict[str, Decision]:
+    holds = IndexArithmetic(Survey(model, FORMATS[Precision.FP16])).holds()
+    return {name_of(x.node): Decision(Precision.FP32, x.reason, x.detail) for x in holds}
+
+
 class Int8Recipe:
     def __init__(self, model: ir.Model, context: Context, saved: Scales | None = None) -> None:
         self._policy = policy = context.policy
@@ -85,9 +94,20 @@ class Int8Recipe:
             name for name, x in draft.layers.items() if any(w.key in adopted for w in x.weights)
         }
         self._decisions = decide_layers(
-            draft.layers, policy, draft.between, self._shapes, {}, self._carried
+            draft.layers,
+            policy,
+            draft.between,
+            self._shapes,
+            _index_layers(self.model),
+            self._carried,
         )
-        self._dialect = Dialect(draft.has_integer_results, microsoft_ops=settings.target == "cpu")
+        self._dialect = Dialect(draft.has_integer_results, microsoft_ops=False)
+        if settings.target == "cpu":
+            unfolded = convolutions_to_unfold(
+                draft.layers, draft.plan(self._decisions), draft.between
+            )
+            self._dialect = replace(self._dialect, microsoft_ops=True, explicit=frozenset(unfolded))
+            self._draft = draft = self._new_draft()
         headrooms: dict[str, float] = {}
         if saved is not None:
             self._fit.grids |= saved.grids(symmetric=not draft.has_integer_results)
@@ -96,7 +116,7 @@ class Int8Recipe:
                 draft, draft.plan(self._decisions), context, self._shapes, self._carried
             )
             infer_types(self.model)
-            self._draft = Draft(self.model, policy)
+            self._draft = self._new_draft()
             self._shapes = observe_shapes(self.model, context.samples, context.runtime)
         self._withdraw_uncalibrated(self._calibrate(context, headrooms))
         self.plan = self.replan({})
@@ -134,15 +154,14 @@ class Int8Recipe:
         return lowered
 
     def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
-        values = {name_of(value): value for value in all_values(self.model.graph)}
         described: dict[str, dict[str, Any]] = {}
         for name, layer in self._draft.layers.items():
             if Precision.INT8 not in (plan[name].precision, plan[name].storage):
                 continue
             described[name] = entry = {}
-            if plan[name].is_lowered and self._draft.values_of(layer.node) or name in self._carried:
-                data = values[name_of(layer.data)]
-                if grid := carried_grid(data) or self._fit.grids.get(name_of(data)):
+            if plan[name].is_lowered and layer.data_slots:
+                grid = carried_grid(layer.data) or self._fit.grids.get(name_of(layer.data))
+                if grid is not None:
                     entry |= {"input_scale": grid.scale, "input_zero_point": grid.zero_point}
             scales = [self._fit.codes[weight.key].scales for weight in layer.weights]
             if scales:
@@ -157,7 +176,10 @@ class Int8Recipe:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, model=state["model"].to_model())
-        self._draft = Draft(self.model, self._policy)
+        self._draft = self._new_draft()
+
+    def _new_draft(self) -> Draft:
+        return Draft(self.model, self._policy, unfolded=self._dialect.explicit)
 
     def _calibrate(self, context: Context, headrooms: Mapping[str, float]) -> dict[str, Histogram]:
         draft, decisions, settings = self._draft, self._decisions, self._policy.settings
@@ -210,7 +232,7 @@ class Int8Recipe:
     def _repair_fallbacks(self, context: Context) -> None:
         """Write unfused products as integer ops, and withdraw whatever else would run in float."""
         kernels = integer_kernels(self.lower(self.plan), context.runtime)
-        explicit = set()
+        explicit = set(self._dialect.explicit)
         for name, layer in self._draft.layers.items():
             if not self.plan[name].is_lowered or is_integer_kernel(kernels.get(name, "Q")):
                 continue

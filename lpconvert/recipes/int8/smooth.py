@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from lpconvert.calibrate import observe
 from lpconvert.channels import Region, axes_after_channels, find_region
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.walk import is_op, name_of
-from lpconvert.layers import Kind, Layer
+from lpconvert.layers import Layer
 from lpconvert.passes.rescale_channels import (
     free_offset,
     rescale_input,
@@ -67,16 +67,19 @@ def smooth(
         context.executor,
         "Measuring channels",
     )
-    stats = {quantized[name]: found for name, found in seen.items() if found.is_usable}
+    stats = {name: found for name, found in seen.items() if found.is_usable}
     smoother = _Smoother(draft, plan, shapes, stats)
-    done: set[int] = set()
+    done: set[ir.Value] = set()
     for site in sites:
         region = regions[site.value]
-        touches_frozen = any(layer.name in frozen for layer in (*region.producers, *region.readers))
-        if site.value not in stats or id(region) in done:
+        if site.readers:  # an earlier shift may have put a bias in this value's place
+            site = replace(site, value=site.readers[0].data)
+        if site.value.name not in stats or site.value in done:
             continue
+        touches_frozen = any(layer.name in frozen for layer in (*region.producers, *region.readers))
         if region.is_closed and not touches_frozen:
-            done.add(id(region))
+            region = find_region(site.value, site.channels, site.axes_after)
+            done.update(region.axes_after)
             smoother.in_region(region, site)
         else:
             smoother.with_added_ops(site)
@@ -92,11 +95,7 @@ def _sites(
         for x in draft.layers.values()
         if x.is_linear and plan[x.name].is_lowered and x.name not in frozen
     ]
-    producers = {
-        draft.between.result(x.node): x
-        for x in active
-        if x.kind is Kind.CONV and draft.has_integer_results
-    }
+    producers = {draft.between.result(x.node): x for x in active if draft.writes_codes(x)}
     readers: dict[ir.Value, list[Layer]] = {}
     for layer in active:
         readers.setdefault(layer.data, []).append(layer)
@@ -130,22 +129,24 @@ def _reader(layer: Layer, stats: ChannelStats) -> Reader:
 
 class _Smoother:
     def __init__(
-        self, draft: Draft, plan: Plan, shapes: Shapes, stats: dict[ir.Value, ChannelStats]
+        self, draft: Draft, plan: Plan, shapes: Shapes, stats: dict[str, ChannelStats]
     ) -> None:
-        self.plan, self.shapes, self.stats = plan, shapes, stats
+        self.draft, self.plan, self.shapes, self.stats = draft, plan, shapes, stats
         self.symmetric = not draft.has_integer_results
         self.editor = Editor(draft.model)
         self.headrooms: dict[ir.Value, float] = {}
 
     def in_region(self, region: Region, site: _Site) -> None:
-        values = [value for value in region.axes_after if value in self.stats]
-        layers = [layer for layer in region.readers if layer.data in self.stats]
-        readers = [_reader(layer, self.stats[layer.data]) for layer in layers]
+        values = [value for value in region.axes_after if value.name in self.stats]
+        layers = [layer for layer in region.readers if layer.data in values]
+        readers = [_reader(layer, self.stats[name_of(layer.data)]) for layer in layers]
         # A value that only an Add or a Mul reads matters as much as the region's others do.
         gains = sum(r.gains / (r.gains.mean() or 1.0) for r in readers) + np.zeros(region.channels)
         gains = gains if readers else np.ones(region.channels)
         readers += [
-            Reader(self.stats[x], gains) for x in values if all(x is not y.data for y in layers)
+            Reader(self.stats[name_of(x)], gains)
+            for x in values
+            if all(x is not y.data for y in layers)
         ]
         best = self._best(readers, scale=True, shift=False)
         if values == [site.value] and len(layers) == len(site.readers):
@@ -154,15 +155,13 @@ class _Smoother:
         self._finish(site, best, values)
 
     def with_added_ops(self, site: _Site) -> None:
-        stats, producer = self.stats[site.value], site.value.producer()
-        is_produced = (
-            producer is not None
-            and self._is_integer(producer)
-            and not is_op(producer, "MatMul", "Gemm")
-        )
+        stats, producer = self.stats[name_of(site.value)], site.value.producer()
+        layer = None if producer is None else self.draft.layers.get(name_of(producer))
+        is_produced = producer is not None and self._is_integer(producer)
+        is_produced &= layer is None or self.draft.writes_codes(layer)
         if not site.readers:
             self._at_result(site, stats)
-        elif self.symmetric or not is_produced:  # else an added op would break an integer chain
+        elif not is_produced:  # else an added op would break an integer chain
             readers = [_reader(layer, stats) for layer in site.readers]
             best, is_scaled = self._best(readers, scale=False, shift=False), False
             if all(layer.owns_weight for layer in site.readers):
