@@ -16,12 +16,19 @@ _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_infer
 _ONE_AXIS_OPSET = 13
 _FLATTENING_OPS = ("Hardmax", "LogSoftmax", "Softmax")
 _FIRST_RESIZE_OPSET = 10
+_UNBATCHED_SCAN_OPSET = 9
 
 
 def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     """A prepared copy of a prepared model at `opset`, or the model itself if it is that new."""
     if opset_of(model) >= opset:
         return model
+    if opset_of(model) < _UNBATCHED_SCAN_OPSET and any(
+        is_op(x, "Scan") for x in all_nodes(model.graph)
+    ):
+        raise ModelError(
+            f"cannot raise the opset to {opset}: Scan has a batch axis only in opset 8."
+        )
     skeleton = to_skeleton(model)
     flattens = any(is_op(node, *_FLATTENING_OPS) for node in all_nodes(model.graph))
     needs_ranks = flattens and opset_of(model) < _ONE_AXIS_OPSET <= opset

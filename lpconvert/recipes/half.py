@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from lpconvert.calibrate import observe_ranges
+from lpconvert.calibrate import observe_ranges, observe_shapes
 from lpconvert.errors import ModelError, RunError, SampleError
 from lpconvert.graph.serde import to_skeleton
 from lpconvert.graph.walk import all_nodes, is_fp32, name_of, op_name, opset_of
@@ -13,6 +13,7 @@ from lpconvert.passes.emulate import emulate_half, has_half
 from lpconvert.passes.lower_half import Lowering, lower_half
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, Ladder, Plan, Precision
+from lpconvert.planning.cost import Shapes
 from lpconvert.planning.half.formats import FORMATS, Format
 from lpconvert.planning.half.ladders import build_ladders
 from lpconvert.planning.half.observed import Observed
@@ -34,6 +35,7 @@ class HalfRecipe:
         observed = self._observe(context, precision) if target.name != "cpu" else None
         draft = self._draft = draft_plan(survey, policy, target, observed)
         self._lowering = Lowering(half.dtype, draft.weights, draft.saturated, draft.half_interface)
+        self._context: Context | None = context
         self._ladders: list[Ladder] | None = None
         self.plan = draft.plan({})
         self.notes += target_note(self.model, self.plan, half, target)
@@ -47,7 +49,7 @@ class HalfRecipe:
 
     def ladders(self) -> Sequence[Ladder]:
         if self._ladders is None:
-            self._ladders = build_ladders(self.model, self._draft, self.plan)
+            self._ladders = build_ladders(self.model, self._draft, self.plan, self._shapes())
         return self._ladders
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
@@ -60,7 +62,7 @@ class HalfRecipe:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"model": to_skeleton(self.model)}
+        return self.__dict__ | {"model": to_skeleton(self.model), "_context": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, model=state["model"].to_model())
@@ -92,15 +94,23 @@ class HalfRecipe:
             return None
         if is_synthetic and precision is Precision.BF16:
             return None  # it has fp32's range, to within a rounding step
-        runnable = emulate_half(self.model) if has_half(self.model) else self.model
         try:
-            ranges = observe_ranges(runnable, samples, context.runtime, context.executor)
+            ranges = observe_ranges(self._runnable(), samples, context.runtime, context.executor)
         except (RunError, SampleError) as error:
             if isinstance(error, SampleError) and not is_synthetic:
                 raise
             self.notes.append(f"Overflow was not looked for: {str(error).rstrip('.')}.")
             return None
         return Observed(ranges, is_synthetic)
+
+    def _shapes(self) -> Shapes:
+        """Dynamic sizes, for the cost of each rung. A search always has samples."""
+        if self._context is None or self._context.samples is None:
+            return {}
+        return observe_shapes(self._runnable(), self._context.samples, self._context.runtime)
+
+    def _runnable(self) -> ir.Model:
+        return emulate_half(self.model) if has_half(self.model) else self.model
 
     def _note_fp32_interface(self) -> None:
         graph = self.model.graph

@@ -3,6 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from lpconvert.errors import ModelError
 from lpconvert.graph.serde import to_proto
 from lpconvert.graph.walk import opset_of
 from lpconvert.passes.raise_opset import raise_opset
@@ -73,3 +74,12 @@ def test_metadata_and_map_outputs_survive():
     assert raised.graph.node("p").metadata_props == {"scope": "head"}
     assert isinstance(raised.graph.outputs[0].type, ir.SequenceType)
     assert run(raised, x=np.zeros((1, 2), np.float32))["y"] == [{0: 0.5, 1: 0.5}]
+
+
+def test_a_scan_with_a_batch_axis_is_refused():
+    text = """g (float[1, 2] h, float[1, 3, 2] x) => (float[1, 2] y) {
+        y = Scan("", h, x) <num_scan_inputs = 1,
+            body = b (float[2] s, float[2] row) => (float[2] n) { n = Add(s, row) }>
+    }"""
+    with pytest.raises(ModelError, match="batch axis"):
+        raise_opset(prepared(text, 8), 13)

@@ -5,18 +5,25 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from lpconvert.graph.walk import all_nodes, all_values, name_of
+from lpconvert.graph.walk import all_nodes, all_values, is_op, name_of
 from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason, Rung
-from lpconvert.planning.cost import float_time, model_time
+from lpconvert.planning.cost import Shapes, float_time, model_time
 from lpconvert.planning.half.planner import Draft
+from lpconvert.planning.half.survey import PRODUCTS
 
 _KEPT = Decision(Precision.FP32, Reason.BUDGET, "It stays in fp32 to meet the accuracy budget.")
 _WEIGHTS_KEPT = replace(_KEPT, detail="Its weights stay in fp32 to meet the accuracy budget.")
 
 
-def build_ladders(model: ir.Model, draft: Draft, plan: Plan) -> list[Ladder]:
-    total_time = model_time(model, {})
-    times = {name_of(node): float_time(node, {}) / total_time for node in all_nodes(model.graph)}
+def build_ladders(model: ir.Model, draft: Draft, plan: Plan, shapes: Shapes) -> list[Ladder]:
+    total_time = model_time(model, shapes)
+    times = {
+        name_of(node): float_time(node, shapes) / total_time for node in all_nodes(model.graph)
+    }
+    # However small it is, an fp32 product leaves the 16-bit kernels and adds Casts on both sides.
+    products = [name_of(node) for node in all_nodes(model.graph) if is_op(node, *PRODUCTS)]
+    for name in products:
+        times[name] += 1 / len(products)
     tensors = (x.const_value for x in all_values(model.graph) if x.const_value is not None)
     total_bytes = max(sum(tensor.nbytes for tensor in tensors), 1)
 
@@ -27,7 +34,7 @@ def build_ladders(model: ir.Model, draft: Draft, plan: Plan) -> list[Ladder]:
             weight: size
             for node, new in decisions.items()
             if not new.changes_model
-            for weight, size in draft.weights.get(node, {}).items()
+            for weight, size in draft.weights.get(node, shapes).items()
         }
         return (sum(times[node] for node in raised) + sum(widened.values()) / total_bytes) / 2
 
