@@ -130,3 +130,11 @@ def test_a_recipe_travels_to_a_worker():
     expected, actual = (run(x.lower(x.replan({})), x=INPUTS["x"])["y"] for x in (recipe, copy))
     np.testing.assert_array_equal(actual, expected)
     assert copy.ladders() == recipe.ladders()
+
+
+def test_rungs_are_costed_by_the_sizes_in_the_samples():
+    sides = "float[n, 8] x, float[m, 8] z", "float[n, 8] y, float[m, 8] v"
+    model = graph("y = MatMul(x, W) v = MatMul(z, V)", *sides)
+    recipe = recipe_for(model, samples=[{"x": normal(100, 8), "z": normal(1, 8)}])
+    long, short = (ladder.rungs[-1].cost for ladder in recipe.ladders())
+    assert (long, short) == pytest.approx([(0.5 + 100 / 101) / 2, (0.5 + 1 / 101) / 2])

@@ -34,7 +34,7 @@ def build_ladders(model: ir.Model, draft: Draft, plan: Plan, shapes: Shapes) -> 
             weight: size
             for node, new in decisions.items()
             if not new.changes_model
-            for weight, size in draft.weights.get(node, shapes).items()
+            for weight, size in draft.weights.get(node, {}).items()
         }
         return (sum(times[node] for node in raised) + sum(widened.values()) / total_bytes) / 2
 
