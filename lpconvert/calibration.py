@@ -14,7 +14,7 @@ from lpconvert.fusing import fuse_checked
 from lpconvert.graph.walk import name_of
 from lpconvert.layers import Kind, Layer
 from lpconvert.model_io import write_text
-from lpconvert.outputs import Destination, check_destinations
+from lpconvert.outputs import Destination, check_destinations, input_files
 from lpconvert.passes.simplify import simplify_for_int8
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.policy import Policy
@@ -44,7 +44,7 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
     subject = open_subject(path, settings)
     assert subject.calib is not None
     if not settings.dry_run:
-        check_destinations([destination], [*subject.file.files, *policy.files])
+        check_destinations([destination], [*subject.file.files, *input_files(policy)])
     model, _ = int8_form(fuse_checked(subject, policy, simplify_for_int8).model)
     draft = Draft(model, replace(policy, settings=replace(settings, target="generic")))
     values = _candidates(draft)

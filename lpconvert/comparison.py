@@ -15,7 +15,7 @@ from lpconvert.graph.inference import check_valid, infer_types
 from lpconvert.graph.walk import name_of, opset_of
 from lpconvert.measure import Yardstick
 from lpconvert.model_io import LoadedModel, load_model
-from lpconvert.outputs import check_destinations, resolved_config, write_reports
+from lpconvert.outputs import check_destinations, input_files, resolved_config, write_reports
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision
 from lpconvert.policy import Policy
@@ -53,7 +53,8 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
         load_model(converted)  # raises the error that says what is there instead
     subject = open_subject(original, settings, loader_is_eval=True)
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
-    inputs, ops, nodes = [*subject.file.files, converted], {}, list[NodeResult]()
+    inputs = [*subject.file.files, converted, *input_files(policy)]
+    ops, nodes = {}, list[NodeResult]()
     try:
         file = load_model(converted)
         described, inputs = _describe(file), [*inputs, *file.files]

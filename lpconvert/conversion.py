@@ -25,6 +25,7 @@ from lpconvert.model_io import stage_model, write_text
 from lpconvert.outputs import (
     Destination,
     check_destinations,
+    input_files,
     resolved_config,
     write_reports,
 )
@@ -119,9 +120,7 @@ class _Conversion:
             results = [to.model, to.report, to.failed_report, settings.save_plan]
             results += [to.failed_model] * settings.keep_failed
             results += [path for path in settings.report if path.resolve() != to.report.resolve()]
-            check_destinations(
-                results, [*self.subject.file.files, *self.policy.files, settings.scales]
-            )
+            check_destinations(results, [*self.subject.file.files, *input_files(self.policy)])
 
     def _lower(self, model: ir.Model) -> _Lowered:
         subject, settings, precision = self.subject, self.settings, self.command.precision

@@ -12,6 +12,8 @@ from lpconvert.options import OPTIONS, applies_to
 from lpconvert.policy import OpList, Policy
 from lpconvert.report import render
 from lpconvert.results import Report
+from lpconvert.samples import data_files
+from lpconvert.user_code import split_spec
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ class Destination:
 
     def _sibling(self, ending: str) -> Path:
         return self.model.with_name(f"{self.model.name.removesuffix('.onnx')}.{ending}")
+
+
+def input_files(policy: Policy) -> list[Path]:
+    """What a command reads besides the model. A plan may be saved over the one that it replays."""
+    settings = policy.settings
+    files = [*policy.files, *settings.custom_ops, settings.scales]
+    files += [settings.plan] * (settings.plan != settings.save_plan)
+    files += [split_spec(x)[0] for x in (settings.loader, settings.metric) if isinstance(x, str)]
+    for source in (settings.calib, settings.eval):
+        if isinstance(source, Path):  # JSON in a folder of samples may be the last run's report
+            files += [x for x in data_files(source) if x == source or x.suffix != ".json"]
+    return list(filter(None, files))
 
 
 def check_destinations(paths: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
