@@ -16,8 +16,8 @@ from lpconvert.results import FusionResult
 from lpconvert.streams import first_samples, run_samples
 from lpconvert.subject import Subject
 
-Simplify = Callable[[ir.Model, Collection[str]], int]
-"""Rewrites a model in place, sparing the named nodes, and returns how many rewrites it made."""
+Simplify = Callable[[ir.Model, Collection[str], str | None], int]
+"""Rewrites a model in place for a target, sparing the named nodes, and counts its rewrites."""
 
 _SAMPLES_TO_CHECK = 8
 _MAX_SINGLE_CHECKS = 16
@@ -48,9 +48,9 @@ def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) ->
         if result.status == "undone"
     ]
     changed = any(result.status in ("verified", "not_verified") for result in results)
-    if simplify is not None and simplify(simpler := model.clone(), spared):
+    if simplify is not None and simplify(simpler := model.clone(), spared, policy.settings.target):
         if _agrees(subject, simpler) is False:
-            notes.append("Folding constant scales and shifts changed the outputs and was undone.")
+            notes.append("Folding scales, shifts and activations changed the outputs and was undone.")
         else:
             model, changed = simpler, True
     return Fused(model, results, notes, changed)
@@ -76,7 +76,9 @@ def _fuse_recurrent(
                 undone.append(fusion)
         model, fusions = without([*excluded, *undone])
         if not (agrees := _agrees(subject, model)):
-            model, fusions, undone = subject.model, [], applied
+            fusions, undone = [], applied
+    if not any(fusion.applied for fusion in fusions):
+        model = subject.model
     status = "verified" if agrees else "not_verified"
     skipped = {fusion.key for fusion in (*excluded, *undone)}
     return model, [

@@ -24,7 +24,7 @@ from lpconvert.passes.edit_layers import (
     scale_outputs,
     set_bias,
 )
-from lpconvert.passes.hard_swish import shorten_hard_swishes
+from lpconvert.passes.activations import shorten_activations
 
 
 class Affine(NamedTuple):
@@ -33,7 +33,7 @@ class Affine(NamedTuple):
     shift: np.ndarray
 
 
-def fold_batch_norms(model: ir.Model, spared: Collection[str]) -> int:
+def fold_batch_norms(model: ir.Model, spared: Collection[str], target: str | None) -> int:
     norms = [node for node in all_nodes(model.graph) if is_op(node, "BatchNormalization")]
     if not norms:
         return 0
@@ -45,9 +45,10 @@ def fold_batch_norms(model: ir.Model, spared: Collection[str]) -> int:
     return count
 
 
-def simplify_for_int8(model: ir.Model, spared: Collection[str]) -> int:
+def simplify_for_int8(model: ir.Model, spared: Collection[str], target: str | None) -> int:
     editor = Editor(model)
-    count = shorten_hard_swishes(model, spared, editor)
+    count = shorten_activations(model, spared, editor, microsoft_ops=target == "cpu")
+    remove_unused(model)
     layers = [
         layer for node in all_nodes(model.graph) if (layer := _foldable(node, spared)) is not None
     ]
