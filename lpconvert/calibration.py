@@ -41,7 +41,7 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
         raise ConfigError("calibrate needs samples: add --calib DATA.")
     check_int8_settings(settings)
     destination = Destination.for_input(path, "scales.json", settings.output).model
-    subject = open_subject(path, settings)
+    subject, policy = open_subject(path, settings), replace(policy, settings=settings)
     assert subject.calib is not None
     if not settings.dry_run:
         check_destinations([destination], [*subject.file.files, *input_files(policy)])

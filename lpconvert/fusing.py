@@ -50,7 +50,9 @@ def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) ->
     changed = any(result.status in ("verified", "not_verified") for result in results)
     if simplify is not None and simplify(simpler := model.clone(), spared, policy.settings.target):
         if _agrees(subject, simpler) is False:
-            notes.append("Folding scales, shifts and activations changed the outputs and was undone.")
+            notes.append(
+                "Folding scales, shifts and activations changed the outputs and was undone."
+            )
         else:
             model, changed = simpler, True
     return Fused(model, results, notes, changed)

@@ -22,7 +22,8 @@ from lpconvert.quant.moments import Window
 
 # These only move values, so their results stay on their input's grid.
 KEEP_CODES = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-_MIN_TABLE_ELEMENTS, _MIN_TABLE_WIDTH = 512, 8
+# A table of a few rows, such as token types, saves nothing and puts its error into every token.
+_MIN_TABLE_ELEMENTS, _MIN_TABLE_SIDE = 512, 8
 _MIN_OTHER_ELEMENTS = 4096
 
 
@@ -215,7 +216,10 @@ def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer |
 
     if op == "Gather" and first and len(first) > 1 and attributes.get_int("axis", 0) == 0:
         layout = Layout.along(first, 0)
-        is_large = math.prod(first) >= _MIN_TABLE_ELEMENTS and layout.depth >= _MIN_TABLE_WIDTH
+        is_large = (
+            math.prod(first) >= _MIN_TABLE_ELEMENTS
+            and min(first[0], layout.depth) >= _MIN_TABLE_SIDE
+        )
         return Layer(node, Kind.TABLE, (_weight(node, 0, layout),), ()) if is_large else None
     if op in ("LSTM", "GRU", "RNN") and second and third:
         weights = [

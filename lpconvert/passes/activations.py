@@ -53,7 +53,11 @@ def shorten_activations(
     count = 0
     for node in list(all_nodes(model.graph)):
         activation = _BY_TELLTALE_OP.get(op_name(node))
-        if activation is None or not is_fp32(node.outputs[0]) or (activation.op and not microsoft_ops):
+        if (
+            activation is None
+            or not is_fp32(node.outputs[0])
+            or (activation.op and not microsoft_ops)
+        ):
             continue
         for source in _upstream(node):
             result = _result_equal_to(activation.values, source, spared)
@@ -82,11 +86,15 @@ def _upstream(node: ir.Node) -> list[ir.Value]:
     return found
 
 
-def _result_equal_to(wanted: np.ndarray, source: ir.Value, spared: Collection[str]) -> ir.Value | None:
+def _result_equal_to(
+    wanted: np.ndarray, source: ir.Value, spared: Collection[str]
+) -> ir.Value | None:
     known, reached = {source: _POINTS}, [source]
     for value in reached:
         for node in value.consumers():
-            is_usable = op_name(node) in _POINTWISE and not node.attributes and node.name not in spared
+            is_usable = (
+                op_name(node) in _POINTWISE and not node.attributes and node.name not in spared
+            )
             if not is_usable or node.outputs[0] in known or node.graph is not source.graph:
                 continue
             operands = [known[x] if x in known else _scalar(x, source) for x in node.inputs]

@@ -7,12 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
-from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
+from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.layers import KEEP_CODES, Kind, Layer, data_inputs, find_layers, fused_activation
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.int8_adapters import Adapters
 from lpconvert.passes.unfold_conv import channels_first, patches
-from lpconvert.plan import Decision, Plan, Precision
+from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.quant.codes import Fit
 
 _FLOAT = ir.DataType.FLOAT
@@ -34,8 +34,20 @@ class Dialect:
 def lower_int8(model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> ir.Model:
     lowered = model.clone()
     _Lowering(lowered, plan, fit, dialect).run()
+    if dialect.microsoft_ops:
+        _keep_residuals_unfused(lowered, plan)
     remove_unused(lowered)
     return lowered
+
+
+def _keep_residuals_unfused(model: ir.Model, plan: Plan) -> None:
+    """ONNX Runtime fuses Add and LayerNormalization into a CPU kernel that is slower than the two."""
+    for node in all_nodes(model.graph):
+        add = required_input(node, 0).producer() if is_op(node, "LayerNormalization") else None
+        if add is not None and is_op(add, "Add") and is_fp32(add.outputs[0]):
+            decision = plan.decisions.get(name_of(add))
+            if decision is not None and decision.reason is Reason.NOT_FED:
+                add.op_type = "Sum"
 
 
 class _Lowering:
@@ -146,9 +158,15 @@ class _Lowering:
             rows = np.tile(self.fit.codes[weight.key].scales.reshape(-1), (*stack, 1, 1))
             scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
         scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
-        inputs = [adapters.codes_of(layer.data, node), codes, scale, scales, zero_point]
-        bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []
-        self._replace(node, _INTEGER_PRODUCT, [*inputs, *bias])
+        inputs: list[ir.Value | None] = [adapters.codes_of(layer.data, node), codes]
+        inputs += [scale, scales, zero_point]
+        if layer.is_linear and (found := layer.bias_slot()) is not None:
+            reader, slot = found
+            inputs += [None, reader.inputs[slot]]
+            if reader is not node:
+                self.editor.substitute(reader.outputs[0], node.outputs[0])
+                remove_node(reader)
+        self._replace(node, _INTEGER_PRODUCT, inputs)
 
     def _write_unfolded(self, layer: Layer) -> None:
         node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor

@@ -17,6 +17,7 @@ from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
 from lpconvert.graph.walk import all_nodes, is_op, rank_of, required_input, sole_consumer
 from lpconvert.layers import Kind, Layer, as_layer
+from lpconvert.passes.activations import shorten_activations
 from lpconvert.passes.edit_layers import (
     bias_or_zeros,
     response_to,
@@ -24,7 +25,6 @@ from lpconvert.passes.edit_layers import (
     scale_outputs,
     set_bias,
 )
-from lpconvert.passes.activations import shorten_activations
 
 
 class Affine(NamedTuple):

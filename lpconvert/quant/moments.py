@@ -8,7 +8,7 @@ import numpy as np
 
 _ROWS_PER_SAMPLE = 512
 _ROWS_PER_UPDATE = 1024
-_MIN_DAMPING = 0.01
+_MIN_DAMPING = 0.005
 
 
 def _finite(array: np.ndarray) -> np.ndarray:
@@ -168,8 +168,8 @@ class Gram:
             moments -= mean[:, :, None] * mean[:, None]
         spread = np.maximum(diagonal, 0)
         # Few rows for many inputs show correlations that are not there, so trust them less.
-        damping = _MIN_DAMPING + 0.1 * moments.shape[1] / self.rows
-        typical = np.median(spread, axis=1, keepdims=True) + 0.1 * spread.mean(
+        damping = _MIN_DAMPING + 0.03 * moments.shape[1] / self.rows
+        typical = np.median(spread, axis=1, keepdims=True) + 0.01 * spread.mean(
             axis=1, keepdims=True
         )
         # The share of the power covers float32's error in subtracting a large mean.

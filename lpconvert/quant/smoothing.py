@@ -29,8 +29,8 @@ _EXPONENTS = [
 # A channel that is this quiet may only have been unlucky in calibration.
 _QUIET_SHARE_OF_MEDIAN = 0.25
 _MAX_SCALE_RATIO = 1e4
-# The share of weight rounding error that compensation leaves.
-_WEIGHT_ERROR_LEFT = 0.5
+# A weight errs the same way at every position, so later ops cannot average its error out.
+_WEIGHT_ERROR_EMPHASIS = 1.5
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _weight_error(reader: Reader, scale: np.ndarray) -> float:
     steps = (reader.peaks * scale.astype(np.float32)[:, None]).max(axis=0) / 127
     spread = reader.taps * np.sum(reader.stats.variance / scale**2)
     return (
-        _WEIGHT_ERROR_LEFT
+        _WEIGHT_ERROR_EMPHASIS
         * float(np.sum(steps.astype(np.float64) ** 2) / 12 * spread)
         / _signal(reader)
     )

@@ -71,6 +71,21 @@ def convolutions_to_unfold(layers: Mapping[str, Layer], plan: Plan, between: Bet
     return unfolded
 
 
+def products_to_join_with_bias(layers: Mapping[str, Layer], plan: Plan, shapes: Shapes) -> set[str]:
+    """The integer op adds a bias for nothing. A fused Q/DQ pattern leaves it a pass of its own."""
+    return {
+        name
+        for name, layer in layers.items()
+        if layer.kind is Kind.DENSE
+        and is_op(layer.node, "MatMul")
+        and plan[name].reason is Reason.ALLOW
+        and (found := layer.bias_slot()) is not None
+        and not plan[name_of(found[0])].changes_model
+        and plan[name_of(found[0])].reason is not Reason.EXCLUDED
+        and ELEMENT_COST * elements(layer.node.outputs[0], shapes) > 4 * _NODE_OVERHEAD
+    }
+
+
 def _chains(
     convolutions: Mapping[str, Layer], passing: set[str], between: Between
 ) -> list[list[ir.Node]]:

@@ -1,6 +1,6 @@
 """Order the int8 stages, and lower any plan from what they found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from lpconvert.planning.half.indices import IndexArithmetic
 from lpconvert.planning.half.survey import Survey
 from lpconvert.planning.int8.ladders import int8_ladders
 from lpconvert.planning.int8.layer_rules import decide_layers, in_float
-from lpconvert.planning.int8.speed import convolutions_to_unfold
+from lpconvert.planning.int8.speed import convolutions_to_unfold, products_to_join_with_bias
 from lpconvert.quant.codes import Codes, Fit, WeightKey
 from lpconvert.quant.rounding import CodeLimits
 from lpconvert.recipes.base import Context
@@ -120,12 +120,12 @@ class Int8Recipe:
             self._shapes = observe_shapes(self.model, context.samples, context.runtime)
         self._withdraw_uncalibrated(self._calibrate(context, headrooms))
         self.plan = self.replan({})
-        if (
-            settings.target == "cpu"
-            and settings.verify
-            and any(x.is_lowered for x in self._decisions.values())
-        ):
-            self._repair_fallbacks(context)
+        if settings.target == "cpu" and any(x.is_lowered for x in self._decisions.values()):
+            self._write_explicitly(
+                products_to_join_with_bias(self._draft.layers, self.plan, self._shapes)
+            )
+            if settings.verify:
+                self._repair_fallbacks(context)
 
     def ladders(self) -> Sequence[Ladder]:
         time = model_time(self.model, self._shapes)
@@ -177,6 +177,11 @@ class Int8Recipe:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, model=state["model"].to_model())
         self._draft = self._new_draft()
+
+    def _write_explicitly(self, names: Collection[str]) -> None:
+        self._dialect = replace(
+            self._dialect, explicit=frozenset({*self._dialect.explicit, *names})
+        )
 
     def _new_draft(self) -> Draft:
         return Draft(self.model, self._policy, unfolded=self._dialect.explicit)
@@ -232,7 +237,7 @@ class Int8Recipe:
     def _repair_fallbacks(self, context: Context) -> None:
         """Write unfused products as integer ops, and withdraw whatever else would run in float."""
         kernels = integer_kernels(self.lower(self.plan), context.runtime)
-        explicit = set(self._dialect.explicit)
+        explicit = set()
         for name, layer in self._draft.layers.items():
             if not self.plan[name].is_lowered or is_integer_kernel(kernels.get(name, "Q")):
                 continue
@@ -241,5 +246,5 @@ class Int8Recipe:
             elif not self._policy.settings.ignore_speed and name not in self._carried:
                 detail = f"ONNX Runtime would run it as a float {kernels[name]}."
                 self._decisions[name] = in_float(layer, Reason.SLOWER, detail)
-        self._dialect = replace(self._dialect, explicit=frozenset(explicit))
+        self._write_explicitly(explicit)
         self.plan = self.replan({})
