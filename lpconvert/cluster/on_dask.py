@@ -4,18 +4,23 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from typing import Any
 
 from lpconvert.cluster.base import IfLost, Item, Result, Shared, pack, run_packed
 from lpconvert.environment import versions
-from lpconvert.errors import ConfigError, LpconvertError, RunError, brief
+from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError, SampleError, brief
 
 CONNECT_SECONDS = 15.0
 # Long enough for a cluster that scales up from nothing, or restarts its last worker.
 NO_WORKER_SECONDS = 120.0
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _FETCH_SECONDS = 0.5, 900.0
 _CHUNK_BYTES = 64 << 20
+_DIED = (
+    "every Dask worker that took up this work died, perhaps out of memory. "
+    "Give the workers more memory or fewer threads."
+)
+_SAME_FILES = "Workers must see the same files at the same paths, those in TMPDIR included."
 
 
 def connect(address: str) -> Any:
@@ -32,8 +37,9 @@ def connect(address: str) -> Any:
 class DaskExecutor:
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address, self._versions = client, address, _compared_versions()
-        self._wait(client.submit(bool, pure=False))  # an adaptive cluster starts workers for it
-        answers = client.run(_compared_versions, on_error="return")
+        with self._connected():
+            self._outcome(client.submit(bool, pure=False))  # this wakes an adaptive cluster
+            answers = client.run(_compared_versions, on_error="return")
         for worker, theirs in answers.items():
             if isinstance(theirs, Exception):
                 raise ConfigError(
@@ -52,28 +58,30 @@ class DaskExecutor:
     ) -> Iterator[Result]:
         from distributed import KilledWorker
 
-        futures = self._submit(pack((work, shared)), [pack(item) for item in items])
-        for item in items:
-            future = futures.popleft()
-            try:
-                self._wait(future)
-                result = future.result()
-            except KilledWorker as error:
-                lost = RunError(
-                    "every Dask worker that took up this work died, perhaps out of memory. "
-                    "Give the workers more memory or fewer threads."
-                )
+        common, packed = pack((work, shared)), [pack(item) for item in items]
+        outcomes = self._outcomes(common, packed)
+        for item, its_bytes in zip(items, packed, strict=True):
+            error, result = next(outcomes)
+            if isinstance(error, KilledWorker):
+                # Dask blames every task that a dead worker held. Running alone shows which it was.
+                outcomes = iter(list(outcomes))
+                error, result = next(self._outcomes(common, [its_bytes]))
+            if isinstance(error, KilledWorker):
                 if if_lost is None:
-                    raise lost from error
-                result = if_lost(item, lost)
-            except CancelledError as error:
-                raise self._disconnected(error) from error
-            except LpconvertError as error:
-                raise type(error)(
-                    f"on a Dask worker: {error} Workers must see the same files at the same "
-                    "paths, those in TMPDIR included."
-                ) from error
+                    raise RunError(_DIED) from error
+                result = if_lost(item, RunError(_DIED))
+            elif isinstance(error, SampleError | ModelError):
+                raise type(error)(f"on a Dask worker: {error} {_SAME_FILES}") from error
+            elif error is not None:
+                raise error
             yield result
+
+    def _outcomes(self, common: bytes, items: list[bytes]) -> Iterator[tuple[Any, Any]]:
+        """Each task's error or result. A future that has been read is dropped, to free it."""
+        with self._connected():
+            futures = self._submit(common, items)
+            while futures:
+                yield self._outcome(futures.popleft())
 
     def _submit(self, common: bytes, items: list[bytes]) -> deque[Any]:
         """The shared part goes once, as tasks: scattered data would be lost with its worker."""
@@ -86,28 +94,33 @@ class DaskExecutor:
             ]
             return deque(submit(_task, self._versions, x, *chunks, pure=False) for x in items)
 
-    def _wait(self, future: Any) -> None:
+    def _outcome(self, future: Any) -> tuple[Any, Any]:
         """Dask itself would wait for ever on a cluster with no workers."""
-        from distributed import wait
+        from distributed import KilledWorker
 
         last_worker_seen = time.monotonic()
-        while not future.done():
+        while time.monotonic() - last_worker_seen < NO_WORKER_SECONDS:
             try:
-                try:
-                    wait(future, timeout=_POLL_SECONDS)
-                except TimeoutError:
-                    if self._client.nthreads():
-                        last_worker_seen = time.monotonic()
-            except (CancelledError, OSError) as error:
-                raise self._disconnected(error) from error
-            if time.monotonic() - last_worker_seen > NO_WORKER_SECONDS:
-                raise RunError(
-                    f"the Dask scheduler at {self._address} has had no workers for "
-                    f"{NO_WORKER_SECONDS:g} seconds. Start some with `dask worker`."
-                )
+                error = future.exception(timeout=_POLL_SECONDS)
+                return error, future.result(timeout=_FETCH_SECONDS) if error is None else None
+            except KilledWorker as killed:  # the result was lost before it could be fetched
+                return killed, None
+            except TimeoutError:
+                if self._client.nthreads():
+                    last_worker_seen = time.monotonic()
+        raise RunError(
+            f"the Dask scheduler at {self._address} has had no workers for "
+            f"{NO_WORKER_SECONDS:g} seconds. Start some with `dask worker`."
+        )
 
-    def _disconnected(self, error: BaseException) -> RunError:
-        return RunError(f"lost the Dask scheduler at {self._address}: {brief(error)}")
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except LpconvertError:
+            raise
+        except Exception as error:  # Dask has many ways to say so, with no class in common
+            raise RunError(f"lost the Dask scheduler at {self._address}: {brief(error)}") from error
 
 
 def _compared_versions() -> dict[str, str]:
