@@ -129,6 +129,8 @@ def _choice(*choices: str) -> Kind:
 def _several(item: Kind, *, commas: bool = False) -> Kind:
     def parse(value: Any, base: Path) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
+            if item.parse is not _pair:
+                raise ValueError("one value or a list")
             value = list(value.items())
         values = value if isinstance(value, list | tuple) else [value]
         if commas:

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import xxhash
 
-from lpconvert.errors import ConfigError
+from lpconvert.errors import ConfigError, suggestion
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.walk import all_nodes, op_name
 from lpconvert.plan import Decision, Plan, Precision, Reason
@@ -78,7 +78,7 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
 
 
 def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]]:
-    """The saved decisions that are still safe, and a warning about the rest."""
+    """The saved decisions that are still safe, and warnings about the rest."""
     choices, refused = {}, []
     for name, now in fresh.decisions.items():
         then = saved.decisions.get(name, now)
@@ -89,10 +89,15 @@ def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]
             refused.append(f"{name} ({now.reason})")
             then = now
         choices[name] = then
-    if not refused:
-        return choices, []
-    shown = ", ".join(refused[:3])
-    return choices, [f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}."]
+    warnings = []
+    if refused:
+        shown = ", ".join(refused[:3])
+        warnings.append(f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}.")
+    # Not an error: new weights, or --no-fuse, can change which nodes survive simplification.
+    if unknown := [name for name in saved.decisions if name not in fresh.decisions]:
+        shown, hint = ", ".join(unknown[:3]), suggestion(unknown[0], fresh.decisions)
+        warnings.append(f"The plan names {len(unknown)} nodes that the model lacks: {shown}.{hint}")
+    return choices, warnings
 
 
 def _decision(entry: Any, node: str, file: Path, lowest: Precision) -> Decision:

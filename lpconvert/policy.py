@@ -114,6 +114,7 @@ def preset_names() -> list[str]:
 def check_version(content: Mapping[str, Any], file: Path, newest: int) -> None:
     """The check that every stored format shares. A file without a version is version 1."""
     version = content.get("version", 1)
+    version = int(version) if isinstance(version, str) and version.isdecimal() else version
     if isinstance(version, bool) or not isinstance(version, int) or version < 1:
         raise ConfigError(f"{file}: 'version' must be a whole number, not {version!r}.")
     if version > newest:
