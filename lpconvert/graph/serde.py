@@ -1,5 +1,6 @@
 """Moving between protobuf and onnx-ir without losing what onnx-ir cannot hold."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,12 +8,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from lpconvert.graph.slots import Slot, graph_slots
+from lpconvert.graph.walk import is_op
+
+# The first IR version in which an initializer need not be an input.
+MIN_IR_VERSION = 4
 # onnx-ir has no map type, so one travels as an opaque type whose name is its serialised form.
 _MAP_DOMAIN = "lpconvert.map"
 # onnx's checker does not look for external data whose location starts with "#".
 _DETACHED = "#detached"
 # Smaller tensors stay in a skeleton, because shape inference reads them.
 _DETACH_BYTES = 4096
+_MOST_INNER_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -64,23 +71,26 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def to_skeleton(model: ir.Model) -> Skeleton:
-    """Serialise, leaving the main graph's large initializers out."""
-    weights = {
-        name: tensor
-        for name, value in model.graph.initializers.items()
-        if (tensor := value.const_value) is not None and _is_detachable(tensor)
-    }
+    """Serialise, leaving the large weights out.
+
+    ONNX Runtime takes weights from memory only as initializers of the main graph. Those in bodies
+    and Constant nodes therefore stay where they are, unless together they are too large to copy.
+    """
+    slots = [x for x in graph_slots(model.graph) if _is_detachable(x)]
+    outermost = [x for x in slots if isinstance(x.owner, ir.Value) and x.owner.graph is model.graph]
+    inner_bytes = sum(x.tensor.nbytes for x in slots) - sum(x.tensor.nbytes for x in outermost)
+    detached = slots if inner_bytes > _MOST_INNER_BYTES else outermost
     try:
-        for name, tensor in weights.items():
-            shape = ir.Shape(tensor.shape.numpy())
-            stub = ir.ExternalTensor(
-                _DETACHED, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
-            )
-            model.graph.initializers[name].const_value = stub
-        return Skeleton(to_proto(model), weights)
+        for number, slot in enumerate(detached):
+            slot.put(_stub(slot.tensor, number))
+        proto = to_proto(model)
     finally:
-        for name, tensor in weights.items():
-            model.graph.initializers[name].const_value = tensor
+        for slot in detached:
+            slot.put(slot.tensor)
+    if len(detached) > len(outermost):
+        _hoist_stubs(proto)
+    stubs = (tensor for tensor in proto.graph.initializer if _is_stub(tensor))
+    return Skeleton(proto, {stub.name: detached[_number_of(stub)].tensor for stub in stubs})
 
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -93,10 +103,62 @@ def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from proto_graphs(body)
 
 
-def _is_detachable(tensor: ir.TensorProtocol) -> bool:
-    if tensor.dtype == ir.DataType.STRING:
+def _is_detachable(slot: Slot) -> bool:
+    tensor, owner = slot.tensor, slot.owner
+    if tensor.dtype == ir.DataType.STRING or tensor.dtype.bitwidth < 8:
         return False
-    return tensor.dtype.bitwidth >= 8 and tensor.nbytes >= _DETACH_BYTES
+    if tensor.nbytes < _DETACH_BYTES:
+        return False
+    return isinstance(owner, ir.Value) or is_op(owner, "Constant")
+
+
+def _stub(tensor: ir.TensorProtocol, number: int) -> ir.ExternalTensor:
+    """A stand-in that carries its number as its offset."""
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.ExternalTensor(_DETACHED, number, tensor.nbytes, tensor.dtype, shape=shape, name="")
+
+
+def _is_stub(tensor: onnx.TensorProto) -> bool:
+    return any(entry.value == _DETACHED for entry in tensor.external_data)
+
+
+def _number_of(stub: onnx.TensorProto) -> int:
+    return next(int(entry.value) for entry in stub.external_data if entry.key == "offset")
+
+
+def _hoist_stubs(proto: onnx.ModelProto) -> None:
+    """Make every stub an initializer of the main graph, under its own name where it can be."""
+    main, *inner = graphs = list(proto_graphs(proto.graph))
+    definitions = Counter(x.name for graph in graphs for x in (*graph.input, *graph.initializer))
+    definitions.update(name for graph in graphs for node in graph.node for name in node.output)
+
+    def hoist(stub: onnx.TensorProto, name: str) -> str:
+        while definitions[name]:
+            name += "/stored"
+        definitions[name] += 1
+        main.initializer.append(stub)
+        main.initializer[-1].name = name
+        return name
+
+    for node in (node for graph in graphs for node in graph.node if node.op_type == "Constant"):
+        if node.attribute and _is_stub(node.attribute[0].t):
+            node.input.append(hoist(node.attribute.pop().t, node.output[0]))
+            node.op_type = "Identity"
+    for graph in inner:
+        inputs, outputs = ({info.name for info in side} for side in (graph.input, graph.output))
+        for index in reversed(range(len(graph.initializer))):
+            if not _is_stub(graph.initializer[index]):
+                continue
+            stub = graph.initializer.pop(index)
+            if stub.name in inputs:  # before IR version 4, every initializer is listed as one
+                graph.input.remove(next(x for x in graph.input if x.name == stub.name))
+                definitions[stub.name] -= 1
+            if definitions[stub.name] == 1 and stub.name not in outputs:
+                main.initializer.append(stub)
+            else:
+                alias = onnx.helper.make_node("Identity", [hoist(stub, stub.name)], [stub.name])
+                graph.node.insert(0, alias)
+    proto.ir_version = max(proto.ir_version, MIN_IR_VERSION)
 
 
 def _innermost_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:

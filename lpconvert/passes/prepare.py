@@ -11,12 +11,10 @@ from onnx_ir.passes.common import InlinePass
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
+from lpconvert.graph.serde import MIN_IR_VERSION
 from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
 from lpconvert.passes.fold_constants import fold_constants
 from lpconvert.passes.share_constants import share_constants
-
-# The first IR version in which an initializer need not be an input.
-_MIN_IR_VERSION = 4
 
 
 def prepare(model: ir.Model) -> list[str]:
@@ -48,8 +46,8 @@ def _freeze_initializers(model: ir.Model) -> list[str]:
     for graph in all_graphs(model.graph):
         for value in [value for value in graph.inputs if value.is_initializer()]:
             graph.inputs.remove(value)
-    could_be_fed = listed and model.ir_version >= _MIN_IR_VERSION
-    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    could_be_fed = listed and model.ir_version >= MIN_IR_VERSION
+    model.ir_version = max(model.ir_version, MIN_IR_VERSION)
     if not could_be_fed:
         return []
     return [f"{len(listed)} initializers were also listed as inputs; they can no longer be fed."]

@@ -27,11 +27,15 @@ class Slot:
 def tensor_slots(model: ir.Model) -> Iterator[Slot]:
     """Every initializer and tensor attribute, those of subgraphs and functions included."""
     for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in all_graphs(root):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    yield Slot(value.const_value, value)
-            for node in graph:
-                for attribute in node.attributes.values():
-                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                        yield Slot(attribute.as_tensor(), node, attribute)
+        yield from graph_slots(root)
+
+
+def graph_slots(root: ir.Graph) -> Iterator[Slot]:
+    for graph in all_graphs(root):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield Slot(value.const_value, value)
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield Slot(attribute.as_tensor(), node, attribute)
