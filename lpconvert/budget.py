@@ -65,7 +65,7 @@ class Budget:
                 continue
             used = [meter.tolerance_used**2]
             if self.min_sqnr is not None:
-                used.append(meter.noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
+                used.append(meter.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
             if self.min_cosine is not None:
                 used.append((1 - (meter.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15))
             doubt = 1 + min(meter.relative_standard_error, 1)

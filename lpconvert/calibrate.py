@@ -16,7 +16,7 @@ from lpconvert.progress import track
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
 from lpconvert.stats import LargestShape, Range
-from lpconvert.streams import run_samples
+from lpconvert.streams import first_samples, run_samples
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -70,11 +70,14 @@ def observe_ranges(
 def observe_shapes(
     model: ir.Model, samples: Samples, runtime: Runtime
 ) -> dict[str, tuple[int, ...]]:
-    """The shapes of the fp32 values that the first sample reaches."""
-    watches = {name: (name, LargestShape()) for name in _computed_floats(model)}
-    first = samples.select([samples.streams[0][:1]])
-    seen = observe(model, first, watches, runtime, SerialExecutor(), "Measuring shapes")
-    return {name: found.shape for name, found in seen.items() if found.shape is not None}
+    """The fp32 values' shapes on the first sample, or in branches that it skips, on the others."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for subset in (first_samples(samples, 1), samples):
+        watches = {x: (x, LargestShape()) for x in _computed_floats(model) if x not in shapes}
+        if watches:
+            seen = observe(model, subset, watches, runtime, SerialExecutor(), "Measuring shapes")
+            shapes |= {name: x.shape for name, x in seen.items() if x.shape is not None}
+    return shapes
 
 
 def _computed_floats(model: ir.Model) -> list[str]:

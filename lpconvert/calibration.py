@@ -22,7 +22,7 @@ from lpconvert.quant.codes import Codes
 from lpconvert.quant.rounding import CodeLimits
 from lpconvert.recipes.int8.draft import Draft
 from lpconvert.recipes.int8.fitting import choose_grid, is_mask
-from lpconvert.recipes.int8.recipe import check_int8_settings, int8_form
+from lpconvert.recipes.int8.setup import check_int8_settings, int8_form
 from lpconvert.scales_file import SCALES_FORMAT, SCALES_VERSION, scales_text
 from lpconvert.stats import Histogram
 from lpconvert.subject import open_subject
@@ -45,7 +45,7 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
     assert subject.calib is not None
     if not settings.dry_run:
         check_destinations([destination], [*subject.file.files, *input_files(policy)])
-    model, _ = int8_form(fuse_checked(subject, policy, simplify_for_int8).model)
+    model, _ = int8_form(fuse_checked(subject, policy, simplify_for_int8).model, settings)
     draft = Draft(model, replace(policy, settings=replace(settings, target="generic")))
     values = _candidates(draft)
     with open_executor(settings.jobs, settings.scheduler) as executor:
@@ -95,9 +95,11 @@ def _candidates(draft: Draft) -> dict[str, ir.Value]:
     quantized = Decision(Precision.INT8, Reason.ALLOW, "")
     values = draft.quantized_values(draft.plan(dict.fromkeys(draft.layers, quantized)))
     results = [
-        x.node.outputs[0]
-        for x in draft.layers.values()
-        if x.data_slots and x.kind not in (Kind.LSTM, Kind.OTHER_RECURRENT)
+        x
+        for layer in draft.layers.values()
+        if layer.data_slots
+        for x in layer.node.outputs
+        if x.name
     ]
     return values | {name_of(value): value for value in results}
 

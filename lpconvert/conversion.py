@@ -22,6 +22,7 @@ from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_
 from lpconvert.kernels import integer_kernels
 from lpconvert.measure import Yardstick, measure_speedup, open_faithfully
 from lpconvert.model_io import stage_model, write_text
+from lpconvert.options import HALF
 from lpconvert.outputs import (
     Destination,
     check_destinations,
@@ -35,7 +36,8 @@ from lpconvert.plan_file import plan_text, read_plan, replayable, structure_hash
 from lpconvert.policy import Policy
 from lpconvert.recipes.base import Context, Recipe
 from lpconvert.recipes.half import HalfRecipe
-from lpconvert.recipes.int8 import Int8Recipe, check_int8_settings
+from lpconvert.recipes.int8 import int8_recipe
+from lpconvert.recipes.int8.setup import check_int8_settings
 from lpconvert.results import ModelFile, NodeResult, Report, SearchResult
 from lpconvert.samples import Samples
 from lpconvert.scales_file import read_scales
@@ -94,6 +96,8 @@ class _Conversion:
 
     def run(self) -> Report:
         self._check_destinations()
+        if self.name in HALF or self.settings.target == "tensorrt":
+            self.subject.unfuse_quantizers()
         fused = fuse_checked(self.subject, self.policy, self.command.simplify)
         nodes = [*all_nodes(self.subject.model.graph), *all_nodes(fused.model.graph)]
         self.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
@@ -151,7 +155,7 @@ class _Conversion:
         if self.command.precision is not Precision.INT8:
             return HalfRecipe(model, self.command.precision, context)
         file = self.settings.scales
-        return Int8Recipe(
+        return int8_recipe(
             model, context, read_scales(file, self.subject.file.digest) if file else None
         )
 

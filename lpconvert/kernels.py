@@ -30,7 +30,8 @@ def is_integer_kernel(kernel: str) -> bool:
 
 def integer_kernels(model: ir.Model, runtime: Runtime) -> dict[str, str]:
     """By node name, for the nodes that read quantized values. A float kernel means a fallback."""
-    by_name, by_input = {}, {}
+    by_name: dict[str, str] = {}
+    by_input: dict[str, str] = {}
     for graph in proto_graphs(runtime.optimised_graph(model)):
         for kernel in graph.node:
             name = kernel.name.removeprefix("fused ")

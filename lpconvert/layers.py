@@ -17,6 +17,7 @@ from lpconvert.graph.walk import (
     required_input,
     sole_consumer,
 )
+from lpconvert.quant.grid import Grid
 from lpconvert.quant.layout import Layout
 from lpconvert.quant.moments import Window
 
@@ -184,6 +185,20 @@ def as_layer(node: ir.Node) -> Layer | None:
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
     return [x for x in (node.inputs if is_op(node, "Add", "Concat") else node.inputs[:1]) if x]
+
+
+def carried_grid(value: ir.Value) -> Grid | None:
+    """The grid of a value that the model itself has already quantized."""
+    node = value.producer()
+    if node is None or not is_op(node, "DequantizeLinear"):
+        return None
+    scale, zero_point = constant_array(node.inputs[1]), constant_array(input_at(node, 2))
+    dtype = required_input(node, 0).dtype
+    if scale is None or scale.size != 1 or dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
+        return None
+    return Grid(
+        scale.item(), 0 if zero_point is None else zero_point.item(), dtype == ir.DataType.INT8
+    )
 
 
 def fused_activation(node: ir.Node) -> ir.Node | None:

@@ -34,9 +34,17 @@ class Measurement:
 
     @property
     def noise_ratio(self) -> float:
-        """The worst float output's, or the worst of all where there is no float output."""
-        floats = [meter for meter in self.meters if not meter.others]
-        return max((meter.noise_ratio for meter in floats or self.meters), default=0.0)
+        """The worst output's."""
+        return max((meter.noise_ratio for meter in self._decisive), default=0.0)
+
+    @property
+    def cautious_noise_ratio(self) -> float:
+        return max((meter.cautious_noise_ratio for meter in self._decisive), default=0.0)
+
+    @property
+    def _decisive(self) -> list[Meter]:
+        """The float outputs, if there are any."""
+        return [meter for meter in self.meters if not meter.others] or list(self.meters)
 
 
 @dataclass(frozen=True)

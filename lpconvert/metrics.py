@@ -11,6 +11,9 @@ from lpconvert.results import OutputResult
 
 EXACT_DB = 150.0
 _STREAM_PARTS = 8
+_TIE = (0.5 * 0.5) ** 2
+# Below this a 16-bit probability has too few digits for its logarithm to mean much.
+_SMALLEST_PROBABILITY = 1e-6
 
 
 def sqnr_db(signal: float, noise: float) -> float | None:
@@ -41,6 +44,10 @@ class Meter:
     tolerance_used: float = 0.0
     """The largest error as a multiple of what the tolerance allows there."""
     product: float = 0.0
+    # For probabilities: the squared errors of the leading pair's log odds, and how close races are.
+    odds_error: float = 0.0
+    races: int = 0
+    closeness: float = 0.0
     # Signal and noise power: by part of the stream, and their second moments over samples.
     power: np.ndarray = field(default_factory=lambda: np.zeros((_STREAM_PARTS, 2)))
     moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 2)))
@@ -60,6 +67,7 @@ class Meter:
                 self.masked_samples += 1
             if want.dtype.kind == "f":
                 self._count_predictions(want, got)
+                self._add_odds(want, got)
                 power += self._add_floats(want.astype(np.float64), got.astype(np.float64))
             else:
                 self._add_others(want, got)
@@ -76,6 +84,19 @@ class Meter:
         if self.others:
             return 1 - self.equal / self.others
         return float(noise / signal) if noise else 0.0
+
+    @property
+    def cautious_noise_ratio(self) -> float:
+        """`noise_ratio`, or for probabilities what other samples may show, if that is more.
+
+        A probability moves only in a close race between two classes, so a few samples say little.
+        The error in their log odds is steadier, and is charged to every race seen and to one tie.
+        """
+        signal = self.power[:, 0].sum()
+        if not (self.races and signal):
+            return self.noise_ratio
+        expected = 2 * self.odds_error / self.races * (self.closeness + _TIE)
+        return max(self.noise_ratio, float(expected / signal))
 
     @property
     def relative_standard_error(self) -> float:
@@ -109,6 +130,21 @@ class Meter:
             same = want.argmax(-1) == got.argmax(-1)
             self.predictions += same.size
             self.same_predictions += int(same.sum())
+
+    def _add_odds(self, want: np.ndarray, got: np.ndarray) -> None:
+        if not (want.size and want.ndim and want.shape[-1] > 1 and want.min() >= 0):
+            return
+        if not np.allclose(want.sum(-1), 1, atol=1e-3):
+            return
+        leaders = np.argpartition(want, -2, axis=-1)[..., -2:]
+        before, after = (
+            np.take_along_axis(x, leaders, -1).reshape(-1, 2).astype(np.float64)
+            for x in (want, got)
+        )
+        usable = (np.minimum(before, after) > _SMALLEST_PROBABILITY).all(-1)
+        self.odds_error += float(np.square(np.diff(np.log(after[usable] / before[usable]))).sum())
+        self.races += int(usable.sum())
+        self.closeness += float(np.square(before.prod(-1)).sum())
 
     def _add_floats(self, want: np.ndarray, got: np.ndarray) -> tuple[float, float]:
         self.floats += want.size

@@ -24,7 +24,7 @@ class Scales:
     shapes: Mapping[str, tuple[int, ...]]
 
     def grids(self, *, symmetric: bool) -> dict[str, Grid]:
-        """For another target than the file's, each grid covers the same range in that target's way."""
+        """For another target than the file's, each grid is redrawn over the same range."""
         return {
             name: grid
             if grid.signed == symmetric
@@ -48,7 +48,8 @@ def read_scales(file: Path, model_hash: str) -> Scales:
     check_version(content, file, SCALES_VERSION)
     if content.get("model_hash") != model_hash:
         raise ConfigError(
-            f"{file} was made for another model (hash {content.get('model_hash')}, not {model_hash}). "
+            f"{file} was made for another model "
+            f"(hash {content.get('model_hash')}, not {model_hash}). "
             "Run lpconvert calibrate again."
         )
     grids, shapes = {}, {}
@@ -65,7 +66,7 @@ def read_scales(file: Path, model_hash: str) -> Scales:
                 shapes[name] = tuple(int(size) for size in entry["shape"])
         except (KeyError, TypeError, ValueError, OverflowError):
             raise ConfigError(
-                f"{file}: tensor '{name}' needs a positive 'scale', and either 'dtype' uint8 with a "
-                "'zero_point' from 0 to 255, or int8 with 0."
+                f"{file}: tensor '{name}' needs a positive 'scale', and either "
+                "'dtype' uint8 with a 'zero_point' from 0 to 255, or int8 with 0."
             ) from None
     return Scales(grids, shapes)

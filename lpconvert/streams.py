@@ -44,7 +44,7 @@ def first_samples(samples: Samples, count: int) -> Samples:
 
 
 def hold_out(samples: Samples, seed: int) -> tuple[Samples, Samples | None]:
-    """Split samples into those to fit on and, if there are enough, a quarter to check the fit on."""
+    """The samples to fit on and, if there are enough, a quarter to check the fit on."""
     streams = samples.streams
     if len(samples) < _MIN_TO_HOLD_OUT:
         return samples, None

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.graph.inference import check_valid
-from lpconvert.graph.walk import opset_of
-from lpconvert.measure import open_faithfully
+from lpconvert.graph.walk import all_nodes, is_op, opset_of
+from lpconvert.measure import needs_emulation, open_faithfully
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.options import Settings
 from lpconvert.passes.prepare import prepare
@@ -35,6 +35,12 @@ class Subject:
     session: Session | None = None
     not_measured: str = ""
     """Why, if there is nothing to run."""
+
+    def unfuse_quantizers(self) -> None:
+        """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks."""
+        is_quantized = any(is_op(node, "DequantizeLinear") for node in all_nodes(self.model.graph))
+        if is_quantized and self.session and not needs_emulation(self.model, self.runtime):
+            self.session = self.runtime.open(self.model, optimise=self.runtime.provider != "cpu")
 
     def describe(self) -> ModelFile:
         file = self.file

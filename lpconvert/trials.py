@@ -69,7 +69,7 @@ def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[flo
         model = ranking.recipe.lower(ranking.recipe.replan(choices))
         try:
             session = open_faithfully(model, ranking.runtime)
-            noises.append(ranking.bench.measure(session, ranking.yardstick).noise_ratio)
+            noises.append(ranking.bench.measure(session, ranking.yardstick).cautious_noise_ratio)
         except SampleError:  # the original ran on these samples, so rounding broke a shape or index
             noises.append(math.inf)
     return noises

@@ -56,7 +56,9 @@ class Editor:
             self.model.opset_imports.setdefault(domain, 1)
         name = self.fresh_name(hint)
         outputs = [
-            ir.Value(name=self.fresh_name(f"{name}:{slot}"), type=dtype and ir.TensorType(dtype))
+            ir.Value(
+                name=self.fresh_name(f"{name}:{slot}"), type=ir.TensorType(dtype) if dtype else None
+            )
             for slot, dtype in enumerate(output_types)
         ]
         return ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)

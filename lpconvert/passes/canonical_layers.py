@@ -9,7 +9,6 @@ from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, r
 from lpconvert.layers import as_layer, is_plain_gemm
 from lpconvert.passes.edit_layers import append_op
 from lpconvert.quant.codes import Codes, WeightKey
-from lpconvert.quant.grid import Grid
 
 
 def make_gemms_plain(model: ir.Model) -> None:
@@ -52,27 +51,13 @@ def _make_plain(node: ir.Node, editor: Editor) -> None:
     append_op(node.outputs[0], "Add", [addend], f"{name}/Add", editor)
 
 
-def carried_grid(value: ir.Value) -> Grid | None:
-    """The grid of a value that the model itself has already quantized."""
-    node = value.producer()
-    if node is None or not is_op(node, "DequantizeLinear"):
-        return None
-    scale, zero_point = constant_array(node.inputs[1]), constant_array(input_at(node, 2))
-    dtype = required_input(node, 0).dtype
-    if scale is None or scale.size != 1 or dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
-        return None
-    return Grid(
-        scale.item(), 0 if zero_point is None else zero_point.item(), dtype == ir.DataType.INT8
-    )
-
-
 def adopt_quantized_weights(model: ir.Model) -> dict[WeightKey, Codes]:
     """Make fake-quantized weights real, and return the codes of those that int8 kernels can take.
 
     Such a weight goes back into the graph as the floats that it stands for, so that its layer is
     planned like any other. Lowering then writes these very codes and scales.
     """
-    editor, adopted = Editor(model), {}
+    editor, adopted = Editor(model), dict[WeightKey, Codes]()
     for node in list(all_nodes(model.graph)):
         if is_op(node, "QuantizeLinear") and (codes := _quantized_constant(node)) is not None:
             editor.substitute(node.outputs[0], editor.constant("codes", codes, node.graph))

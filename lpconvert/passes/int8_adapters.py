@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import name_of, required_input
-from lpconvert.layers import Weight
-from lpconvert.passes.canonical_layers import carried_grid
+from lpconvert.layers import Weight, carried_grid
 from lpconvert.quant.codes import Fit
 from lpconvert.quant.grid import Grid
 
@@ -110,7 +109,8 @@ class Adapters:
         # DQ has one scale axis, so a recurrent weight's directions are joined for it.
         shapes = [(layout.channels, -1), tuple(layout.shape[axis] for axis in layout.order)]
         flat, whole = (
-            editor.constant(f"{hint}/shape", np.int64(shape), reader.graph) for shape in shapes
+            editor.constant(f"{hint}/shape", np.array(shape, np.int64), reader.graph)
+            for shape in shapes
         )
         rows = editor.before(reader, "Reshape", [codes, flat], f"{hint}/Reshape", _INT8)
         real = editor.before(reader, "DequantizeLinear", [rows, *parameters], f"{hint}/DQ", axis=0)

@@ -41,7 +41,7 @@ def lower_int8(model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> ir.Mo
 
 
 def _keep_residuals_unfused(model: ir.Model, plan: Plan) -> None:
-    """ONNX Runtime fuses Add and LayerNormalization into a CPU kernel that is slower than the two."""
+    """ONNX Runtime would fuse Add and LayerNormalization into a CPU kernel slower than both."""
     for node in all_nodes(model.graph):
         add = required_input(node, 0).producer() if is_op(node, "LayerNormalization") else None
         if add is not None and is_op(add, "Add") and is_fp32(add.outputs[0]):

@@ -63,7 +63,7 @@ def add_taps(model: ir.Model, names: Iterable[str]) -> dict[str, Tap]:
 def _is_reachable(value: ir.Value, owners: Mapping[ir.Graph, ir.Node]) -> bool:
     """Scan needs the same size at every step, which control flow inside it cannot promise."""
     graph, is_innermost = value.graph, True
-    while graph in owners:
+    while graph is not None and graph in owners:
         owner = owners[graph]
         if not (is_op(owner, "If", "Loop") or (is_op(owner, "Scan") and is_innermost)):
             return False
@@ -95,9 +95,9 @@ def _flatten(value: ir.Value, editor: Editor) -> tuple[ir.Value, ir.Value]:
 
 
 def _carry_out(flat: ir.Value, owners: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:
-    while (body := flat.graph) in owners:
+    while (body := flat.graph) is not None and body in owners:
         owner = owners[body]
-        assert body is not None and owner.graph is not None and flat.dtype is not None
+        assert owner.graph is not None and flat.dtype is not None
         empty = np.zeros(0, flat.dtype.numpy())
         if is_op(owner, "Loop"):
             flat = _gather_over_loop(flat, body, owner, editor.constant("tap", empty, None), editor)

@@ -1,4 +1,4 @@
-"""A static model of run time. Decisions never use a timing, so the same inputs give the same file."""
+"""A static model of run time. No decision uses a timing, so equal inputs give equal files."""
 
 import math
 from collections.abc import Mapping

@@ -77,7 +77,7 @@ def _scales(matrices: np.ndarray, limits: CodeLimits, importance: np.ndarray | N
         return rounding + 2 * (weights @ clipped + pair_weights @ saturated)[:, 0]
 
     best = np.argmin([error(widest * shrink) for shrink in _SHRINKS], axis=0)
-    return widest * np.float32(_SHRINKS)[best]
+    return widest * np.array(_SHRINKS, np.float32)[best]
 
 
 def _nearest(steps: np.ndarray, limits: CodeLimits) -> np.ndarray:

@@ -82,7 +82,7 @@ def _transform(
     readers: Sequence[Reader], halves: list[int], exponents: tuple[float, float], shift: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     extremes = [_extremes(reader.stats, halves) for reader in readers]
-    centre = sum(extremes[0]) / 2 if shift else np.zeros(readers[0].stats.channels)
+    centre = np.mean(extremes[0], axis=0) if shift else np.zeros(readers[0].stats.channels)
     reaches = [np.maximum(high - centre, centre - low) for low, high in extremes]
     reach = _floored(np.max([x / (x.max() or 1.0) for x in reaches], axis=0))
     weight = _floored(np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers)))

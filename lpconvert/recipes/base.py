@@ -27,12 +27,14 @@ class Context:
 
 
 class Recipe(Protocol):
-    model: ir.Model
-    """The fp32 model that plans refer to. Its opset may have been raised."""
     plan: Plan
     """The planner's choice, before any search."""
     notes: list[str]
     """Warnings for the report, each a sentence."""
+
+    @property
+    def model(self) -> ir.Model:
+        """The fp32 model that plans refer to. Its opset may have been raised."""
 
     def ladders(self) -> Sequence[Ladder]:
         """What the search may change, in graph order. No node is on two ladders."""

@@ -4,13 +4,13 @@ ONNX Runtime's integer convolution also writes 8 bits. A pool or a residual Add 
 float would cost a DQ, a Q and two changes of layout, so such ops follow their neighbours.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
 from lpconvert.graph.constants import is_constant
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
-from lpconvert.layers import KEEP_CODES, Kind, Layer, data_inputs, fused_activation
+from lpconvert.layers import KEEP_CODES, Kind, Layer, carried_grid, data_inputs, fused_activation
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.policy import OpList, Override, Policy
 
@@ -21,6 +21,14 @@ _UNLIKE_RANGES = 4.0
 _NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It computes on no fp32 value.")
 _FOLLOWS = Decision(Precision.INT8, Reason.FOLLOW, "It lies between integer kernels.")
 _FUSED = Decision(Precision.INT8, Reason.FOLLOW, "The grid of the result before it does its work.")
+
+
+def refuse_unlike_ranges(peaks: Sequence[float]) -> Decision | None:
+    """For a Concat, given the largest magnitude of each input."""
+    if max(peaks) <= _UNLIKE_RANGES * min(peaks):
+        return None
+    detail = f"One scale cannot serve inputs that reach {min(peaks):.3g} and {max(peaks):.3g}."
+    return Decision(Precision.FP32, Reason.UNLIKE_RANGES, detail)
 
 
 class Between:
@@ -44,24 +52,24 @@ class Between:
         return dict(self._defaults)
 
     def settle(
-        self, decisions: Mapping[str, Decision], peaks: Mapping[str, float] | None = None
+        self, decisions: Mapping[str, Decision], gridded: Collection[str] | None = None
     ) -> dict[str, Decision]:
         """Decisions for every other node, given the layers'.
 
-        `peaks` holds the largest magnitude of each value that has a grid, once that is known.
+        `gridded` names the values that have a grid, once that is known.
         """
         active = {
             layer.node: layer for name, layer in self._layers.items() if decisions[name].is_lowered
         }
         settled = self.in_float()
-        chosen = {
-            node for node in self._candidates if decisions.get(name_of(node), _FOLLOWS).is_lowered
-        }
-        if peaks is not None:
-            for node in list(chosen):
-                if (refusal := self._refusal(node, peaks)) is not None:
-                    chosen.remove(node)
-                    settled[name_of(node)] = refusal
+        chosen = set()
+        for node in self._candidates:
+            given = decisions.get(name_of(node), _FOLLOWS)
+            needed = [*data_inputs(node), self.result(node)]
+            if not given.is_lowered:
+                settled[name_of(node)] = given
+            elif gridded is None or all(x.name in gridded or carried_grid(x) for x in needed):
+                chosen.add(node)
         # Dropping a node for want of a source or a reader can take those from its neighbours.
         while (kept := self._wanted(self._supplied(chosen, active), active)) != chosen:
             chosen = kept
@@ -111,18 +119,6 @@ class Between:
         ):
             self._candidates.add(node)
         return Decision(Precision.FP32, Reason.NOT_FED, "It does not lie between integer kernels.")
-
-    def _refusal(self, node: ir.Node, peaks: Mapping[str, float]) -> Decision | None:
-        inputs = [peaks.get(name_of(value)) for value in data_inputs(node)]
-        known = [peak for peak in inputs if peak is not None]
-        if len(known) < len(inputs) or name_of(self.result(node)) not in peaks:
-            return self._defaults[name_of(node)]
-        if is_op(node, "Concat") and max(known) > _UNLIKE_RANGES * min(known):
-            detail = (
-                f"One scale cannot serve inputs that reach {min(known):.3g} and {max(known):.3g}."
-            )
-            return Decision(Precision.FP32, Reason.UNLIKE_RANGES, detail)
-        return None
 
     def _supplied(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
         """Those whose inputs are in 8 bits anyway, at least one straight from an integer kernel."""

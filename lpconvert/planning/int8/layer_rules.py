@@ -104,7 +104,7 @@ def _decide(layer: Layer, policy: Policy, pinned: Decision | None) -> Decision:
         return in_float(layer, Reason.WEIGHTS_ONLY, "--weights-only keeps its arithmetic in float.")
     is_cpu = settings.target == "cpu"
     lacks_kernel = is_cpu and (
-        layer.kind is Kind.TRANSPOSED_CONV or layer.node.attributes.get_int("layout", 0)
+        layer.kind is Kind.TRANSPOSED_CONV or layer.node.attributes.get_int("layout") == 1
     )
     if layer.kind is Kind.OTHER_RECURRENT or lacks_kernel:
         return in_float(

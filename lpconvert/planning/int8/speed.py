@@ -124,7 +124,7 @@ def _worthwhile(
         return {*data_inputs(node), node.outputs[0]}
 
     saved = {
-        node: time_saved(convolutions[node.name], shapes)
+        node: time_saved(convolutions[name_of(node)], shapes)
         for node in chain
         if node.name in convolutions
     }
@@ -150,4 +150,4 @@ def _worthwhile(
     )
     if gain <= crossings({value for node in members for value in ends(node)}):
         return set()
-    return {str(node.name) for node in members if node in saved}
+    return {name_of(node) for node in members if node in saved}

@@ -1,5 +1,14 @@
 """The int8 recipe: plan, smooth, calibrate, round, and prove that the integer kernels run."""
 
-from lpconvert.recipes.int8.recipe import Int8Recipe, check_int8_settings
+import onnx_ir as ir
 
-__all__ = ["Int8Recipe", "check_int8_settings"]
+from lpconvert.recipes.base import Context, Recipe
+from lpconvert.recipes.int8.recipe import Int8Recipe
+from lpconvert.recipes.int8.remainder import WithHalfRemainder
+from lpconvert.scales_file import Scales
+
+
+def int8_recipe(model: ir.Model, context: Context, saved: Scales | None) -> Recipe:
+    recipe = Int8Recipe(model, context, saved)
+    is_tensorrt = context.policy.settings.target == "tensorrt"
+    return WithHalfRemainder(recipe, context) if is_tensorrt else recipe

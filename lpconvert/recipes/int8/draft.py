@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from lpconvert.graph.walk import all_nodes, is_op, name_of
-from lpconvert.layers import Kind, Layer, data_inputs, find_layers
-from lpconvert.passes.canonical_layers import carried_grid
+from lpconvert.layers import Kind, Layer, carried_grid, data_inputs, find_layers
 from lpconvert.plan import Decision, Plan
 from lpconvert.planning.int8.between import Between
 from lpconvert.policy import Policy
@@ -28,12 +27,12 @@ class Draft:
         return self.has_integer_results and self.between.writes_codes(layer)
 
     def plan(
-        self, decisions: Mapping[str, Decision], peaks: Mapping[str, float] | None = None
+        self, decisions: Mapping[str, Decision], gridded: Collection[str] | None = None
     ) -> Plan:
         """Complete the layers' decisions."""
         between = self.between
         others = (
-            between.settle(decisions, peaks) if self.has_integer_results else between.in_float()
+            between.settle(decisions, gridded) if self.has_integer_results else between.in_float()
         )
         names = map(name_of, all_nodes(self.model.graph))
         return Plan(

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from lpconvert.calibrate import observe
 from lpconvert.graph.walk import is_op, name_of
-from lpconvert.layers import Kind, Layer, Weight, activation_bounds
+from lpconvert.layers import Kind, Layer, Weight, activation_bounds, carried_grid
 from lpconvert.options import Settings
-from lpconvert.passes.canonical_layers import carried_grid
 from lpconvert.progress import track
 from lpconvert.quant.clipping import choose_range
 from lpconvert.quant.codes import BIAS_LIMIT, Codes, Fit, WeightKey
@@ -105,7 +104,7 @@ class Fitter:
         yield batch
 
     def _gram_keys(self, uses: Uses) -> list[tuple[str, Any]]:
-        """One for each use, or none. A table's rows are read as they are, so nothing compensates."""
+        """One for each use, or none. A table's rows are read as they are, not summed."""
         is_product = all(
             layer.is_linear or (layer.kind is Kind.LSTM and weight.slot == 1)
             for layer, weight in uses

@@ -6,72 +6,33 @@ from typing import Any
 
 import onnx_ir as ir
 
-from lpconvert.calibrate import observe_shapes
-from lpconvert.errors import ConfigError
+from lpconvert.calibrate import observe, observe_shapes
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import to_skeleton
-from lpconvert.graph.walk import name_of
+from lpconvert.graph.walk import all_nodes, is_op, name_of, opset_of
 from lpconvert.kernels import integer_kernels, is_integer_kernel
-from lpconvert.layers import Kind, Layer
-from lpconvert.options import Settings
-from lpconvert.passes.canonical_layers import (
-    adopt_quantized_weights,
-    carried_grid,
-    make_gemms_plain,
-)
+from lpconvert.layers import Kind, Layer, carried_grid, data_inputs
 from lpconvert.passes.lower_int8 import Dialect, lower_int8
-from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason
 from lpconvert.planning.cost import model_time
 from lpconvert.planning.half.formats import FORMATS
 from lpconvert.planning.half.indices import IndexArithmetic
 from lpconvert.planning.half.survey import Survey
+from lpconvert.planning.int8.between import refuse_unlike_ranges
 from lpconvert.planning.int8.ladders import int8_ladders
 from lpconvert.planning.int8.layer_rules import decide_layers, in_float
 from lpconvert.planning.int8.speed import convolutions_to_unfold, products_to_join_with_bias
-from lpconvert.quant.codes import Codes, Fit, WeightKey
+from lpconvert.quant.codes import Codes, Fit
 from lpconvert.quant.rounding import CodeLimits
 from lpconvert.recipes.base import Context
 from lpconvert.recipes.int8.draft import Draft
 from lpconvert.recipes.int8.fitting import Fitter, is_mask
+from lpconvert.recipes.int8.setup import code_limits, int8_form
 from lpconvert.recipes.int8.smooth import smooth
-from lpconvert.runtime import int8_products_saturate
 from lpconvert.scales_file import Scales
-from lpconvert.stats import Histogram
+from lpconvert.stats import Histogram, Range
 
-_PER_CHANNEL_OPSET = 13
-
-
-def check_int8_settings(settings: Settings) -> None:
-    if settings.target == "cuda":
-        raise ConfigError(
-            "ONNX Runtime's CUDA provider has no fast int8 path. "
-            "For NVIDIA GPUs use --target tensorrt, or convert with lpconvert fp16."
-        )
-    if settings.weights_only or settings.scales is not None:
-        return
-    if settings.calib is None and settings.loader is None:
-        raise ConfigError(
-            "int8 needs samples: add --calib DATA, or use --scales FILE or --weights-only."
-        )
-    if not settings.verify:
-        raise ConfigError(
-            "calibration runs the model, which --no-verify forbids. Use --scales FILE."
-        )
-
-
-def int8_form(model: ir.Model) -> tuple[ir.Model, dict[WeightKey, Codes]]:
-    """A copy that is ready to plan, and the codes that it carried from training."""
-    model = raise_opset(model, _PER_CHANNEL_OPSET).clone()
-    make_gemms_plain(model)
-    return model, adopt_quantized_weights(model)
-
-
-def code_limits(settings: Settings) -> CodeLimits:
-    """What is written must compute here what was measured, so it never saturates here."""
-    if settings.reduce_range:
-        return CodeLimits(peak=64)
-    return CodeLimits(pairs=settings.target != "tensorrt" and int8_products_saturate())
+_UNREACHED = "No sample reached it."
 
 
 def _index_layers(model: ir.Model) -> dict[str, Decision]:
@@ -81,43 +42,28 @@ def _index_layers(model: ir.Model) -> dict[str, Decision]:
 
 class Int8Recipe:
     def __init__(self, model: ir.Model, context: Context, saved: Scales | None = None) -> None:
-        self._policy = policy = context.policy
-        settings = policy.settings
-        self.model, adopted = int8_form(model)
+        self._policy, settings = context.policy, context.policy.settings
+        self.model, adopted = int8_form(model, settings)
         self.notes: list[str] = []
+        if (opset := opset_of(self.model)) != opset_of(model):
+            self.notes.append(f"The opset was raised from {opset_of(model)} to {opset} for int8.")
         self._fit = Fit(codes=adopted)
+        self._dialect = Dialect(settings.target != "tensorrt", settings.target == "cpu")
         self._shapes = dict(saved.shapes) if saved else {}
-        if context.samples is not None:
-            self._shapes = observe_shapes(self.model, context.samples, context.runtime)
-        self._draft = draft = Draft(self.model, policy)
+        self._refresh(context)
+        layers = self._draft.layers
         self._carried = {
-            name for name, x in draft.layers.items() if any(w.key in adopted for w in x.weights)
+            name for name in layers if any(w.key in adopted for w in layers[name].weights)
         }
-        self._decisions = decide_layers(
-            draft.layers,
-            policy,
-            draft.between,
-            self._shapes,
-            _index_layers(self.model),
-            self._carried,
-        )
-        self._dialect = Dialect(draft.has_integer_results, microsoft_ops=False)
-        if settings.target == "cpu":
-            unfolded = convolutions_to_unfold(
-                draft.layers, draft.plan(self._decisions), draft.between
-            )
-            self._dialect = replace(self._dialect, microsoft_ops=True, explicit=frozenset(unfolded))
-            self._draft = draft = self._new_draft()
-        headrooms: dict[str, float] = {}
         if saved is not None:
-            self._fit.grids |= saved.grids(symmetric=not draft.has_integer_results)
-        elif context.samples is not None and not settings.weights_only:
-            headrooms = smooth(
-                draft, draft.plan(self._decisions), context, self._shapes, self._carried
-            )
+            self._fit.grids |= saved.grids(symmetric=not self._dialect.integer_results)
+        self._decide(context, is_calibrated=saved is not None or context.samples is not None)
+        headrooms: dict[str, float] = {}
+        if saved is None and context.samples is not None and not settings.weights_only:
+            plan = self._draft.plan(self._decisions)
+            headrooms = smooth(self._draft, plan, context, self._shapes, self._carried)
             infer_types(self.model)
-            self._draft = self._new_draft()
-            self._shapes = observe_shapes(self.model, context.samples, context.runtime)
+            self._refresh(context)
         self._withdraw_uncalibrated(self._calibrate(context, headrooms))
         self.plan = self.replan({})
         if settings.target == "cpu" and any(x.is_lowered for x in self._decisions.values()):
@@ -132,12 +78,11 @@ class Int8Recipe:
         return int8_ladders(self._draft.layers, self.plan, self._shapes, time, self._carried)
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
-        peaks = {name: max(-grid.low, grid.high) for name, grid in self._fit.grids.items()}
         decisions = self._decisions | dict(choices)
         for name, layer in self._draft.layers.items():
             if decisions[name].is_lowered and self._missing_grid(layer):
                 decisions[name] = self._decisions[name]
-        return self._draft.plan(decisions, peaks)
+        return self._draft.plan(decisions, self._fit.grids)
 
     def lower(self, plan: Plan) -> ir.Model:
         for name, layer in self._draft.layers.items():
@@ -158,7 +103,7 @@ class Int8Recipe:
         for name, layer in self._draft.layers.items():
             if Precision.INT8 not in (plan[name].precision, plan[name].storage):
                 continue
-            described[name] = entry = {}
+            entry = described.setdefault(name, {})
             if plan[name].is_lowered and layer.data_slots:
                 grid = carried_grid(layer.data) or self._fit.grids.get(name_of(layer.data))
                 if grid is not None:
@@ -186,6 +131,46 @@ class Int8Recipe:
     def _new_draft(self) -> Draft:
         return Draft(self.model, self._policy, unfolded=self._dialect.explicit)
 
+    def _refresh(self, context: Context) -> None:
+        """Look at the model anew, after it was rewritten."""
+        self._draft = self._new_draft()
+        if context.samples is not None:
+            self._shapes = observe_shapes(self.model, context.samples, context.runtime)
+
+    def _decide(self, context: Context, *, is_calibrated: bool) -> None:
+        draft, policy = self._draft, self._policy
+        pinned = _index_layers(self.model)
+        self._decisions = decide_layers(
+            draft.layers, policy, draft.between, self._shapes, pinned, self._carried
+        )
+        for name, layer in draft.layers.items():
+            is_open = (
+                self._decisions[name].is_lowered or self._decisions[name].reason is Reason.SLOWER
+            )
+            if is_calibrated and is_open and layer.data_slots and name not in self._carried:
+                is_inner = layer.node.graph is not self.model.graph
+                if is_inner and not any(x.name in self._shapes for x in layer.node.outputs):
+                    self._decisions[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
+        self._refuse_unlike_concats(context)
+        if self._dialect.microsoft_ops:
+            plan = draft.plan(self._decisions)
+            self._write_explicitly(convolutions_to_unfold(draft.layers, plan, draft.between))
+            self._draft = self._new_draft()
+
+    def _refuse_unlike_concats(self, context: Context) -> None:
+        """Before smoothing, which can then even out what such a Concat hands on."""
+        plan, nodes = self._draft.plan(self._decisions), all_nodes(self.model.graph)
+        concats = [x for x in nodes if is_op(x, "Concat") and plan[name_of(x)].is_lowered]
+        peaks = {name: max(-grid.low, grid.high) for name, grid in self._fit.grids.items()}
+        parts = {name_of(x): [name_of(value) for value in data_inputs(x)] for x in concats}
+        watches = {x: (x, Range()) for names in parts.values() for x in names if x not in peaks}
+        if watches and context.samples is not None:
+            seen = observe(self.model, context.samples, watches, context.runtime, context.executor)
+            peaks |= {name: found.peak for name, found in seen.items()}
+        for name, inputs in parts.items():
+            if refusal := refuse_unlike_ranges([peaks.get(x, 0.0) for x in inputs]):
+                self._decisions[name] = refusal
+
     def _calibrate(self, context: Context, headrooms: Mapping[str, float]) -> dict[str, Histogram]:
         draft, decisions, settings = self._draft, self._decisions, self._policy.settings
         stored = [
@@ -193,7 +178,7 @@ class Int8Recipe:
             for name, x in draft.layers.items()
             if Precision.INT8 in (decisions[name].precision, decisions[name].storage)
         ]
-        integer = {name for name, decision in decisions.items() if decision.is_lowered}
+        integer = {name for name in draft.layers if decisions[name].is_lowered}
         limits = code_limits(settings)
         if (
             integer
@@ -214,24 +199,21 @@ class Int8Recipe:
         return next((name for name in names if name not in self._fit.grids), None)
 
     def _withdraw_uncalibrated(self, histograms: Mapping[str, Histogram]) -> None:
-        unreached = 0
         for name, layer in self._draft.layers.items():
             if not self._decisions[name].is_lowered:
                 continue
             value = self._missing_grid(layer)
-            if value in histograms and is_mask(histograms[value]):
+            if value is not None and value in histograms and is_mask(histograms[value]):
                 detail = (
                     f"{value} holds a mask or values that are not finite, which no grid can cover."
                 )
                 self._decisions[name] = in_float(layer, Reason.MASK, detail)
             elif value is not None:
-                unreached += 1
-                self._decisions[name] = in_float(
-                    layer, Reason.NOT_MEASURED, "No sample reached it."
-                )
-        if unreached:
+                self._decisions[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
+        if unreached := sum(x.reason is Reason.NOT_MEASURED for x in self._decisions.values()):
             self.notes.append(
-                f"No sample reached {unreached} layers. They keep float arithmetic, and are not measured."
+                f"No sample reached {unreached} layers. "
+                "They keep float arithmetic, and are not measured."
             )
 
     def _repair_fallbacks(self, context: Context) -> None:
