@@ -89,7 +89,7 @@ def inspect(
 def compare(
     original: str, converted: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any
 ) -> None:
-    """Measure and gate any pair of models, whichever tool converted it."""
+    """Measure and gate a model that any tool has converted."""
     with _guarded(quiet, verbose):
         from lpconvert.pipeline import compare_models
 

@@ -61,7 +61,8 @@ def terminal(run: RunReport) -> RenderableType:
 
 
 def to_json(run: RunReport) -> str:
-    content = asdict(run) | {"exit_code": run.exit_code}
+    content = asdict(run)
+    content["exit_code"] = run.exit_code
     for job in content["jobs"]:
         del job["trace"]
     # A number that is not finite is read back as null.
