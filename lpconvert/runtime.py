@@ -19,6 +19,8 @@ from lpconvert.graph.serde import Skeleton, to_skeleton
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 _MIN_CAST_ELEMENTS = 1 << 14
+# Packing makes runs faster, but copies the weights, and several sessions are open at once.
+_NO_PACKING, _MOST_PACKED_BYTES = "session.disable_prepacking", 1 << 30
 
 
 @functools.cache
@@ -70,10 +72,15 @@ class Runtime:
     def open(
         self, model: ir.Model | Skeleton, *, optimise: bool = True, threads: int = 0
     ) -> Session:
+        """With `threads` given, the session is set up as a deployment's is, and can be timed."""
         options = self._options(threads)
         if not optimise:
             options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
-        return self._load(model, options)
+        skeleton = model if isinstance(model, Skeleton) else to_skeleton(model)
+        stored = sum(tensor.nbytes for tensor in skeleton.weights.values())
+        if stored > _MOST_PACKED_BYTES and not threads:
+            options.add_session_config_entry(_NO_PACKING, "1")
+        return self._load(skeleton, options)
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
         """The nodes that ONNX Runtime really runs for `model`, without their weights."""
@@ -83,8 +90,8 @@ class Runtime:
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "weights"
             )
-            options.add_session_config_entry("session.disable_prepacking", "1")
-            self._load(model, options)
+            options.add_session_config_entry(_NO_PACKING, "1")
+            self._load(to_skeleton(model), options)
             return onnx.load(options.optimized_model_filepath, load_external_data=False).graph
 
     def check_available(self) -> None:
@@ -107,8 +114,7 @@ class Runtime:
                 ) from error
         return options
 
-    def _load(self, model: ir.Model | Skeleton, options: Any) -> Session:
-        skeleton = model if isinstance(model, Skeleton) else to_skeleton(model)
+    def _load(self, skeleton: Skeleton, options: Any) -> Session:
         arrays = [np.ascontiguousarray(tensor.numpy()) for tensor in skeleton.weights.values()]
         values = [
             _ort().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
