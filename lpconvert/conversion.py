@@ -17,6 +17,7 @@ from lpconvert.cluster import open_executor
 from lpconvert.environment import versions
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.fusing import Fused, Simplify, fuse_checked
+from lpconvert.graph.garbage import collecting_in_step_with
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_of
 from lpconvert.kernels import integer_kernels
@@ -78,7 +79,9 @@ class _Lowered:
 
 
 def convert(command: str, path: Path, policy: Policy) -> Report:
-    return _Conversion(command, path, policy).run()
+    conversion = _Conversion(command, path, policy)
+    with collecting_in_step_with(conversion.subject.model):
+        return conversion.run()
 
 
 class _Conversion:
