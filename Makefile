@@ -4,8 +4,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 DIGITS := examples/digits
 DEMO := $(DIGITS)/model.onnx --eval $(DIGITS)/eval --output build/demo/
+BENCH := .venv-bench
+CORPUS ?= $(HOME)/.cache/lpconvert-bench/corpus
 
-.PHONY: demo test test-downloads lint
+.PHONY: demo test test-downloads lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/lpconvert fuse $(DEMO)
@@ -36,3 +38,16 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The peers and PyTorch get an environment of their own. docs/benchmarks.md explains ARGS.
+bench: $(BENCH)/.installed $(if $(wildcard $(CORPUS)/*),,$(BENCH)/.installed-corpus)
+	$(BENCH)/bin/python -m benchmarks $(ARGS) --corpus $(CORPUS)
+
+$(BENCH)/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/pip install --quiet --disable-pip-version-check --editable . -r benchmarks/requirements.txt
+	touch $@
+
+$(BENCH)/.installed-corpus: benchmarks/requirements-corpus.txt | $(BENCH)/.installed
+	$(BENCH)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@

@@ -1,0 +1,45 @@
+"""The plot of int8 accuracy against speed: one panel a model, one point a tool."""
+
+import math
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from benchmarks.corpus import INT8_BUDGETS, MODELS
+from benchmarks.results import Results
+from benchmarks.tables import TITLES
+
+_COLUMNS = 4
+# An unchanged model scores 150 dB, which would flatten its panel.
+_CEILING_DB = 70
+_STYLES = {
+    "lpconvert": {"marker": "*", "color": "#d55e00", "markersize": 15, "zorder": 3},
+    "ort-dynamic": {"marker": "o", "color": "#0072b2", "markersize": 8},
+    "ort-static": {"marker": "s", "color": "#009e73", "markersize": 7},
+    "nncf": {"marker": "^", "color": "#555555", "markersize": 8},
+}
+
+
+def plot_int8(results: Results, path: Path) -> None:
+    names = [name for name in MODELS if any(results.get(name, tool) for tool in _STYLES)]
+    rows = math.ceil(len(names) / _COLUMNS)
+    figure = Figure(figsize=(11, 2.5 * rows + 0.8), layout="constrained")
+    for place, name in enumerate(names, start=1):
+        panel = figure.add_subplot(rows, _COLUMNS, place, title=name)
+        panel.axvline(1, color="0.75", linewidth=1)
+        panel.axhline(INT8_BUDGETS[name], color="0.75", linewidth=1, linestyle="--")
+        panel.update_datalim([(0, 0)])
+        for tool, style in _STYLES.items():
+            if "sqnr_db" in (result := results.get(name, tool) or {}):
+                panel.plot(result["speedup"], min(result["sqnr_db"], _CEILING_DB), **style)
+        panel.margins(0.12)
+        panel.set_xlim(left=0)
+        panel.spines[["top", "right"]].set_visible(False)
+    keys = [Line2D([], [], linestyle="", label=TITLES[x], **style) for x, style in _STYLES.items()]
+    keys.append(Line2D([], [], color="0.75", linestyle="--", label="lpconvert's budget"))
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
+    figure.supxlabel("Speed-up over fp32, on one thread")
+    figure.supylabel(f"SQNR in dB, up to {_CEILING_DB}")
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,177 @@
+"""Each section's stored results as Markdown."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from benchmarks.conversions import TOOLS
+from benchmarks.corpus import INT8_BUDGETS, MODELS
+from benchmarks.cost import METHODS, NODE_COUNTS, SAMPLE_COUNTS
+from benchmarks.results import Result, Results
+
+TITLES = {
+    "lpconvert": "lpconvert",
+    "ort-dynamic": "ORT dynamic",
+    "ort-static": "ORT static",
+    "nncf": "NNCF",
+    "onnxconverter-common": "onnxconverter-common",
+    "ort": "ORT's converter",
+}
+_AGREEMENT_DB = 0.2
+_ABSENT = "not run"
+
+
+def int8(results: Results) -> Iterator[str]:
+    titles = [TITLES[tool] for tool in TOOLS["int8"]]
+    rows = _by_model(results, "int8")
+    yield "SQNR, speed-up over fp32, and size as a share of fp32's:"
+    yield _table(
+        ["Model", "Budget", *titles],
+        ([name, f"{INT8_BUDGETS[name]} dB", *map(_scores, row)] for name, row in rows.items()),
+    )
+    yield "![SQNR against speed-up, for each model and tool](images/int8.png)"
+    yield "CPU time to quantize:"
+    yield _table(
+        ["Model", *titles, "lpconvert / NNCF"],
+        (
+            [name, *map(_seconds, row), _ratio(row[0], row[-1], "cpu_s")]
+            for name, row in rows.items()
+        ),
+    )
+    labelled = [
+        [name, f"{scored[0]['fp32_label_accuracy']:.1%}", *map(_read_right, row)]
+        for name, row in rows.items()
+        if (scored := [x for x in row if x and "label_accuracy" in x])
+    ]
+    if labelled:
+        yield "Text lines, or digits, read exactly as labelled:"
+        yield _table(["Model", "fp32", *titles], labelled)
+    yield from _agreement(rows)
+
+
+def fp16(results: Results) -> Iterator[str]:
+    rows = _by_model(results, "fp16")
+    yield "SQNR, and size as a share of fp32's:"
+    yield _table(
+        ["Model", *(TITLES[tool] for tool in TOOLS["fp16"])],
+        ([name, *map(_scores, row)] for name, row in rows.items()),
+    )
+    yield from _agreement(rows)
+
+
+def fusion(results: Results) -> Iterator[str]:
+    rows = _by_model(results, "fusion")
+    yield _table(
+        ["Model", "SQNR, speed-up and size after `lpconvert fuse`"],
+        ([name, *map(_scores, row)] for name, row in rows.items()),
+    )
+
+
+def bf16(results: Results) -> Iterator[str]:
+    if result := results.get("digits", "openvino"):
+        yield f"```text\n{result['text']}\n```"
+
+
+def cost(results: Results) -> Iterator[str]:
+    yield "`fp16 --no-verify` on large weights:"
+    files = {"external": "3 GB of external data", "inline": "400 MB in one file"}
+    pairs = {
+        title: (found["lpconvert"], found["ort"])
+        for column, title in files.items()
+        if (found := results.get("weights", column))
+    }
+    yield _table(
+        ["Model", "lpconvert", TITLES["ort"], "CPU time ratio", "Memory ratio"],
+        (
+            [title, *map(_usage, pair), _ratio(*pair, "cpu_s"), _ratio(*pair, "peak_mib")]
+            for title, pair in pairs.items()
+        ),
+    )
+    yield "fp16 on many nodes, a tenth of them denied:"
+    tools = {
+        "no-verify": "`lpconvert fp16 --no-verify`",
+        "verify": "`lpconvert fp16`",
+        "ort": TITLES["ort"],
+    }
+    yield _table(
+        ["Tool", *(f"{count:,} nodes" for count in NODE_COUNTS), "Growth in CPU time"],
+        (
+            [title, *map(_usage, found["runs"]), _ratio(*found["runs"][::-1], "cpu_s")]
+            for column, title in tools.items()
+            if (found := results.get("nodes", column))
+        ),
+    )
+    yield "Growth in peak memory from {} samples to {}:".format(*SAMPLE_COUNTS)
+    commands = ("calibrate", "quantize", "ort")
+    yield _table(
+        ["Method", "`lpconvert calibrate`", "`lpconvert quantize`", TITLES["ort-static"]],
+        (
+            [method, *(_growth(results.get("samples", f"{x}-{method}")) for x in commands)]
+            for method in METHODS
+        ),
+    )
+
+
+def _by_model(results: Results, section: str) -> dict[str, list[Result | None]]:
+    rows = {name: [results.get(name, tool) for tool in TOOLS[section]] for name in MODELS}
+    return {name: row for name, row in rows.items() if any(row)}
+
+
+def _agreement(rows: dict[str, list[Result | None]]) -> Iterator[str]:
+    lines = []
+    for name, (ours, *_) in rows.items():
+        if ours and "sqnr_db" in ours and "compare_sqnr_db" in ours:
+            judged, own = ours["sqnr_db"], ours["compare_sqnr_db"]
+            agrees = own is not None and abs(own - judged) <= _AGREEMENT_DB
+            shown = "failed" if own is None else f"{own:.1f} dB"
+            lines.append([name, f"{judged:.1f} dB", shown, "yes" if agrees else "**no**"])
+    if lines:
+        yield "lpconvert's own measurement of its output, beside the judge's:"
+        yield _table(["Model", "Judge", "`lpconvert compare`", f"Within {_AGREEMENT_DB} dB"], lines)
+
+
+def _scores(result: Result | None) -> str:
+    if result is None or "sqnr_db" not in result:
+        return _failure(result)
+    speed = f" at {result['speedup']:.2f}x" if "speedup" in result else ""
+    return f"{result['sqnr_db']:.1f} dB{speed}, {result['size_ratio']:.2f}"
+
+
+def _read_right(result: Result | None) -> str:
+    if result is None or "label_accuracy" not in result:
+        return _failure(result)
+    return f"{result['label_accuracy']:.1%}"
+
+
+def _seconds(result: Result | None) -> str:
+    return _failure(result) if result is None or "error" in result else f"{result['cpu_s']:.1f} s"
+
+
+def _usage(result: Result) -> str:
+    return _seconds(result) + ("" if "error" in result else f", {result['peak_mib']:,} MiB")
+
+
+def _growth(result: Result | None) -> str:
+    if result is None:
+        return _ABSENT
+    few, many = result["runs"]
+    if failed := [run for run in (few, many) if "error" in run]:
+        return _failure(failed[0])
+    return f"{_ratio(many, few, 'peak_mib')} ({few['peak_mib']:,} to {many['peak_mib']:,} MiB)"
+
+
+def _ratio(top: Result | None, bottom: Result | None, key: str) -> str:
+    if top is None or bottom is None or "error" in top or "error" in bottom:
+        return "none"
+    return f"{top[key] / bottom[key]:.2f}"
+
+
+def _failure(result: Result | None) -> str:
+    if result is None:
+        return _ABSENT
+    if "invalid" in result:
+        return "invalid"
+    return "failed" if result["error"].startswith("exit") else result["error"]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
