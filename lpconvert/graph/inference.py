@@ -4,9 +4,9 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import ModelError, brief
-from lpconvert.graph.serde import from_proto, proto_graphs, to_skeleton
+from lpconvert.graph.serde import declared_values, proto_graphs, to_skeleton
 from lpconvert.graph.type_rules import propagate_types
-from lpconvert.graph.walk import all_values
+from lpconvert.graph.walk import all_values, name_of
 
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 # Each round gets past one more Reshape whose shape is computed from an earlier one's result.
@@ -21,11 +21,11 @@ def infer_types(model: ir.Model) -> None:
     except _INFERENCE_ERRORS:
         forget_shapes(proto)
         inferred, trusted = onnx.shape_inference.infer_shapes(proto), False
-    found = {value.name: value for value in all_values(from_proto(inferred).graph)}
+    found, unknown = declared_values(inferred), ir.Value()
     for value in all_values(model.graph):
-        result = found.get(value.name)
-        if result is None or value.is_initializer():
+        if value.is_initializer():
             continue
+        result = found.get(name_of(value), unknown)
         value.type = result.type or value.type
         shape = _without_invented_names(result.shape)
         is_interface = value.graph is model.graph and value.is_graph_output()

@@ -46,14 +46,21 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
                 if node.op_type == "Constant" and attribute.name == "sparse_value":
                     dense = _dense(attribute.sparse_tensor)
                     attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
-    for kind in _innermost_types(proto):
-        if kind.HasField("map_type"):
-            packed = kind.SerializeToString().hex()
-            kind.opaque_type.domain, kind.opaque_type.name = _MAP_DOMAIN, packed
+    _pack_maps(proto)
     model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     return model
+
+
+def declared_values(proto: onnx.ModelProto) -> dict[str, ir.Value]:
+    """The types and shapes that `from_proto` would give, without the cost of building a graph."""
+    _pack_maps(proto)
+    return {
+        info.name: ir.serde.deserialize_value_info_proto(info, None)
+        for graph in proto_graphs(proto.graph)
+        for info in (*graph.value_info, *graph.input, *graph.output)
+    }
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -159,6 +166,13 @@ def _hoist_stubs(proto: onnx.ModelProto) -> None:
                 alias = onnx.helper.make_node("Identity", [hoist(stub, stub.name)], [stub.name])
                 graph.node.insert(0, alias)
     proto.ir_version = max(proto.ir_version, MIN_IR_VERSION)
+
+
+def _pack_maps(proto: onnx.ModelProto) -> None:
+    for kind in _innermost_types(proto):
+        if kind.HasField("map_type"):
+            packed = kind.SerializeToString().hex()
+            kind.opaque_type.domain, kind.opaque_type.name = _MAP_DOMAIN, packed
 
 
 def _innermost_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
