@@ -10,8 +10,9 @@ from onnx_ir._core import TensorBase
 
 from lpconvert.model_io.source_file import SourceFile
 
-# Small enough for a chunk and its converted copy to stay in the processor's cache.
-CHUNK_BYTES = 4 << 20
+# Small enough for a chunk and its converted copy to stay in the processor's cache, and for the
+# allocator to reuse their memory. At 4 MiB, fresh pages for each chunk nearly doubled the time.
+CHUNK_BYTES = 1 << 20
 
 
 def read_chunks(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
