@@ -29,7 +29,7 @@ INT8_BUDGETS = {
     "silero-vad-cell": 25,
 }
 MODELS = tuple(INT8_BUDGETS)
-TRANSFORMERS = MODELS[:4]
+TRANSFORMERS = ("minilm", "distilbert-sst2", "t5-small-encoder", "whisper-tiny-encoder")
 FUSABLE = ("digits-lstm", "silero-vad-cell")
 _TIMING_SECONDS = 2.0
 

@@ -87,5 +87,7 @@ def _at_per_channel_opset(source: str) -> onnx.ModelProto:
 
 
 if __name__ == "__main__":
+    # Some peers import PyTorch wherever it is installed. It is here only to build the corpus.
+    sys.modules["torch"] = None
     peers = (ort_dynamic, ort_static, nncf_static, common_fp16, ort_fp16)
     {peer.__name__: peer for peer in peers}[sys.argv[1]](*sys.argv[2:])

@@ -8,11 +8,9 @@ from matplotlib.lines import Line2D
 
 from benchmarks.corpus import INT8_BUDGETS, MODELS
 from benchmarks.results import Results
-from benchmarks.tables import TITLES
+from benchmarks.tables import TITLES, is_unchanged
 
 _COLUMNS = 4
-# An unchanged model scores 150 dB, which would flatten its panel.
-_CEILING_DB = 70
 _STYLES = {
     "lpconvert": {"marker": "*", "color": "#d55e00", "markersize": 15, "zorder": 3},
     "ort-dynamic": {"marker": "o", "color": "#0072b2", "markersize": 8},
@@ -31,15 +29,16 @@ def plot_int8(results: Results, path: Path) -> None:
         panel.axhline(INT8_BUDGETS[name], color="0.75", linewidth=1, linestyle="--")
         panel.update_datalim([(0, 0)])
         for tool, style in _STYLES.items():
-            if "sqnr_db" in (result := results.get(name, tool) or {}):
-                panel.plot(result["speedup"], min(result["sqnr_db"], _CEILING_DB), **style)
+            if "sqnr_db" in (result := results.get(name, tool) or {}) and not is_unchanged(result):
+                panel.plot(result["speedup"], result["sqnr_db"], **style)
         panel.margins(0.12)
         panel.set_xlim(left=0)
+        panel.locator_params(nbins=5)
         panel.spines[["top", "right"]].set_visible(False)
     keys = [Line2D([], [], linestyle="", label=TITLES[x], **style) for x, style in _STYLES.items()]
     keys.append(Line2D([], [], color="0.75", linestyle="--", label="lpconvert's budget"))
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
     figure.supxlabel("Speed-up over fp32, on one thread")
-    figure.supylabel(f"SQNR in dB, up to {_CEILING_DB}")
+    figure.supylabel("SQNR in dB")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)

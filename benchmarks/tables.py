@@ -6,6 +6,7 @@ from benchmarks.conversions import TOOLS
 from benchmarks.corpus import INT8_BUDGETS, MODELS
 from benchmarks.cost import METHODS, NODE_COUNTS, SAMPLE_COUNTS
 from benchmarks.results import Result, Results
+from tests.judge import EXACT_DB
 
 TITLES = {
     "lpconvert": "lpconvert",
@@ -25,7 +26,7 @@ def int8(results: Results) -> Iterator[str]:
     yield "SQNR, speed-up over fp32, and size as a share of fp32's:"
     yield _table(
         ["Model", "Budget", *titles],
-        ([name, f"{INT8_BUDGETS[name]} dB", *map(_scores, row)] for name, row in rows.items()),
+        ([name, f"{INT8_BUDGETS[name]} dB", *map(_int8_scores, row)] for name, row in rows.items()),
     )
     yield "![SQNR against speed-up, for each model and tool](images/int8.png)"
     yield "CPU time to quantize:"
@@ -110,6 +111,11 @@ def cost(results: Results) -> Iterator[str]:
     )
 
 
+def is_unchanged(result: Result) -> bool:
+    """Whether a quantizer found nothing to quantize."""
+    return result["sqnr_db"] == EXACT_DB and not result["weights_8bit"]
+
+
 def _by_model(results: Results, section: str) -> dict[str, list[Result | None]]:
     rows = {name: [results.get(name, tool) for tool in TOOLS[section]] for name in MODELS}
     return {name: row for name, row in rows.items() if any(row)}
@@ -126,6 +132,11 @@ def _agreement(rows: dict[str, list[Result | None]]) -> Iterator[str]:
     if lines:
         yield "lpconvert's own measurement of its output, beside the judge's:"
         yield _table(["Model", "Judge", "`lpconvert compare`", f"Within {_AGREEMENT_DB} dB"], lines)
+
+
+def _int8_scores(result: Result | None) -> str:
+    has_scores = result is not None and "sqnr_db" in result
+    return "unchanged" if has_scores and is_unchanged(result) else _scores(result)
 
 
 def _scores(result: Result | None) -> str:
