@@ -28,13 +28,14 @@ _INTEGER_OPS = {
     "QGemm",
     "QuantizeLinear",
 }
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "LSTM", "MatMul"}
 # A quantizer's own clamp does the work of these, so they count with the op before them.
 _CLAMPS = {"Clip", "Relu"}
 # Their other float inputs are settings, which no tool quantizes.
 _ONE_DATA_INPUT = {"Clip", "Pad", "Resize", "Upsample"}
 _WIDENING = {"Cast", "DequantizeLinear", "Mul", "Reshape", "Transpose"}
 _LONGEST_WIDENING = 6
+_MOVES = {"Reshape", "Transpose"}
 
 
 def count_ops(model: ir.Model) -> dict[str, dict[str, int]]:
@@ -152,8 +153,8 @@ def _comes_from(value: ir.Value, op_type: str) -> bool:
 
 
 def _is_dequantized(value: ir.Value | None) -> bool:
-    """From DequantizeLinear, perhaps through a Transpose, which runtimes move out of the way."""
-    if value is not None and (source := value.producer()) and source.op_type == "Transpose":
+    """From DequantizeLinear, perhaps through a move, which runtimes push out of the way."""
+    if value is not None and (source := value.producer()) and source.op_type in _MOVES:
         value = source.inputs[0]
     return value is not None and _comes_from(value, "DequantizeLinear")
 

@@ -54,14 +54,16 @@ class _Command:
     ending: str
     default_target: str | None
     simplify: Simplify | None
+    spare_cost: float = 0.0
+    """See `search.search`. The coarser the format, the more its user wants speed over margin."""
 
 
 # Timings move by a few percent, so a model at the same speed draws no warning.
 _SLOWER = 0.97
 _COMMANDS = {
-    "fp16": _Command(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms),
-    "bf16": _Command(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms),
-    "quantize": _Command(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8),
+    "fp16": _Command(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms, spare_cost=0.5),
+    "bf16": _Command(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms, spare_cost=0.1),
+    "quantize": _Command(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.02),
     "fuse": _Command(Precision.FP32, "fused.onnx", None, None),
 }
 
@@ -145,7 +147,13 @@ class _Conversion:
             elif settings.search and fitting is not None and subject.session and plan.changes_model:
                 sets = [fitting] if held_out is None else [held_out, fitting]
                 plan, search, met = meet_budget(
-                    recipe, context, self.budget, self.yardstick, subject.session, sets
+                    recipe,
+                    context,
+                    self.budget,
+                    self.yardstick,
+                    subject.session,
+                    sets,
+                    self.command.spare_cost,
                 )
                 if not met:
                     notes.append("The search found no lowered model that meets the budget.")

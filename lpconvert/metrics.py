@@ -11,6 +11,7 @@ from lpconvert.results import OutputResult
 
 EXACT_DB = 150.0
 _STREAM_PARTS = 8
+_MANY_SAMPLES, _DOMINANT_SHARE = 24, 1 / 3
 _TIE = (0.5 * 0.5) ** 2
 # Below this a 16-bit probability has too few digits for its logarithm to mean much.
 _SMALLEST_PROBABILITY = 1e-6
@@ -48,6 +49,8 @@ class Meter:
     odds_error: float = 0.0
     races: int = 0
     closeness: float = 0.0
+    samples: int = 0
+    worst_sample_noise: float = 0.0
     # Signal and noise power: by part of the stream, and their second moments over samples.
     power: np.ndarray = field(default_factory=lambda: np.zeros((_STREAM_PARTS, 2)))
     moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 2)))
@@ -73,6 +76,8 @@ class Meter:
                 self._add_others(want, got)
         self.power[int(position * _STREAM_PARTS)] += power
         self.moments += np.outer(power, power)
+        self.samples += 1
+        self.worst_sample_noise = max(self.worst_sample_noise, float(power[1]))
         return math.inf if self.new_non_finite > non_finite else float(power[1] / (power[0] or 1))
 
     @property
@@ -97,6 +102,13 @@ class Meter:
             return self.noise_ratio
         expected = 2 * self.odds_error / self.races * (self.closeness + _TIE)
         return max(self.noise_ratio, float(expected / signal))
+
+    @property
+    def fragility(self) -> float:
+        """If one sample of many holds much of the noise, its multiple of the mean; else 1."""
+        share = self.worst_sample_noise / (self.power[:, 1].sum() or 1.0)
+        is_fragile = self.samples >= _MANY_SAMPLES and share >= _DOMINANT_SHARE
+        return float(share * self.samples) if is_fragile else 1.0
 
     @property
     def relative_standard_error(self) -> float:

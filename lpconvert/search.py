@@ -17,6 +17,7 @@ from lpconvert.plan import Ladder
 MAX_RANKING_TRIALS = 64
 MAX_RUNG_TRIALS = 32
 MAX_CONFIRMATIONS = 14
+_MAX_INSURING_STEPS = 3
 _FIRST_GROUPS = 16
 _BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
 _UNMEASURED_RUNG_GAIN = 4.0
@@ -34,6 +35,8 @@ class Outcome(NamedTuple):
     excess: float
     """Noise as a multiple of what the budget allows; 0 where the budget cannot be put that way."""
     noise: float
+    fragility: float = 1.0
+    """Where one sample holds much of the noise, its multiple of the mean."""
 
 
 class Trials(Protocol):
@@ -62,7 +65,8 @@ class Found:
         return _heights(self.moves)
 
 
-def search(ladders: Sequence[Ladder], trials: Trials) -> Found:
+def search(ladders: Sequence[Ladder], trials: Trials, spare_cost: float = 0.0) -> Found:
+    """`spare_cost` is the most that may be spent beyond need on a fragile model."""
     before = trials.confirm({})
     if before.holds_with_margin or not ladders:
         return Found((), before, before)
@@ -72,6 +76,8 @@ def search(ladders: Sequence[Ladder], trials: Trials) -> Found:
     moves = path.shortest_that_holds(untouched)
     if moves is None:
         return Found((), before, before)
+    if before.fragility > 1 and (safer := path.insured(len(moves), spare_cost, untouched)):
+        return Found(tuple(safer), before, path.outcome(safer))
     return Found(*path.pruned(moves, before))
 
 
@@ -179,6 +185,33 @@ class _Path:
                 (n for n, outcome in self._outcomes.items() if outcome.holds), default=None
             )
         return None if holding is None else self._moves[:holding]
+
+    def insured(self, needed: int, spare_cost: float, untouched: Heights) -> list[Move] | None:
+        """Go on until the budget would hold even if every sample were like the worst.
+
+        The steps taken so far cure the outliers that were seen. New data will bring others.
+        """
+        fragility, best, length = self._outcomes[0].fragility, needed, needed
+        limit = spare_cost + sum(move.cost for move in self._moves[:length])
+        for _ in range(_MAX_INSURING_STEPS):
+            goal, start = (
+                self._predicted[length] / (self._outcomes[length].excess * fragility or 1),
+                length,
+            )
+            while self._predicted[length] > goal and self._extend(length + 1):
+                longer = self._moves[: length + 1]
+                if sum(move.cost for move in longer) > limit or _heights(longer) == untouched:
+                    break
+                length += 1
+            if length == start:
+                break
+            self._outcomes[length] = outcome = self._confirm(self._moves[:length])
+            if outcome.holds and outcome.excess < self._outcomes[best].excess:
+                best = length
+        return self._moves[:best] if best > needed else None
+
+    def outcome(self, moves: Sequence[Move]) -> Outcome:
+        return self._outcomes[len(moves)]
 
     def pruned(
         self, moves: list[Move], before: Outcome

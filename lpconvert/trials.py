@@ -128,6 +128,7 @@ class _Trials:
             holds_with_margin=all(self._budget.holds(x, with_margin=True) for x in results),
             excess=max(map(self._budget.excess, results)),
             noise=results[0].noise_ratio,
+            fragility=max(meter.fragility for result in results for meter in result.meters),
         )
 
     def _prepare_ranking(self) -> _Ranking:
@@ -146,6 +147,7 @@ def meet_budget(
     yardstick: Yardstick,
     original: Session,
     sample_sets: Sequence[Samples],
+    spare_cost: float,
 ) -> tuple[Plan, SearchResult, bool]:
     """The cheapest plan found that holds on every set, and whether there is one.
 
@@ -155,7 +157,7 @@ def meet_budget(
     benches = [_Bench.record(original, samples, limit) for samples in sample_sets]
     trials = _Trials(recipe, context, budget, yardstick, benches)
     try:
-        found = search.search(trials.ladders, trials)
+        found = search.search(trials.ladders, trials, spare_cost)
     finally:
         advance("Searching", 1, 1)
     kept = _concessions(found, trials.ladders)

@@ -10,27 +10,35 @@ scale that fits every channel's observed range tightly clips the next sample.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from lpconvert.quant.moments import ChannelStats
 
 _HEADROOMS = np.array([1.0, 1.1, 1.25, 1.5, 2.0])
-# Exponents of a channel's range, and of the size of the weights that read it.
-_EXPONENTS = [
-    (0.25, 0.0),
-    (0.5, 0.0),
-    (0.5, 0.5),
-    (0.75, 0.0),
-    (0.75, 0.25),
-    (0.9, 0.0),
-    (1.0, 0.0),
-]
-# A channel that is this quiet may only have been unlucky in calibration.
-_QUIET_SHARE_OF_MEDIAN = 0.25
 _MAX_SCALE_RATIO = 1e4
 # A weight errs the same way at every position, so later ops cannot average its error out.
 _WEIGHT_ERROR_EMPHASIS = 1.5
+
+
+class _Formula(NamedTuple):
+    """scale = (the channel's range) ** of_range / (the size of its weights) ** of_weights"""
+
+    of_range: float
+    of_weights: float = 0.0
+    floor: float = 0.25
+    """As a share of the median. A quieter channel may only have been unlucky in calibration."""
+
+
+_UNSCALED = _Formula(0.0)
+_FORMULAS = [
+    *map(_Formula, (0.25, 0.5, 0.75, 0.9, 1.0)),
+    _Formula(0.5, 0.5),
+    _Formula(0.75, 0.25),
+    _Formula(0.5, 0.5, floor=0.0),
+    _Formula(0.9, floor=0.0),
+]
 
 
 @dataclass(frozen=True)
@@ -58,18 +66,18 @@ def best_smoothing(
     readers: Sequence[Reader], *, scale: bool, shift: bool, symmetric: bool
 ) -> Smoothing:
     """With neither `scale` nor `shift`, this scores leaving the channels as they are."""
-    best: tuple[float, float, tuple[float, float]] | None = None
-    for exponents in [(0.0, 0.0), *(_EXPONENTS if scale else [])]:
+    best: tuple[float, float, _Formula] | None = None
+    for formula in [_UNSCALED, *(_FORMULAS if scale else [])]:
         errors = np.zeros(len(_HEADROOMS))
         for half in (0, 1):
-            trial = _transform(readers, [half], exponents, shift)
+            trial = _transform(readers, [half], formula, shift)
             errors += sum(_activation_error(r, half, *trial, symmetric) for r in readers) / 2
         errors += sum(_weight_error(reader, trial[0]) for reader in readers)
-        candidate = float(errors.min()), float(_HEADROOMS[errors.argmin()]), exponents
+        candidate = float(errors.min()), float(_HEADROOMS[errors.argmin()]), formula
         best = min(best or candidate, candidate)
     assert best is not None
-    error, headroom, exponents = best
-    scales, shifts = _transform(readers, [0, 1], exponents, shift)
+    error, headroom, formula = best
+    scales, shifts = _transform(readers, [0, 1], formula, shift)
     # All the samples reach further than half of them did, so less headroom is left to add.
     return Smoothing(scales, shifts if shift else None, headroom**0.75, error)
 
@@ -79,24 +87,25 @@ def _extremes(stats: ChannelStats, halves: list[int]) -> tuple[np.ndarray, np.nd
 
 
 def _transform(
-    readers: Sequence[Reader], halves: list[int], exponents: tuple[float, float], shift: bool
+    readers: Sequence[Reader], halves: list[int], formula: _Formula, shift: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     extremes = [_extremes(reader.stats, halves) for reader in readers]
     centre = np.mean(extremes[0], axis=0) if shift else np.zeros(readers[0].stats.channels)
     reaches = [np.maximum(high - centre, centre - low) for low, high in extremes]
-    reach = _floored(np.max([x / (x.max() or 1.0) for x in reaches], axis=0))
-    weight = _floored(np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers)))
-    scale = reach ** exponents[0] / weight ** exponents[1]
+    reach = _floored(np.max([x / (x.max() or 1.0) for x in reaches], axis=0), formula.floor)
+    weight = _floored(
+        np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers)), formula.floor
+    )
+    scale = reach**formula.of_range / weight**formula.of_weights
     return scale / np.exp(np.log(scale).mean()), centre
 
 
-def _floored(sizes: np.ndarray) -> np.ndarray:
+def _floored(sizes: np.ndarray, share: float) -> np.ndarray:
     if not sizes.any():
         return np.ones_like(sizes)
-    floor = max(
-        _QUIET_SHARE_OF_MEDIAN * np.median(sizes[sizes > 0]), sizes.max() / _MAX_SCALE_RATIO
-    )
-    return np.maximum(sizes, floor)
+    median = np.median(sizes[sizes > 0])
+    floor = max(share * median, sizes.max() / _MAX_SCALE_RATIO)
+    return np.where(sizes > 0, np.maximum(sizes, floor), _UNSCALED.floor * median)
 
 
 def _signal(reader: Reader) -> float:
