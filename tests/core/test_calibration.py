@@ -12,8 +12,10 @@ from lpconvert.stats import Histogram
 from lpconvert.streams import hold_out
 from tests.helpers import prepared, run
 
-NESTED = """g(float[n] x, int64 count) => (float[m] y, float[k] sums) <bool go = {1}, int64 one = {1}> {
-    y, sums = Loop(count, go, x) <body = step(int64 i, bool c, float[?] s) => (bool d, float[?] t, float sum) {
+NESTED = """g(float[n] x, int64 count)
+    => (float[m] y, float[k] sums) <bool go = {1}, int64 one = {1}> {
+    y, sums = Loop(count, go, x) <body = step(int64 i, bool c, float[?] s)
+    => (bool d, float[?] t, float sum) {
         d = Identity(c) sum = ReduceSum<keepdims=0>(s) second = Equal(i, one)
         t = If(second) <
             then_branch = a() => (float[?] doubled) { doubled = Concat<axis=0>(s, s) },

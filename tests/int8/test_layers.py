@@ -43,9 +43,11 @@ def test_a_product_with_a_bias_runs_on_integers_whatever_is_known_of_its_shape(
 def test_a_residual_network_stays_in_eight_bits_from_end_to_end(tmp_path, rng):
     proto = parse(
         """g(float[1,16,16,16] x) => (float[1,256] y) {
-            a = Conv<pads=[1,1,1,1]>(x, w1, b) r = Relu(a) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)
+            a = Conv<pads=[1,1,1,1]>(x, w1, b) r = Relu(a)
+            p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)
             c = Conv<pads=[1,1,1,1]>(p, w2, b) s = Add(c, p) t = Clip(s, zero, six)
-            d = Conv<pads=[1,1,1,1]>(t, w3) g = GlobalAveragePool(d) f = Flatten(g) y = Gemm(f, w4) }""",
+            d = Conv<pads=[1,1,1,1]>(t, w3) g = GlobalAveragePool(d) f = Flatten(g)
+            y = Gemm(f, w4) }""",
         w1=kernel(rng, 64, 16, 3, 3),
         w2=kernel(rng, 64, 64, 3, 3),
         w3=kernel(rng, 64, 64, 3, 3),
@@ -75,7 +77,8 @@ def test_a_small_convolution_with_float_readers_keeps_a_float_result(
     tmp_path, rng, size, attributes
 ):
     proto = parse(
-        f"g(float[n,31,h,w] x) => (float[n,64,a,b] y) {{ c = Conv<{attributes}>(x, k, b) y = Tanh(c) }}",
+        f"""g(float[n,31,h,w] x) => (float[n,64,a,b] y) {{
+            c = Conv<{attributes}>(x, k, b) y = Tanh(c) }}""",
         k=kernel(rng, 64, 31, *size),
         b=rng.normal(size=64),
     )
@@ -116,7 +119,8 @@ def test_outlier_channels_are_smoothed_into_the_norm_before_them(tmp_path, rng):
     gain, offset = np.ones(64), np.zeros(64)
     gain[5], offset[9] = 80, 200
     proto = parse(
-        "g(float[n,32,64] x) => (float[n,32,64] y) { h = LayerNormalization(x, g, o) m = MatMul(h, w) y = Add(m, b) }",
+        """g(float[n,32,64] x) => (float[n,32,64] y) {
+            h = LayerNormalization(x, g, o) m = MatMul(h, w) y = Add(m, b) }""",
         g=gain,
         o=offset,
         w=weight(rng, 64, 64) / (gain + offset)[:, None],
@@ -159,7 +163,8 @@ def test_each_weight_gets_a_scale_along_its_own_output_axis(tmp_path, rng, body,
 )
 def test_an_output_layer_tied_to_the_embedding_is_stored_once(tmp_path, rng, head):
     proto = parse(
-        f"g(int64[n] ids) => (float[n,500] y) {{ e = Gather(table, ids) h = Gemm(e, w, b) {head} }}",
+        f"""g(int64[n] ids) => (float[n,500] y) {{
+            e = Gather(table, ids) h = Gemm(e, w, b) {head} }}""",
         table=rng.normal(size=(500, 64)),
         w=weight(rng, 64, 64),
         b=rng.normal(size=64),
@@ -175,7 +180,8 @@ def test_a_table_that_int8_would_ruin_is_stored_in_fp16(tmp_path, rng):
     table = rng.normal(size=(200, 64))
     table[:, 0] = 1000
     proto = parse(
-        "g(int64[n] ids) => (float[n,64] y) { e = Gather(table, ids) m = Mul(e, keep) y = MatMul(m, w) }",
+        """g(int64[n] ids) => (float[n,64] y) {
+            e = Gather(table, ids) m = Mul(e, keep) y = MatMul(m, w) }""",
         table=table,
         keep=np.float32(np.arange(64) > 0),
         w=weight(rng, 64, 64),
@@ -189,7 +195,8 @@ def test_a_table_that_int8_would_ruin_is_stored_in_fp16(tmp_path, rng):
 def test_a_mask_and_index_arithmetic_are_never_quantized(tmp_path, rng):
     proto = parse(
         """g(float[4,32] x) => (float[4,32] y, int64[4,32] index) {
-            masked = Add(x, mask) m = MatMul(masked, w) t = Tanh(m) n = MatMul(t, w2) y = MatMul(n, w3)
+            masked = Add(x, mask) m = MatMul(masked, w) t = Tanh(m) n = MatMul(t, w2)
+            y = MatMul(n, w3)
             position = MatMul(x, w4) index = Cast<to=7>(position) }""",
         mask=np.float32([-1e35] + [0] * 31),
         w=weight(rng, 32, 32) * (np.arange(32) > 0)[:, None],
@@ -209,7 +216,8 @@ def test_a_mask_and_index_arithmetic_are_never_quantized(tmp_path, rng):
 @pytest.mark.parametrize(("factor", "reason"), [(1, "follow"), (100, "unlike_ranges")])
 def test_a_concat_is_quantized_only_if_its_ranges_are_alike(tmp_path, rng, factor, reason):
     proto = parse(
-        "g(float[1,8,9,9] x) => (float[1,8,7,7] y) { a = Conv(x, w1) b = Conv(x, w2) j = Concat<axis=1>(a, b) y = Conv(j, w3) }",
+        """g(float[1,8,9,9] x) => (float[1,8,7,7] y) {
+            a = Conv(x, w1) b = Conv(x, w2) j = Concat<axis=1>(a, b) y = Conv(j, w3) }""",
         w1=kernel(rng, 8, 8, 3, 3),
         w2=kernel(rng, 8, 8, 3, 3) * factor,
         w3=kernel(rng, 8, 16, 1, 1) / np.repeat([1, factor], 8)[:, None, None],
@@ -222,9 +230,11 @@ def test_a_concat_is_quantized_only_if_its_ranges_are_alike(tmp_path, rng, facto
 @pytest.mark.parametrize(
     "loop",
     [
-        """y, rest = Loop(three, go, x) <body = b(int64 i, bool c, float[4,32] s) => (bool d, float[4,32] t, float[4,32] e) {
+        """y, rest = Loop(three, go, x) <body = b(int64 i, bool c, float[4,32] s)
+            => (bool d, float[4,32] t, float[4,32] e) {
             d = Identity(c) m = MatMul(s, w) t = Tanh(m) e = Neg(t) }>""",
-        """y, rest = Scan(x, steps) <num_scan_inputs=1, body = b(float[4,32] s, float i) => (float[4,32] t, float[4,32] e) {
+        """y, rest = Scan(x, steps) <num_scan_inputs=1, body = b(float[4,32] s, float i)
+            => (float[4,32] t, float[4,32] e) {
             m = MatMul(s, w) t = Tanh(m) e = Mul(t, i) }>""",
     ],
 )
@@ -262,7 +272,8 @@ def test_trained_scales_are_kept_and_fake_quantized_weights_become_real(tmp_path
     proto = parse(
         """g(float[4,32] x) => (float[4,16] y) {
             q = QuantizeLinear(x, step, middle) real = DequantizeLinear(q, step, middle)
-            wq = QuantizeLinear<axis=1>(w, scales, zeros) wr = DequantizeLinear<axis=1>(wq, scales, zeros)
+            wq = QuantizeLinear<axis=1>(w, scales, zeros)
+            wr = DequantizeLinear<axis=1>(wq, scales, zeros)
             y = Gemm(real, wr, b) }""",
         w=w,
         b=rng.normal(size=16),

@@ -22,7 +22,8 @@ FORMATS = Path(__file__).parents[1] / "formats"
 def network(rng):
     proto = parse(
         """g(float[n,16,8,8] x) => (float[n,64] y) {
-            c = Conv<pads=[1,1,1,1]>(x, k, b) r = Relu(c) f = Flatten(r) m = MatMul(f, w) y = Tanh(m) }""",
+            c = Conv<pads=[1,1,1,1]>(x, k, b) r = Relu(c) f = Flatten(r) m = MatMul(f, w)
+            y = Tanh(m) }""",
         k=kernel(rng, 32, 16, 3, 3),
         b=rng.normal(0, 0.1, 32),
         w=weight(rng, 2048, 64),
@@ -57,7 +58,7 @@ def test_tensorrt_gets_standard_ops_symmetric_int8_and_an_fp16_remainder(tmp_pat
 
 
 def test_cuda_points_to_tensorrt_and_no_samples_is_an_error(tmp_path, network):
-    with pytest.raises(LpconvertError, match="no fast int8 path.*tensorrt"):
+    with pytest.raises(LpconvertError, match=r"no fast int8 path.*tensorrt"):
         quantize(tmp_path, *network, target="cuda")
     with pytest.raises(LpconvertError, match="--calib"):
         quantize(tmp_path, network[0])

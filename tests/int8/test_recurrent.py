@@ -93,7 +93,8 @@ def test_the_digits_example_loses_at_most_one_point_of_accuracy(tmp_path):
 def accumulator(tmp_path, rng):
     """A state that grows at each step, over two streams of 40 steps."""
     proto = parse(
-        "g(float[1,32] x, float[1,32] h) => (float[1,32] next) { m = MatMul(h, w) next = Add(m, x) }",
+        """g(float[1,32] x, float[1,32] h) => (float[1,32] next) {
+            m = MatMul(h, w) next = Add(m, x) }""",
         w=np.linalg.qr(rng.normal(size=(32, 32)))[0],
     )
     for stream in "ab":

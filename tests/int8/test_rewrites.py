@@ -36,7 +36,8 @@ def for_cpu(model):
 
 def test_batch_norm_folds_unless_it_is_spared(rng):
     model = prepared(
-        "g(float[1,3,6,6] x) => (float[1,4,4,4] y) { c = Conv(x, w) y = BatchNormalization(c, a, b, m, v) }",
+        """g(float[1,3,6,6] x) => (float[1,4,4,4] y) {
+            c = Conv(x, w) y = BatchNormalization(c, a, b, m, v) }""",
         w=kernel(rng, 4, 3, 3, 3),
         **{name: rng.uniform(0.5, 2, 4) for name in "abmv"},
     )
