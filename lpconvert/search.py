@@ -169,8 +169,10 @@ class _Path:
     def shortest_that_holds(self, untouched: Heights) -> list[Move] | None:
         failing, holding = 0, None
         while self._confirmations < MAX_CONFIRMATIONS - 2:
-            length = self._next_guess(failing) if holding is None else (failing + holding) // 2
-            if length <= failing:
+            length = (
+                self._next_guess(failing) if holding is None else self._between(failing, holding)
+            )
+            if length in (failing, holding):
                 break
             if _heights(self._moves[:length]) == untouched:
                 holding = length
@@ -244,6 +246,14 @@ class _Path:
         while (length < least or self._predicted[length] > goal) and self._extend(length + 1):
             length += 1
         return length
+
+    def _between(self, failing: int, holding: int) -> int:
+        """Halve the gap, but skip the lengths that the prediction already rules out."""
+        excess = self._outcomes[holding].excess if holding in self._outcomes else 0.0
+        lengths = range((failing + holding) // 2, holding)
+        return next(
+            (n for n in lengths if self._predicted[n] * excess <= self._predicted[holding]), holding
+        )
 
     def _extend(self, length: int) -> bool:
         if length > len(self._moves) and (move := next(self._source, None)) is not None:

@@ -121,7 +121,7 @@ class _Trials:
                 results.append(bench.measure(session, self._yardstick))
             except SampleError:
                 return search.Outcome(False, False, math.inf, math.inf)
-            if not self._budget.holds(results[-1]):
+            if not self._budget.holds(results[-1], with_margin=True):
                 break
         return search.Outcome(
             holds=all(map(self._budget.holds, results)),

@@ -97,7 +97,8 @@ def test_patches_times_the_weight_are_the_convolution(seed, size, stride, auto_p
     padding = f"pads={list(pads)}" if auto_pad == "NOTSET" else f'auto_pad="{auto_pad}"'
     model = prepared(
         f"""g(float[2,4,7,6] x) => (float[2,6,h,w] y) {{
-            y = Conv<strides=[{stride},1], dilations=[{dilation},1], group={groups}, {padding}>(x, k) }}""",
+            y = Conv<strides=[{stride},1], dilations=[{dilation},1],
+                     group={groups}, {padding}>(x, k) }}""",
         k=w,
     )
     rows = Window((size, 2), (stride, 1), (dilation, 1), pads, auto_pad, groups).rows(x, 10**6, rng)

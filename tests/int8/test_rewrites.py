@@ -113,7 +113,8 @@ def test_any_gemm_becomes_a_plain_layer(trans_a, trans_b, alpha, beta, bias_shap
     shape = (3, 4) if trans_a else (4, 3)
     model = prepared(
         f"""g(float{list(shape)} x) => (float[4,5] y) {{
-            y = Gemm<transA={int(trans_a)}, transB={int(trans_b)}, alpha={alpha}, beta={beta}>(x, w, c) }}""",
+            y = Gemm<transA={int(trans_a)}, transB={int(trans_b)},
+                     alpha={alpha}, beta={beta}>(x, w, c) }}""",
         w=rng.normal(size=(5, 3) if trans_b else (3, 5)),
         c=rng.normal(size=bias_shape),
     )
