@@ -10,6 +10,42 @@ from typing import Any
 from lpconvert.errors import ConfigError, brief, suggestion
 
 
+class _Siblings:
+    """Lets one folder's modules be imported at a time, since two may each hold a utils.py."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._set_aside: dict[Path, dict[str, ModuleType]] = {}
+
+    def switch_to(self, folder: Path) -> None:
+        if self._folder not in (None, folder):
+            self._leave()
+        if str(folder) not in sys.path:  # else the caller imports from it too, and it is theirs
+            sys.path.append(str(folder))  # last, so that a sibling cannot shadow a library
+            for name, module in self._set_aside.pop(folder, {}).items():
+                sys.modules.setdefault(name, module)
+            self._folder = folder
+
+    def _leave(self) -> None:
+        folder, self._folder = self._folder, None
+        assert folder is not None
+        roots = {name for name, x in sys.modules.copy().items() if _lies_in(folder, name, x)}
+        names = [name for name in sys.modules.copy() if name.partition(".")[0] in roots]
+        self._set_aside[folder] = {name: sys.modules.pop(name) for name in names}
+        if str(folder) in sys.path:
+            sys.path.remove(str(folder))
+
+
+_siblings = _Siblings()
+
+
+def _lies_in(folder: Path, name: str, module: ModuleType) -> bool:
+    """Whether a top-level module or package was imported from right inside the folder."""
+    spec = None if "." in name else getattr(module, "__spec__", None)
+    places = [] if spec is None else spec.submodule_search_locations or [spec.origin]
+    return any(place and Path(place).parent == folder for place in places)
+
+
 def load_function(spec: str) -> Callable[..., Any]:
     """Run FILE.py as a module, and return its FUNC."""
     path, name = split_spec(spec)
@@ -41,8 +77,7 @@ def _run_file(path: Path) -> ModuleType:
     module = ModuleType(f"_lpconvert_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # last, so that a sibling cannot shadow a library
+    _siblings.switch_to(path.parent)
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:

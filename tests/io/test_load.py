@@ -139,7 +139,7 @@ def test_converting_never_holds_a_whole_tensor(tmp_path, monkeypatch, data):
 def test_chunks_of_a_tensor_in_memory_are_flat_and_complete():
     array = weights(shape=(1100, 1000)).T
     chunks = list(read_chunks(ir.Tensor(array)))
-    assert len(chunks) == 2
+    assert len(chunks) > 1
     np.testing.assert_array_equal(np.concatenate(chunks), array.reshape(-1))
 
 

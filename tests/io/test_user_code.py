@@ -40,3 +40,16 @@ def test_errors_name_the_cause(tmp_path, source, ending, message):
     (tmp_path / "metric.py").write_text(source)
     with pytest.raises(ConfigError, match=message):
         load_function(f"{tmp_path / 'metric.py'}{ending}")
+
+
+def test_files_in_two_folders_each_get_their_own_siblings(tmp_path):
+    for number in (1, 2):
+        folder = tmp_path / str(number)
+        (folder / "kit").mkdir(parents=True)
+        (folder / "utils.py").write_text(f"NUMBER = {number}")
+        (folder / "kit" / "late.py").write_text(f"NUMBER = {number}")
+        (folder / "load.py").write_text(
+            "import utils\ndef numbers():\n from kit import late\n return utils.NUMBER, late.NUMBER"
+        )
+    for number in (1, 2, 1):
+        assert load_function(f"{tmp_path / str(number) / 'load.py'}:numbers")() == (number, number)
