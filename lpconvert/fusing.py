@@ -1,6 +1,8 @@
 """The fusion stage: fuse, check against the original, and undo what disagrees."""
 
-from collections.abc import Callable, Collection
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -20,7 +22,10 @@ Simplify = Callable[[ir.Model, Collection[str], str | None], int]
 """Rewrites a model in place for a target, sparing the named nodes, and counts its rewrites."""
 
 _SAMPLES_TO_CHECK = 8
-_MAX_SINGLE_CHECKS = 16
+_MAX_SEARCHES = 8
+# The noise of random ops is estimated from few samples, so it varies too.
+_NOISE_MARGIN = 10
+_TOLERATED_NOISE = 10 ** (-FP32_SQNR_DB / 10)
 
 
 @dataclass(frozen=True)
@@ -61,37 +66,48 @@ def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) ->
 def _fuse_recurrent(
     subject: Subject, spared: Collection[str]
 ) -> tuple[ir.Model, list[FusionResult]]:
-    def without(skipped: Collection[Fusion]) -> tuple[ir.Model, list[Fusion]]:
+    """Start afresh after each rejection: a narrower fusion may take a rejected one's place."""
+    rejected: dict[str, FusionResult] = {}
+    for attempt in itertools.count():
         model = subject.model.clone()
-        return model, fuse_recurrent(model, skip=[fusion.key for fusion in skipped])
-
-    model, fusions = without([])
-    excluded = [f for f in fusions if f.applied and any(name in spared for name in f.absorbed)]
-    if excluded:
-        model, fusions = without(excluded)
-    applied = [fusion for fusion in fusions if fusion.applied]
-    agrees, undone = _agrees(subject, model) if applied else None, []
-    if agrees is False:
-        for fusion in applied[:_MAX_SINGLE_CHECKS]:
-            others = [other for other in applied if other is not fusion]
-            if not _agrees(subject, without([*excluded, *others])[0]):
-                undone.append(fusion)
-        model, fusions = without([*excluded, *undone])
-        if not (agrees := _agrees(subject, model)):
-            fusions, undone = [], applied
-    if not any(fusion.applied for fusion in fusions):
-        model = subject.model
+        fusions = fuse_recurrent(model, skip=rejected)
+        applied = [fusion for fusion in fusions if fusion.applied]
+        if excluded := [x for x in applied if any(name in spared for name in x.absorbed)]:
+            why = "refused", "excluded", "It would absorb an excluded node."
+            rejected |= {x.key: _result(x, *why) for x in excluded}
+            continue
+        agrees = _agrees(subject, model) if applied else None
+        if agrees is not False:
+            break
+        undone = [_first_wrong(subject, applied)] if attempt < _MAX_SEARCHES else applied
+        why = "undone", "disagrees", "It changed the model's outputs."
+        rejected |= {x.key: _result(x, *why) for x in undone}
     status = "verified" if agrees else "not_verified"
-    skipped = {fusion.key for fusion in (*excluded, *undone)}
-    return model, [
-        *(
-            _result(f, status if f.applied else "refused", f.reason, f.detail)
-            for f in fusions
-            if f.key not in skipped
-        ),
-        *(_result(f, "refused", "excluded", "It would absorb an excluded node.") for f in excluded),
-        *(_result(f, "undone", "disagrees", "It changed the model's outputs.") for f in undone),
+    results = [
+        _result(x, status if x.applied else "refused", x.reason, x.detail)
+        for x in fusions
+        if x.key not in rejected
     ]
+    return model if applied else subject.model, [*results, *rejected.values()]
+
+
+@dataclass(frozen=True)
+class _AllBut:
+    keys: Collection[str]
+
+    def __contains__(self, key: object) -> bool:
+        return key not in self.keys
+
+
+def _first_wrong(subject: Subject, applied: Sequence[Fusion]) -> Fusion:
+    """A fusion builds only on those before it, so any first few can be tried by themselves."""
+
+    def spoils(last: int) -> bool:
+        model = subject.model.clone()
+        fuse_recurrent(model, skip=_AllBut({fusion.key for fusion in applied[: last + 1]}))
+        return _agrees(subject, model) is False
+
+    return applied[bisect.bisect_left(range(len(applied) - 1), True, key=spoils)]
 
 
 def _result(fusion: Fusion, status: str, reason: str, detail: str) -> FusionResult:
@@ -99,7 +115,7 @@ def _result(fusion: Fusion, status: str, reason: str, detail: str) -> FusionResu
 
 
 def _agrees(subject: Subject, fused: ir.Model) -> bool | None:
-    """None where nothing can be run. Evaluation samples never inform a decision."""
+    """None where nothing can be run or repeated. Evaluation samples never inform a decision."""
     samples = subject.probes if subject.calib is None else subject.calib
     if subject.session is None or samples is None:
         return None
@@ -111,4 +127,6 @@ def _agrees(subject: Subject, fused: ir.Model) -> bool | None:
         measurement = Yardstick({}).measure(reference, session, samples)
     except LpconvertError:
         return False
-    return measurement.noise_ratio <= 10 ** (-FP32_SQNR_DB / 10)
+    if measurement.noise_ratio <= _TOLERATED_NOISE:
+        return True
+    return None if measurement.noise_ratio <= _NOISE_MARGIN * subject.own_noise else False

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, is_op, opset_of
-from lpconvert.measure import needs_emulation, open_faithfully
+from lpconvert.measure import Yardstick, needs_emulation, open_faithfully
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.options import Settings
 from lpconvert.passes.prepare import prepare
@@ -20,6 +20,11 @@ from lpconvert.runtime import Runtime, Session
 from lpconvert.sample_options import SampleOptions
 from lpconvert.samples import Samples, loader_source, open_samples
 from lpconvert.streams import first_samples, run_samples
+
+_RANDOM_OPS = (
+    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
+    "RandomUniformLike",
+)
 
 
 @dataclass
@@ -35,6 +40,8 @@ class Subject:
     session: Session | None = None
     not_measured: str = ""
     """Why, if there is nothing to run."""
+    own_noise: float = 0.0
+    """The noise ratio between two runs of the original, which random ops make differ."""
 
     def unfuse_quantizers(self) -> None:
         """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks."""
@@ -107,6 +114,20 @@ def _start(subject: Subject, settings: Settings) -> None:
             next(run_samples(subject.session, first_samples(samples, 1)))
     if subject.calib is None:
         _find_probes(subject, subject.session, settings.seed)
+    if any(map(_may_be_random, all_nodes(subject.model.graph))):
+        subject.own_noise = _own_noise(subject, subject.session)
+
+
+def _may_be_random(node: ir.Node) -> bool:
+    return is_op(node, *_RANDOM_OPS) or (is_op(node, "Dropout") and len(node.inputs) > 2)
+
+
+def _own_noise(subject: Subject, session: Session) -> float:
+    for samples in (subject.calib, subject.eval, subject.probes):
+        if samples is not None:
+            few = first_samples(samples, 2)
+            return Yardstick({}).measure(list(run_samples(session, few)), session, few).noise_ratio
+    return 0.0
 
 
 def _find_probes(subject: Subject, session: Session, seed: int) -> None:

@@ -1,5 +1,6 @@
 """The final measurement of a converted model, and what it means for the budget."""
 
+import math
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -8,6 +9,7 @@ from lpconvert.budget import Budget
 from lpconvert.errors import SampleError
 from lpconvert.evidence import Findings, gather_evidence
 from lpconvert.measure import Measurement, Yardstick, needs_emulation, open_faithfully
+from lpconvert.metrics import sqnr_db
 from lpconvert.progress import track
 from lpconvert.results import Check, HowMeasured, OutputResult
 from lpconvert.samples import Samples
@@ -77,6 +79,8 @@ def judge(
         budget.require_measurable(measurement)
         verdict.checks = budget.checks(measurement)
     verdict.warnings = _warnings(measurement, yardstick, budget, role)
+    if subject.own_noise:
+        verdict.warnings.insert(0, _randomness_warning(subject.own_noise))
     return verdict
 
 
@@ -91,6 +95,14 @@ def add_evidence(
             samples = samples.select([[verdict.worst_sample], *others])
         verdict.findings = gather_evidence(reference, converted, samples, subject.runtime)
         verdict.warnings += verdict.findings.notes
+
+
+def _randomness_warning(noise: float) -> str:
+    gap = f"agree to only {sqnr_db(1.0, noise):.0f} dB" if math.isfinite(noise) else "differ"
+    return (
+        f"The model draws random numbers, so two runs of the original itself {gap}, and no "
+        "result can measure better. Use samples that switch the noise off, or export without it."
+    )
 
 
 def _warnings(

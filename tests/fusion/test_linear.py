@@ -197,3 +197,10 @@ def test_a_skipped_fold_is_left_out():
     model = into_lstm("steps = MatMul(x, a)")
     outcome = fuse(model, skip=[fuse(model).fusions[0].key])
     assert (outcome.fusions, outcome.products) == ([], 1)
+
+
+def test_a_weight_with_a_batch_axis_of_one_and_a_bias_added_by_sum():
+    net = Net()
+    layer = net.op("Sum", net.op("MatMul", "x", net.weight(1, 3, 8)), net.weight(8))
+    y = net.op("LSTM", layer, net.weight(1, 20, 8), net.weight(1, 20, 5), hidden_size=5)
+    assert fuse(net.model("float[4, 2, 3] x", y)).products == 0

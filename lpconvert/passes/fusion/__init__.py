@@ -1,6 +1,6 @@
 """Turn fully connected layers and gate arithmetic into single recurrent nodes."""
 
-from collections.abc import Collection
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -22,7 +22,7 @@ def may_fuse(model: ir.Model) -> bool:
     return any(is_op(x, *RECURRENT_OPS) or looks_like_cell(x) for x in all_nodes(model.graph))
 
 
-def fuse_recurrent(model: ir.Model, *, skip: Collection[str] = ()) -> list[Fusion]:
+def fuse_recurrent(model: ir.Model, *, skip: Container[str] = ()) -> list[Fusion]:
     """Rewrite a prepared model in place, leaving out the fusions whose keys are in `skip`."""
     if not may_fuse(model):
         return []
@@ -30,7 +30,7 @@ def fuse_recurrent(model: ir.Model, *, skip: Collection[str] = ()) -> list[Fusio
     return [*_fuse_cells(editor, skip), *_fold_layers(editor, skip)]
 
 
-def _fuse_cells(editor: Editor, skip: Collection[str]) -> list[Fusion]:
+def _fuse_cells(editor: Editor, skip: Container[str]) -> list[Fusion]:
     """Sweep until nothing changes: the shapes that one fusion restores can reveal the next."""
     expose_constants(editor)
     applied: list[Fusion] = []
@@ -48,7 +48,7 @@ def _fuse_cells(editor: Editor, skip: Collection[str]) -> list[Fusion]:
         infer_types(editor.model)
 
 
-def _fold_layers(editor: Editor, skip: Collection[str]) -> list[Fusion]:
+def _fold_layers(editor: Editor, skip: Container[str]) -> list[Fusion]:
     recurrent = [node for node in all_nodes(editor.model.graph) if is_op(node, *RECURRENT_OPS)]
     folds = [fold_linear(editor, node) for node in recurrent if linear_key(node) not in skip]
     if any(fold and fold.applied for fold in folds):

@@ -1,6 +1,6 @@
 """Find every spelled-out LSTM cell, and choose the widest fusion that is exact for it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
@@ -19,7 +19,7 @@ from lpconvert.passes.fusion.unrolled import check_run, match_run, rewrite_run
 class CellFuser:
     """One sweep. Each cell is matched afresh in its turn, since rewrites replace its inputs."""
 
-    def __init__(self, editor: Editor, skip: Collection[str]) -> None:
+    def __init__(self, editor: Editor, skip: Container[str]) -> None:
         self._editor, self._skip, self._writer = editor, skip, LstmWriter()
         self._loops: dict[ir.Graph | None, ir.Node] = dict(loops_of(editor.model))
         self._anchors = list(filter(looks_like_cell, all_nodes(editor.model.graph)))

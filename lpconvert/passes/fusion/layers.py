@@ -64,17 +64,21 @@ def _product(node: ir.Node, result: Features) -> Layer | None:
         return None
     weight_slot = 1 if result.axis == -1 else 0
     weight, data = constant_array(node.inputs[weight_slot]), required_input(node, 1 - weight_slot)
-    if weight is None or weight.ndim != 2:
+    if weight is None or not 2 <= weight.ndim <= max(rank_of(data) or 0, 2):
         return None
+    if any(size != 1 for size in weight.shape[:-2]):
+        return None
+    weight = weight.reshape(weight.shape[-2], weight.shape[-1])
     flips = [bool(node.attributes.get_int(name, 0)) for name in ("transA", "transB")]
     matrix = weight.T if flips[weight_slot] == (weight_slot == 1) else weight
     offset = _per_feature(input_at(node, 2), result)
-    if matrix.shape[1] != result.width or (offset is None and input_at(node, 2) is not None):
+    depth, width = matrix.shape
+    if width != result.width or (offset is None and input_at(node, 2) is not None):
         return None
     axis = -3 - result.axis if flips[1 - weight_slot] else result.axis
     return Layer(
         node,
-        Features(data, axis, len(matrix), result.rank),
+        Features(data, axis, depth, result.rank),
         matrix,
         scale=np.full(result.width, node.attributes.get_float("alpha", 1.0)),
         offset=None if offset is None else offset * node.attributes.get_float("beta", 1.0),
@@ -114,13 +118,15 @@ def _batch_norm(node: ir.Node, result: Features) -> Layer | None:
 
 def _elementwise(node: ir.Node, result: Features) -> Layer | None:
     """A bias, or a normalisation that the exporter spelled out."""
+    if len(node.inputs) != 2:
+        return None
     slot = 1 if is_constant(node.inputs[1]) else 0
     vector, data = _per_feature(node.inputs[slot], result), required_input(node, 1 - slot)
     if vector is None or _is_broadcast(data, required_input(node, slot), result):
         return None
     source = Features(data, result.axis, result.width, result.rank)
     match node.op_type, slot:
-        case "Add", _:
+        case "Add" | "Sum", _:
             return Layer(node, source, offset=vector)
         case "Sub", 1:
             return Layer(node, source, offset=-vector)
@@ -154,4 +160,5 @@ _MATCHERS = {
     "MatMul": _product,
     "Mul": _elementwise,
     "Sub": _elementwise,
+    "Sum": _elementwise,
 }
