@@ -13,7 +13,7 @@ from lpconvert.environment import versions
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.graph.inference import check_valid, infer_types
 from lpconvert.graph.walk import name_of, opset_of
-from lpconvert.measure import Yardstick
+from lpconvert.measure import Yardstick, needs_emulation
 from lpconvert.model_io import LoadedModel, load_model
 from lpconvert.outputs import check_destinations, input_files, resolved_config, write_reports
 from lpconvert.passes.prepare import prepare
@@ -66,9 +66,7 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
     except (ModelError, RunError) as error:
         check_destinations(settings.report, inputs)
         verdict = not_measured(subject, "The converted model is invalid.")
-        verdict.checks = [
-            Check("valid", None, None, None, False, f"The converted model is invalid: {error}")
-        ]
+        verdict.checks = [_invalid(error)]
     ratio = described.size_bytes / subject.file.size
     if settings.max_size is not None:
         verdict.checks.append(size_check(ratio, settings.max_size))
@@ -103,8 +101,8 @@ def _measure(subject: Subject, model: ir.Model, nodes: list[NodeResult], policy:
     )
     budget = Budget.from_settings(policy.settings, lowest)
     yardstick = Yardstick.for_model(subject.model, policy.settings)
-    # Both checks come before prepare, which would repair faults that a runtime will not.
-    check_valid(model)
+    # These checks come before prepare, which would repair faults that a runtime will not.
+    disorder = _check_any_order(model)
     if Precision.BF16 not in present:
         subject.runtime.open(model)
     prepare(model)
@@ -115,9 +113,29 @@ def _measure(subject: Subject, model: ir.Model, nodes: list[NodeResult], policy:
             raise ModelError(
                 f"the two models differ in their {side}: {', '.join(sorted(missing))}."
             )
+    if needs_emulation(model, subject.runtime):
+        subject.unfuse_quantizers()
     verdict = judge(subject, model, subject.eval, "eval", budget, yardstick)
     add_evidence(verdict, subject, subject.model, model, subject.eval)
+    if disorder is not None:
+        verdict.checks.append(_invalid(disorder))
     return verdict
+
+
+def _check_any_order(model: ir.Model) -> ModelError | None:
+    """Nodes out of order are invalid too, but ONNX Runtime runs them, so they can be measured."""
+    try:
+        check_valid(model)
+    except ModelError as error:
+        with suppress(ValueError):  # a cycle, which the checker reports again
+            model.graph.sort()
+        check_valid(model)
+        return error
+    return None
+
+
+def _invalid(error: Exception) -> Check:
+    return Check("valid", None, None, None, False, f"The converted model is invalid: {error}")
 
 
 def _infer_what_can_be(model: ir.Model) -> None:
