@@ -3,4 +3,4 @@
 version: 1
 extends: fp16
 rest: allow
-skip_rules: [normalisation, observed_range, island]
+skip_rules: [normalisation, fine_arithmetic, observed_range, island]

@@ -39,6 +39,7 @@ class Reason(StrEnum):
     NO_INTEGER_FORM = "no_integer_form"
     # Numerical safety.
     NORMALISATION = "normalisation"
+    ACCUMULATION = "accumulation"
     INDEX_ARITHMETIC = "index_arithmetic"
     MASK = "mask"
     CONSTANT_RANGE = "constant_range"

@@ -19,7 +19,10 @@ CONFIG_VERSION = 1
 _PACKAGE = Path(__file__).parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-RULES = ("normalisation", "index_arithmetic", "constant_range", "observed_range", "island")
+RULES = (
+    *("normalisation", "fine_arithmetic", "index_arithmetic", "constant_range"),
+    *("observed_range", "island"),
+)
 _UNLISTED = ("warn", "error", "ignore")
 _CONFIG_KEYS = ("version", "extends", "ops", "rest", "deny_from", "unlisted", "skip_rules")
 _PRESET_OF_COMMAND = {"bf16": "bf16", "quantize": "int8", "calibrate": "int8"}

@@ -16,8 +16,8 @@ from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.walk import input_at, is_op, name_of
 from lpconvert.samples import Feed
 
-_PROBE_COUNT = 2
 _MAX_ELEMENTS = 1 << 25
+_END_ROWS = (1, 2, 3, 0, -1, 4, 5, -2)
 _PASS_THROUGH = (
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice"),
     *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
@@ -58,6 +58,17 @@ class _Role:
     is_state: bool = False
 
 
+class _Draw(NamedTuple):
+    """How to fill one probe of a pair."""
+
+    rng: np.random.Generator
+    is_second: bool
+    flips: bool
+    """Whether flags take their less usual value."""
+    length: int
+    """For inputs that say how much of a sequence is not padding."""
+
+
 def make_probes(model: ir.Model, seed: int) -> list[Feed]:
     """The most plausible probes. Raises SampleError where none can be made."""
     return next(probe_candidates(model, seed))
@@ -67,23 +78,25 @@ def probe_candidates(model: ir.Model, seed: int) -> Iterator[list[Feed]]:
     """Sets of probes with different dynamic sizes, to try in order until one runs."""
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     roles = {value: _role_of(value) for value in inputs}
-    has_switch = any(_is_switch(value, roles[value]) for value in inputs)
+    # Bold probes try both values of a flag, and full lengths, which a model may refuse.
+    may_be_bold = any(_is_switch(x, role) or role.is_length for x, role in roles.items())
     seen = set()
-    for flip in (True, False) if has_switch else (False,):
+    for bold in (True, False) if may_be_bold else (False,):
         for sizes in _GUESSES:
             for side_inputs_are_state in (False, True):
                 shapes = _shapes(roles, sizes, side_inputs_are_state)
-                key = flip, tuple(shapes.values())
+                key = bold, tuple(shapes.values())
                 if key in seen or any(np.prod(s, dtype=float) > _MAX_ELEMENTS for s in key[1]):
                     continue
                 seen.add(key)
-                rng = np.random.default_rng(seed)
+                rng, length = np.random.default_rng(seed), _shortest_axis(shapes) if bold else 1
+                draws = (
+                    _Draw(rng, is_second=False, flips=False, length=length),
+                    _Draw(rng, is_second=True, flips=bold, length=length),
+                )
                 yield [
-                    {
-                        name_of(x): _fill(x, roles[x], shapes, rng, index, flip and index % 2 == 1)
-                        for x in inputs
-                    }
-                    for index in range(_PROBE_COUNT)
+                    {name_of(x): _fill(x, roles[x], shapes[x], draw) for x in inputs}
+                    for draw in draws
                 ]
     if not seen:
         raise SampleError("the model's inputs are too large for synthetic probes.")
@@ -180,51 +193,69 @@ def _guess(label: str, axis: int, rank: int, is_signal: bool, sizes: _Sizes) -> 
     return sizes.wave if is_signal and axis == rank - 1 else sizes.length
 
 
-def _fill(
-    value: ir.Value,
-    role: _Role,
-    shapes: dict[ir.Value, tuple[int, ...]],
-    rng: np.random.Generator,
-    index: int,
-    flipped: bool,
-) -> Any:
-    dtype, shape = value.dtype, shapes[value]
+def _shortest_axis(shapes: dict[ir.Value, tuple[int, ...]]) -> int:
+    """Of the dynamic axes other than the batch."""
+    lengths = (
+        size
+        for value, shape in shapes.items()
+        for dim, size in zip(value.shape or (), shape, strict=False)
+        if not isinstance(dim, int) and size != 1
+    )
+    return max(min(lengths, default=1), 1)
+
+
+def _fill(value: ir.Value, role: _Role, shape: tuple[int, ...], draw: _Draw) -> Any:
+    dtype = value.dtype
     if dtype is None or not (dtype.is_floating_point() or dtype.numpy().kind in "iub"):
         kind = "strings" if dtype == ir.DataType.STRING else "values of its type"
         raise SampleError(f"no plausible {kind} can be made for input '{value.name}'.")
     if _is_switch(value, role):
         usual = role.compared_with[0] if role.compared_with else 1
-        data = np.full(shape, (usual // 2 if usual else 1) if flipped else usual)
+        data = np.full(shape, (usual // 2 if usual else 1) if draw.flips else usual)
     elif dtype.is_floating_point():
-        data = _floats(role, shape, rng, index)
+        data = _floats(role, shape, draw)
     else:
-        data = _integers(value, role, shapes, rng)
+        data = _integers(value, role, shape, draw)
     array = np.asarray(data).astype(np.float32 if dtype == ir.DataType.BFLOAT16 else dtype.numpy())
     return [array, array] if isinstance(value.type, ir.SequenceType) else array
 
 
-def _floats(role: _Role, shape: tuple[int, ...], rng: np.random.Generator, index: int) -> Any:
+def _floats(role: _Role, shape: tuple[int, ...], draw: _Draw) -> Any:
     if role.limit:
-        return rng.integers(0, role.limit, shape)
+        return _ids(role.limit, shape, draw)
     if role.is_mask:
         return np.ones(shape)
     if role.is_state:
         return np.zeros(shape)
-    return rng.random(shape) if index % 2 else rng.standard_normal(shape)
+    return draw.rng.random(shape) if draw.is_second else draw.rng.standard_normal(shape)
 
 
-def _integers(
-    value: ir.Value, role: _Role, shapes: dict[ir.Value, tuple[int, ...]], rng: np.random.Generator
-) -> Any:
-    shape = shapes[value]
+def _integers(value: ir.Value, role: _Role, shape: tuple[int, ...], draw: _Draw) -> Any:
     if "position" in name_of(value).lower() and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (role.limit or shape[-1] or 1), shape)
     if role.limit:
-        return rng.integers(0, role.limit, shape)
+        return _ids(role.limit, shape, draw)
     if role.is_mask:
         return np.ones(shape)
     if len(role.compared_with) > 2:  # a one-hot encoding, spelled out
-        return rng.choice(role.compared_with, shape)
-    if value.dtype == ir.DataType.UINT8 and not role.is_length:
-        return rng.integers(0, 256, shape)
-    return np.ones(shape)  # also the one length and the one index that suit any size
+        return draw.rng.choice(role.compared_with, shape)
+    if role.is_length:
+        return np.full(shape, draw.length)
+    if value.dtype == ir.DataType.UINT8:
+        return draw.rng.integers(0, 256, shape)
+    return np.ones(shape)  # also the one index that suits any size
+
+
+def _ids(rows: int, shape: tuple[int, ...], draw: _Draw) -> np.ndarray:
+    """Language models reach their largest values on special and very common tokens.
+
+    Vocabularies put special tokens at either end, and common ones early.
+    """
+    if draw.is_second:
+        ids = ((rows + 1) ** draw.rng.random(shape)).astype(np.int64) - 1  # Zipf's law
+    else:
+        ids = draw.rng.integers(0, rows, shape)
+    ids = np.array(ids).reshape(-1)
+    ends = np.array(_END_ROWS[: ids.size // 4], np.int64) % rows
+    ids[ids.size - len(ends) :] = ends[::-1]
+    return ids.reshape(shape)

@@ -64,9 +64,17 @@ def with_reshape_ranks(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def forget_shapes(proto: onnx.ModelProto) -> None:
-    """Drop every declared shape but those of the model's inputs."""
+    """Drop every declared shape but those of the model's inputs and of a Loop's counter and flag.
+
+    Inference does not restore those two, and ONNX Runtime cannot run a Loop without them.
+    """
     for graph in proto_graphs(proto.graph):
-        inner_inputs = [] if graph is proto.graph else graph.input
+        inner_inputs = [
+            info
+            for node in graph.node
+            for attribute in node.attribute
+            for info in attribute.g.input[2 if node.op_type == "Loop" else 0 :]
+        ]
         for info in (*inner_inputs, *graph.value_info, *graph.output):
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")

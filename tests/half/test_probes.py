@@ -29,6 +29,22 @@ def test_ids_stay_inside_their_table_and_masks_are_ones():
         assert (feed["attention_mask"] == 1).all() and (feed["keep"] == 1).all()
 
 
+def test_ids_include_the_special_and_common_tokens_of_a_large_table():
+    probes = make_probes(prepared(TOKENS, table=normal(30000, 4), one=1.0), 0)
+    for feed in probes:
+        assert {0, 1, 2, 3, 29999} <= set(feed["ids"].flat)
+    assert np.median(probes[1]["ids"]) < 2000 < np.median(probes[0]["ids"])
+
+
+def test_a_length_covers_the_sequence_if_the_model_allows():
+    text = "g (float[b, n] x, int64[b] lengths) => (float[b, n] y) { y = Abs(x) }"
+    lengths = [
+        (feeds[0]["x"].shape[1], feeds[0]["lengths"].item())
+        for feeds in probe_candidates(prepared(text), 0)
+    ]
+    assert lengths[0] == (512, 512) and (512, 1) in lengths
+
+
 def test_ids_stay_inside_the_one_hot_depth():
     text = "g (int32[99] x) => (float[99, 5] y) { y = OneHot(x, depth, values) }"
     (feed, *_) = make_probes(prepared(text, depth=5, values=[0.0, 1.0]), 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lpconvert.errors import SampleError
-from tests.half.support import FP16, FP32, X, convert, graph, normal
+from tests.half.support import FP32, X, convert, graph, normal
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
 NUMBERS = {
@@ -13,6 +13,7 @@ NUMBERS = {
     "root": -0.5,
     "one": 1.0,
     "last": [-1],
+    "bands": np.full((8, 8), 0.125),
     "mean": np.full((8, 1), 0.125),
 }
 MEAN = "ReduceMean<axes = [-1]>"
@@ -31,6 +32,8 @@ NORMS = {
         e = Add(v, eps) r = Sqrt(e) i = Div(one, r) c = Sub(h, m) n = Mul(c, i)""",
     "scaled": "k = Mul(eps, h) s = Mul(h, k) v = ReduceSum(s, last) r = Sqrt(v) n = Div(h, r)",
     "no root": "s = Mul(h, h) v = ReduceSum(s, last) n = Div(h, v)",
+    "power spectrum": """g = Neg(h) p = Mul(h, h) q = Mul(g, g) s = Add(p, q) v = MatMul(s, bands)
+        e = Add(v, eps) n = Log(e)""",
     "one op": "n = MeanVarianceNormalization<axes = [1]>(h)",
     "16-bit stash": "n = LayerNormalization<stash_type = 16>(h, one)",
 }
@@ -41,7 +44,7 @@ NORMS = {
 def test_a_norm_stays_in_fp32_whatever_the_lists_say(norm, precision):
     model = graph(f"h = MatMul(x, W) {NORMS[norm]} y = MatMul(n, V)", **NUMBERS)
     result = convert(model, precision, config="onnxconverter-common", target="generic")
-    assert result.lowered - {"k"} == {"h", "y"}
+    assert result.lowered - {"k", "g"} == {"h", "y"}
     assert result.reasons("n") == ["normalisation"]
     assert result.sqnr(x=X * 500) > 35
 
@@ -105,6 +108,20 @@ def test_rotary_angles_stay_but_their_use_is_lowered():
     assert result.sqnr(x=X, at=np.int64([[4097], [5001], [9999], [30001]])) > 55
 
 
+def test_a_product_with_a_vector_of_frequencies_is_no_learned_layer():
+    body = "angle = MatMul(t, rate) s = Sin(angle) y = MatMul(s, W)"
+    result = convert(graph(body, "float[4, 1] t", rate=normal(1, 8)))
+    assert result.lowered == {"y"}
+    assert result.sqnr(t=np.float32([[1], [77], [500], [999]])) > 55
+
+
+def test_a_size_is_never_cast_to_16_bits():
+    body = "a = MatMul(x, W) n = Size(a) f = Cast<to = 1>(n) y = Div(a, f)"
+    result = convert(graph(body, "float[n, 8] x", "float[n, 8] y"))
+    assert result.lowered == {"a"}
+    assert result.sqnr(x=normal(9000, 8)) > 55
+
+
 def test_a_sine_of_learned_features_is_an_ordinary_activation():
     assert convert(graph("a = MatMul(x, W) y = Sin(a)")).lowered == {"a", "y"}
 
@@ -127,6 +144,7 @@ def test_sampling_positions_stay_as_far_back_as_the_layer_that_predicts_them():
         ("y = Clip(a, k)", 1e-12),
         ("y = MatMul(a, k)", normal(8, 8, std=1e6)),
         ("y = MatMul(a, k)", normal(8, 8, std=1e-7)),
+        ("y = Gemm<beta = 1e7>(a, V, k)", normal(8, std=1e-7)),
         ("z = Shape(W) e = Expand(k, z) y = MatMul(a, e)", 1e6),
         ("z = Shape(W) e = ConstantOfShape<value = float[1] {1e6}>(z) y = MatMul(a, e)", 0.0),
     ],
@@ -164,7 +182,7 @@ def test_a_select_mask_is_saturated_even_when_it_is_observed(precision):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("low", [-FLOAT_MAX, -65504.0, -1e4])
+@pytest.mark.parametrize("low", [-FLOAT_MAX, -65504.0, -1e3])
 @pytest.mark.parametrize(
     "mask", ["m = Where(keep, zero, low)", "n = Not(keep) f = Cast<to = 1>(n) m = Mul(f, low)"]
 )
@@ -175,8 +193,18 @@ def test_an_additive_mask_stays_up_to_the_softmax(mask, low, precision):
     assert result.sqnr(x=X * 20, keep=KEEP) > 25
 
 
-def test_a_mask_that_the_caller_supplies_is_not_rounded():
-    model = graph("a = MatMul(x, W) s = Add(a, m) y = Softmax(s)", "float[4, 8] x, float[4, 8] m")
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        "y = Softmax(s)",
+        "t = Transpose(s) u = Add(t, one) y = Softmax<axis = 0>(u) ",
+        """t = ReduceMax<axes = [-1]>(s) d = Sub(s, t) e = Exp(d)
+        z = ReduceSum(e, last) y = Div(e, z)""",
+    ],
+)
+def test_a_mask_that_the_caller_supplies_is_not_rounded(softmax):
+    body = f"a = MatMul(x, W) s = Add(a, m) {softmax}"
+    model = graph(body, "float[4, 8] x, float[4, 8] m", "float[?, ?] y", **NUMBERS)
     assert convert(model).sqnr(x=X, m=np.where(KEEP, 0, -FLOAT_MAX).astype(np.float32)) > 55
 
 
@@ -198,10 +226,19 @@ def test_probes_get_more_headroom_than_samples():
     assert convert(model, probes=feeds).reasons("y") == ["overflow"]
 
 
-def test_only_samples_show_underflow():
-    model, feeds = graph("y = MatMul(x, W)"), [{"x": X * np.float32(1e-7)}]
+@pytest.mark.parametrize(("peak", "on_probes"), [(1e-7, "underflow"), (1e-4, "allow")])
+def test_only_samples_get_headroom_against_underflow(peak, on_probes):
+    model, feeds = graph("y = MatMul(x, I)", I=np.eye(8)), [{"x": np.full_like(X, peak)}]
     assert convert(model, samples=feeds).reasons("y") == ["underflow"]
-    assert convert(model, probes=feeds).value("W").dtype == FP16
+    assert convert(model, probes=feeds).reasons("y") == [on_probes]
+
+
+def test_on_probes_a_large_term_of_an_overflowing_sum_is_not_trusted():
+    body = "a = MatMul(x, A) b = MatMul(x, B) c = MatMul(x, W) s = Sum(a, b, c) y = Tanh(s)"
+    model = graph(body, A=np.eye(8) * 5e4, B=np.eye(8) * 5e3)
+    feeds = [{"x": np.ones_like(X)}]
+    assert convert(model, probes=feeds).lowered == {"c"}
+    assert convert(model, samples=feeds).lowered == {"b", "c"}
 
 
 def test_a_failing_probe_is_a_note_and_a_failing_sample_is_an_error():

@@ -219,3 +219,10 @@ def test_a_weight_that_both_branches_cut_in_the_same_way_is_stored_once():
     result = convert(graph(body, "float[4, 8] x, bool flag", "float[4, 64] y", **constants))
     assert to_proto(result.model).ByteSize() < 9 * 64 * 4
     assert result.sqnr(x=X, flag=np.array(False)) > 55
+
+
+def test_a_loop_still_runs_after_a_wrong_declared_shape_is_dropped():
+    body = """y = Loop(steps, "", x) <
+        body = b (int64 i, bool go, float[4, 8] state) => (bool on, float[4, 8] new)
+        <float[4, 9] mixed> { on = Identity(go) mixed = MatMul(state, W) new = Tanh(mixed) }>"""
+    assert convert(graph(body, steps=3)).sqnr(x=X) > 55

@@ -25,10 +25,10 @@ from lpconvert.planning.half.survey import (
     peak_of,
 )
 
-# The mildest value in use for "minus infinity". Added to it, a 16-bit score loses every digit.
-_MASK_MAGNITUDE = 1e4
-_MASK_ARITHMETIC = (*MOVES, "Add", "Clip", "Div", "Max", "Min", "Mul", "Sub", "Sum")
-_SOFTMAXES = ("LogSoftmax", "Softmax", "com.microsoft.BiasSoftmax")
+# A mild stand-in for "minus infinity". Added to it, a 16-bit score loses nearly every digit.
+_MASK_MAGNITUDE = 1e3
+_MASK_ARITHMETIC = (*MOVES, "Add", "Clip", "Div", "Max", "Min", "Mul", "ReduceMax", "Sub", "Sum")
+_SOFTMAXES = ("Exp", "LogSoftmax", "ReduceLogSumExp", "Softmax", "com.microsoft.BiasSoftmax")
 _ATTENTIONS = (
     *("Attention", "com.microsoft.Attention", "com.microsoft.GroupQueryAttention"),
     "com.microsoft.MultiHeadAttention",
@@ -140,7 +140,7 @@ class ConstantRanges:
             if node.outputs[0] in scores and self._makes_mask(node)
         ]
         masked = flow.downstream(
-            outputs_of([*makers, *self._adding_given_masks()]),
+            outputs_of([*makers, *self._adding_given_masks(scores)]),
             lambda node: is_op(node, *_MASK_ARITHMETIC),
             scores.__contains__,
         )
@@ -157,16 +157,16 @@ class ConstantRanges:
         ]
         return max([*magnitudes, *_attribute_magnitudes(node)], default=0) >= _MASK_MAGNITUDE
 
-    def _adding_given_masks(self) -> Iterator[ir.Node]:
+    def _adding_given_masks(self, scores: Values) -> Iterator[ir.Node]:
         """A float input that is added to scores as it comes may hold any number at all."""
         survey = self._survey
         given = survey.flow.downstream(survey.model.graph.inputs, lambda x: is_op(x, *MOVES))
         products = survey.flow.downstream(
             outputs_of(survey.nodes_of(*PRODUCTS)), lambda x: is_op(x, *_MASK_ARITHMETIC)
         )
-        for node in survey.nodes_of("Add"):
-            is_masking = any(x in given for x in node.inputs) and node.outputs[0] in products
-            if is_masking and any(is_op(x, *_SOFTMAXES) for x in node.outputs[0].consumers()):
+        for node in survey.nodes_of("Add", "Sub", "Sum"):
+            is_score = node.outputs[0] in products and node.outputs[0] in scores
+            if is_score and any(x in given for x in node.inputs):
                 yield node
 
 
@@ -179,7 +179,7 @@ def _attribute_magnitudes(node: ir.Node) -> Iterator[float]:
     elif is_op(node, "Pad"):
         yield abs(node.attributes.get_float("value", 0.0))
     elif is_op(node, "Gemm", "com.microsoft.FusedMatMul"):
-        yield abs(node.attributes.get_float("alpha", 1.0))
+        yield from (abs(node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
     elif is_op(node, "Clip"):  # a bound beyond the range is harmless on the side that it guards
         low, high = node.attributes.get_float("min", 0.0), node.attributes.get_float("max", 0.0)
         yield from (abs(max(low, -1.0)), abs(min(high, 1.0)))

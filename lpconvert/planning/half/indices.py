@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from lpconvert.graph.flow import Values
-from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name
+from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, required_input
 from lpconvert.plan import Reason
-from lpconvert.planning.half.survey import PRODUCTS, Hold, Survey
+from lpconvert.planning.half.survey import MOVES, PRODUCTS, Hold, Survey, is_large_weight
 
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 _EXACT_SLOTS = {
@@ -30,6 +30,7 @@ _POSITION_SLOTS = {
     "com.microsoft.GridSample": (1,),
 }
 _DETAIL = "It computes a shape, an index, a position or a scale, which must be exact."
+_READS_COUNT = "It reads a size or a position, which may be too large for 16 bits."
 
 
 class IndexArithmetic:
@@ -54,13 +55,33 @@ class IndexArithmetic:
         for value in self.values:
             if producer := survey.flow.producer(value):
                 yield Hold(producer, Reason.INDEX_ARITHMETIC, _DETAIL)
+        for value in self._counts():
+            for node in survey.converting_readers(value):
+                yield Hold(node, Reason.INDEX_ARITHMETIC, _READS_COUNT, spreads=False)
+
+    def _counts(self) -> Values:
+        """Sizes and positions as floats. A probe is far shorter than a real input may be."""
+        survey = self._survey
+        casts = [
+            node.outputs[0]
+            for node in survey.nodes_of("Cast")
+            if required_input(node, 0).dtype in _INDEX_TYPES
+        ]
+        return survey.flow.downstream(
+            casts,
+            lambda node: is_op(node, *MOVES),
+            lambda value: is_fp32(value) and value not in survey.activations,
+        )
 
     def _exact_cone(self) -> Values:
         """All the way back, unless that is most of the model: then the index is its prediction."""
         cone = self._cone(self._exact_uses, whole=True)
         products = list(self._survey.nodes_of(*PRODUCTS))
-        inside = sum(any(x in cone for x in node.outputs) for node in products)
-        return cone if 2 * inside <= len(products) else self._cone(self._exact_uses, whole=False)
+        inside = [node for node in products if any(x in cone for x in node.outputs)]
+        is_costly = any(is_large_weight(x) for node in inside for x in node.inputs)
+        if len(inside) == len(products) or (is_costly and 2 * len(inside) > len(products)):
+            return self._cone(self._exact_uses, whole=False)
+        return cone
 
     def _cone(self, uses: list[tuple[ir.Node, int]], whole: bool) -> Values:
         def belongs(value: ir.Value) -> bool:

@@ -28,14 +28,7 @@ _ADDITIONS = ("Add", "Mean", "Sub", "Sum")
 _ADJUSTMENTS = (
     *MOVES,
     *_ADDITIONS,
-    "Clip",
-    "Div",
-    "Exp",
-    "Max",
-    "Min",
-    "Mul",
-    "Reciprocal",
-    "Relu",
+    *("Clip", "Div", "Exp", "Max", "Min", "Mul", "Reciprocal", "Relu"),
 )
 _MAX_STEPS_BACK = 8
 
@@ -45,8 +38,9 @@ class _Stage(IntEnum):
     MEAN = 1
     CENTRED = 2
     SQUARED = 3
-    SUMMED = 4
-    ROOTED = 5
+    PAIRED = 4  # squares added element by element, as in a power spectrum
+    SUMMED = 5
+    ROOTED = 6
 
 
 def normalisations(survey: Survey) -> Iterator[Hold]:
@@ -72,7 +66,8 @@ def _spelled_out(survey: Survey) -> Iterator[ir.Node]:
         elif data and (stage := _next_stage(node, data)):
             stages.update(dict.fromkeys(node.outputs, stage))
             # Squares overflow and underflow whether or not a root follows their sum.
-            if stage is _Stage.ROOTED or (stage is _Stage.SUMMED and is_op(node, *_SUMS)):
+            is_sum = stage is _Stage.PAIRED or (stage is _Stage.SUMMED and is_op(node, *_SUMS))
+            if is_sum or stage is _Stage.ROOTED:
                 ends.append(node)
     seeds = [x for node in ends for x in node.inputs if x is not None]
     yield from ends
@@ -88,7 +83,8 @@ def _is_data(value: ir.Value | None, survey: Survey) -> bool:
 def _applies(node: ir.Node, data: list[_Stage], stages: dict[ir.Value | None, _Stage]) -> bool:
     if not is_op(node, "Mul", "Div") or len(data) < 2 or min(data) >= _Stage.SQUARED:
         return False
-    divides_by_sum = is_op(node, "Div") and stages.get(node.inputs[1]) is _Stage.SUMMED
+    divisor = stages.get(node.inputs[1]) if is_op(node, "Div") else None
+    divides_by_sum = divisor in (_Stage.PAIRED, _Stage.SUMMED)
     return divides_by_sum or max(data) is _Stage.ROOTED
 
 
@@ -97,7 +93,7 @@ def _next_stage(node: ir.Node, data: list[_Stage]) -> _Stage:
     stage = max(data)
     if is_op(node, *_LENGTHS):
         return _Stage.ROOTED
-    if is_op(node, "Sqrt", "Pow", "Log") and stage >= _Stage.SUMMED:
+    if is_op(node, "Sqrt", "Pow", "Log") and stage >= _Stage.PAIRED:
         return _Stage.ROOTED
     if is_op(node, "ReduceSumSquare") or (is_op(node, *PRODUCTS) and _multiplies_by_itself(node)):
         return _Stage.SUMMED
@@ -105,14 +101,14 @@ def _next_stage(node: ir.Node, data: list[_Stage]) -> _Stage:
         return max(stage, _Stage.SQUARED)
     if is_op(node, *_SUMS):
         return max(stage, _Stage.SUMMED) if stage >= _Stage.SQUARED else _Stage.MEAN
-    if stage is _Stage.SQUARED and (
-        is_op(node, *PRODUCTS) or (is_op(node, *_ADDITIONS) and data.count(stage) > 1)
-    ):
+    if is_op(node, *PRODUCTS) and stage in (_Stage.SQUARED, _Stage.PAIRED):
         return _Stage.SUMMED
+    if is_op(node, *_ADDITIONS) and data.count(_Stage.SQUARED) > 1:
+        return max(stage, _Stage.PAIRED)
     if is_op(node, "Sub", "Add") and sorted(data) == [_Stage.NONE, _Stage.MEAN]:
         return _Stage.CENTRED
     # A mask or a count may weight the squares, but other data ends a mean or a root.
-    is_weighted = is_op(node, "Mul", "Div") and stage in (_Stage.SQUARED, _Stage.SUMMED)
+    is_weighted = is_op(node, "Mul", "Div") and _Stage.SQUARED <= stage <= _Stage.SUMMED
     if is_op(node, *_ADJUSTMENTS) and (is_weighted or min(data) > _Stage.NONE):
         return stage
     return _Stage.NONE

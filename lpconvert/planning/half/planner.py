@@ -19,6 +19,7 @@ from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
 from lpconvert.graph.walk import all_values, is_fp32, is_op, name_of, op_name, opset_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.planning.half.constants import ConstantRanges
+from lpconvert.planning.half.digits import fine_arithmetic
 from lpconvert.planning.half.indices import IndexArithmetic
 from lpconvert.planning.half.legality import illegal_nodes, ports_of
 from lpconvert.planning.half.norms import normalisations
@@ -187,6 +188,8 @@ class _Sweeps:
             self._hold(normalisations(self.survey))
         if self._uses("constant_range"):
             self._hold(self.constants.holds())
+        if self._uses("fine_arithmetic"):
+            self._hold(fine_arithmetic(self.survey))
         if self._uses("observed_range"):
             self._hold(range_holds(self.survey, self.unfit))
         if self.target.name == "tensorrt":

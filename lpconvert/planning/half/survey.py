@@ -65,13 +65,16 @@ class Survey:
     def features(self) -> Values:
         """What has passed through a learned layer."""
         from_floats = self.flow.downstream(self.model.graph.inputs, lambda _: True)
-        layers = [
-            node
-            for node in self.nodes_of(*PRODUCTS, "Gather")
-            if node.outputs[0] in self.activations or not is_op(node, "Gather")
-            if any(map(is_large_weight, node.inputs))
-            or (is_op(node, *PRODUCTS) and any(x in from_floats for x in node.inputs))
-        ]
+
+        def is_layer(node: ir.Node) -> bool:
+            has_large_weight = any(map(is_large_weight, node.inputs))
+            if is_op(node, "Gather"):
+                return has_large_weight and node.outputs[0] in self.activations
+            if any(map(_is_vector, node.inputs[:2])):  # frequencies or strides
+                return False
+            return has_large_weight or any(x in from_floats for x in node.inputs)
+
+        layers = filter(is_layer, self.nodes_of(*PRODUCTS, "Gather"))
         return self.flow.downstream(outputs_of(layers), lambda _: True)
 
     def peak(self, constant: ir.Value) -> float:
@@ -107,6 +110,11 @@ def is_large_weight(value: ir.Value | None) -> bool:
     if tensor is None or not is_fp32(value):
         return False
     return tensor.size >= (256 if sum(size != 1 for size in tensor.shape) > 1 else 4096)
+
+
+def _is_vector(value: ir.Value | None) -> bool:
+    tensor = stored_tensor(value)
+    return tensor is not None and len(tensor.shape) <= 3 and tensor.size in tensor.shape
 
 
 def peak_of(tensor: ir.TensorProtocol) -> float:
