@@ -182,7 +182,8 @@ class Settings:
     image_size: tuple[int, int] | None = _option(None, Kind(_image_size, "HxW"), RUNNING, "Samples",
         "Resize images to this size.")
     image_mean: tuple[float, ...] = _option((), _NUMBERS, RUNNING, "Samples",
-        "Subtract from images scaled to 0..1; one value, or one per channel.")
+        "Subtract from images: one value, or one per channel. On a scale of 0..1, or of 0..255 "
+        "if any mean or standard deviation is above 1.")
     image_std: tuple[float, ...] = _option((), _NUMBERS, RUNNING, "Samples",
         "Then divide by this.")
     image_channels: Literal["rgb", "bgr", "grey"] | None = _option(
