@@ -11,6 +11,7 @@ from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, r
 from lpconvert.layers import KEEP_CODES, Kind, Layer, data_inputs, find_layers, fused_activation
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.int8_adapters import Adapters
+from lpconvert.passes.shield_float_layers import shield_float_layers
 from lpconvert.passes.unfold_conv import channels_first, patches
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.quant.codes import Fit
@@ -65,6 +66,9 @@ class _Lowering:
             elif not is_op(node, "Relu", "Clip"):  # those are part of the node before them
                 self._quantize_inputs(node, range(len(data_inputs(node))))
                 self._quantize_result(node)
+        if self.dialect.integer_results:
+            in_float = [x for name, x in self.layers.items() if not self.plan[name].is_lowered]
+            shield_float_layers(in_float, self.editor)
 
     def _lower_layer(self, layer: Layer, decision: Decision) -> None:
         storage = Precision.INT8 if decision.is_lowered else decision.storage

@@ -62,8 +62,13 @@ class Quantized:
         return Counter(judge.op_counts(onnx.load(options.optimized_model_filepath)))
 
 
-def quantize(folder, proto, feeds=None, **options):
+def save(folder, proto):
     onnx.save(proto, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def quantize(folder, proto, feeds=None, **options):
+    original = save(folder, proto)
     options = {"calib": feeds, "keep_failed": True} | options
-    report = lpconvert.to_int8(folder / "model.onnx", **options)
-    return Quantized(report, folder / "model.onnx", Path(report.model.path))
+    report = lpconvert.to_int8(original, **options)
+    return Quantized(report, original, Path(report.model.path))

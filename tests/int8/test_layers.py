@@ -294,3 +294,28 @@ def test_trained_scales_are_kept_and_fake_quantized_weights_become_real(tmp_path
         0.03125,
     )
     assert result.ops["QuantizeLinear"] == 1 and result.sqnr_db(feeds) > 60
+
+
+@pytest.mark.parametrize("target", ["cpu", "generic"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("Identity(a)", "Identity(m)"),
+        ("Relu(a)", "Relu(m)"),
+        ("MaxPool<kernel_shape=[1,1]>(a)", "BatchNormalization(m, one, one, one, one)"),
+    ],
+)
+def test_the_runtime_does_not_quantize_a_float_layer_between_integer_ones(
+    tmp_path, rng, before, after, target
+):
+    proto = parse(
+        f"""g(float[1,16,12,12] x) => (float[1,16,6,6] y) {{
+            a = Conv(x, w1) r = {before} m = Conv(r, w2) s = {after} y = Conv(s, w3) }}""",
+        **{name: kernel(rng, 16, 16, 3, 3) for name in ("w1", "w2", "w3")},
+        one=np.ones(16),
+    )
+    feeds = normal_feeds(rng, x=(1, 16, 12, 12))
+    result = quantize(tmp_path, proto, feeds, exclude_nodes=["m"], target=target, ignore_speed=True)
+    kernels = result.kernels()
+    assert kernels["QLinearConv"] == 2 and FLOAT_KERNELS & set(kernels)
+    assert result.sqnr_db(feeds) > 30
