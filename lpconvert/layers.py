@@ -26,6 +26,8 @@ KEEP_CODES = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpos
 # A table of a few rows, such as token types, saves nothing and puts its error into every token.
 _MIN_TABLE_ELEMENTS, _MIN_TABLE_SIDE = 512, 8
 _MIN_OTHER_ELEMENTS = 4096
+MASK_SIZE = 1e30
+"""A value this large stands for minus infinity."""
 
 
 class Kind(Enum):
@@ -155,7 +157,7 @@ class Layer:
         is_vector = tensor is not None and tensor.shape.numpy() == (
             self.weights[0].layout.channels,
         )
-        return (add, slot) if is_vector else None
+        return (add, slot) if is_vector and not holds_mask(add.inputs[slot]) else None
 
     def bias(self) -> np.ndarray | None:
         if not self.is_linear or (found := self.bias_slot()) is None:
@@ -180,7 +182,12 @@ def as_layer(node: ir.Node) -> Layer | None:
         for slot, shape in enumerate(shapes)
         if shape and math.prod(shape) >= _MIN_OTHER_ELEMENTS
     ]
-    return Layer(node, Kind.OTHER, tuple(weights), ()) if weights else None
+    return Layer(node, Kind.OTHER, tuple(weights), ()) if weights and not _is_bias(node) else None
+
+
+def holds_mask(constant: ir.Value | None) -> bool:
+    array = constant_array(constant)
+    return array is not None and not (np.abs(array) < MASK_SIZE).all()
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
@@ -243,8 +250,8 @@ def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer |
         return Layer(node, Kind.LSTM if op == "LSTM" else Kind.OTHER_RECURRENT, tuple(weights))
     if op == "ConvTranspose" and second:
         return holding(Kind.TRANSPOSED_CONV, Layout.along(second, 1))
-    has_plain_bias = input_at(node, 2) is None or third is not None
-    if op == "Conv" and second and has_plain_bias:
+    bias = input_at(node, 2)
+    if op == "Conv" and second and (bias is None or (third and not holds_mask(bias))):
         order = (0, *range(2, len(second)), 1)
         return holding(Kind.CONV, Layout(second, order, groups=attributes.get_int("group", 1)))
     if op == "Gemm" and second and is_plain_gemm(node):
@@ -268,8 +275,17 @@ def is_plain_gemm(node: ir.Node) -> bool:
         return False
     channels = (_constant_shape(node.inputs[1]) or (0, 0))[1 - attributes.get_int("transB", 0)]
     return bias is None or (
-        attributes.get_float("beta", 1.0) == 1 and _constant_shape(bias) == (channels,)
+        attributes.get_float("beta", 1.0) == 1
+        and _constant_shape(bias) == (channels,)
+        and not holds_mask(bias)
     )
+
+
+def _is_bias(node: ir.Node) -> bool:
+    """Such an Add belongs to the MatMul before it, whose lowering rewrites its constant."""
+    producers = [x.producer() for x in node.inputs if x] if is_op(node, "Add") else []
+    layers = [as_layer(x) for x in producers if x is not None and is_op(x, "MatMul")]
+    return any(x is not None and x.bias() is not None for x in layers)
 
 
 def _constant_shape(value: ir.Value | None) -> tuple[int, ...] | None:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
-from lpconvert.layers import as_layer, is_plain_gemm
+from lpconvert.layers import as_layer, holds_mask, is_plain_gemm
 from lpconvert.passes.edit_layers import append_op
 from lpconvert.quant.codes import Codes, WeightKey
 
@@ -40,7 +40,7 @@ def _make_plain(node: ir.Node, editor: Editor) -> None:
     if addend is None:
         return
     offsets = constant_array(addend)
-    if offsets is not None and (offsets.ndim < 2 or len(offsets) == 1):
+    if offsets is not None and (offsets.ndim < 2 or len(offsets) == 1) and not holds_mask(addend):
         channels = matrix.shape[1 - attributes.get_int("transB", 0)]
         bias = np.broadcast_to(offsets.reshape(-1) * beta, channels)
         set_inputs(node, [data, weight, editor.constant(f"{name}/bias", bias, node.graph)])

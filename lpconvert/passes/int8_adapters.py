@@ -98,22 +98,25 @@ class Adapters:
             reader, "Transpose", [stored], hint, stored.dtype or _FLOAT, perm=perm
         )
 
-    def dequantized_weight(self, weight: Weight, reader: ir.Node) -> ir.Value:
+    def dequantized_weight(self, weight: Weight, reader: ir.Node, *, as_matrix: bool) -> ir.Value:
+        """With `as_matrix`, the DQ sees two axes. The channels must be the first or the last."""
         editor, layout, hint = self.editor, weight.layout, name_of(weight.source)
         codes = self.oriented(self.stored_codes(weight), weight.perm, reader)
         parameters = [self.weight_scales(weight, (-1,)), self.zeros((layout.channels,))]
-        if layout.channel_rank == 1 or layout.shape[layout.order[0]] == 1:
+        if not as_matrix:
             return editor.before(
                 reader, "DequantizeLinear", [codes, *parameters], f"{hint}/DQ", axis=weight.axis
             )
-        # DQ has one scale axis, so a recurrent weight's directions are joined for it.
-        shapes = [(layout.channels, -1), tuple(layout.shape[axis] for axis in layout.order)]
+        shape = [layout.shape[axis] for axis in weight.perm or range(len(layout.shape))]
+        axis = int(weight.axis == len(shape) - 1)
         flat, whole = (
-            editor.constant(f"{hint}/shape", np.array(shape, np.int64), reader.graph)
-            for shape in shapes
+            editor.constant(f"{hint}/shape", np.array(sizes, np.int64), reader.graph)
+            for sizes in ((-1, layout.channels) if axis else (layout.channels, -1), shape)
         )
         rows = editor.before(reader, "Reshape", [codes, flat], f"{hint}/Reshape", _INT8)
-        real = editor.before(reader, "DequantizeLinear", [rows, *parameters], f"{hint}/DQ", axis=0)
+        real = editor.before(
+            reader, "DequantizeLinear", [rows, *parameters], f"{hint}/DQ", axis=axis
+        )
         return editor.before(reader, "Reshape", [real, whole], f"{hint}/Reshape")
 
     def widened_codes(self, weight: Weight) -> ir.Value:

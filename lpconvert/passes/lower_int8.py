@@ -118,7 +118,13 @@ class _Lowering:
             self._quantize_bias(layer)
         self._quantize_inputs(node, layer.data_slots)
         for weight in layer.weights:
-            node.replace_input_with(weight.slot, self.adapters.dequantized_weight(weight, node))
+            # DQ has one scale axis, so a recurrent weight's directions are joined for it. And
+            # ONNX Runtime fuses a stack's DQ into a kernel that then refuses its scales.
+            as_matrix = (layer.kind is Kind.LSTM and weight.layout.groups > 1) or (
+                layer.kind is Kind.BATCHED and self.dialect.integer_results
+            )
+            restored = self.adapters.dequantized_weight(weight, node, as_matrix=as_matrix)
+            node.replace_input_with(weight.slot, restored)
         if self.dialect.integer_results and layer.kind is Kind.CONV:
             self._quantize_result(node)
 

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
 from lpconvert.graph.walk import all_nodes, is_op, rank_of, required_input, sole_consumer
-from lpconvert.layers import Kind, Layer, as_layer
+from lpconvert.layers import Kind, Layer, as_layer, holds_mask
 from lpconvert.passes.activations import shorten_activations
 from lpconvert.passes.edit_layers import (
     bias_or_zeros,
@@ -65,7 +65,7 @@ def simplify_for_int8(model: ir.Model, spared: Collection[str], target: str | No
 def per_channel(value: ir.Value | None, channels: int, axes_after: int) -> np.ndarray | None:
     """A constant that varies along the channel axis at most, as one value for each channel."""
     array = constant_array(value)
-    if array is None or array.dtype != np.float32 or not np.isfinite(array).all():
+    if array is None or array.dtype != np.float32 or holds_mask(value):
         return None
     is_scalar = array.size == 1
     lines_up = array.size == channels and array.shape[-1 - axes_after :] == (

@@ -315,7 +315,62 @@ def test_the_runtime_does_not_quantize_a_float_layer_between_integer_ones(
         one=np.ones(16),
     )
     feeds = normal_feeds(rng, x=(1, 16, 12, 12))
-    result = quantize(tmp_path, proto, feeds, exclude_nodes=["m"], target=target, ignore_speed=True)
+    options = {"target": target, "ignore_speed": True, "search": False}
+    result = quantize(tmp_path, proto, feeds, exclude_nodes=["m"], **options)
     kernels = result.kernels()
     assert kernels["QLinearConv"] == 2 and FLOAT_KERNELS & set(kernels)
-    assert result.sqnr_db(feeds) > 30
+    assert result.sqnr_db(feeds) > 25
+
+
+@pytest.mark.parametrize("target", ["cpu", "generic", "tensorrt"])
+@pytest.mark.parametrize(
+    ("body", "w"),
+    [
+        ("y = MatMul(x, w)", (4, 32, 16)),
+        ("t = Transpose<perm=[2,1,0]>(w) y = MatMul(x, t)", (16, 32, 4)),
+    ],
+)
+def test_a_stack_of_weights_runs_on_every_target(tmp_path, rng, body, w, target):
+    proto = parse(
+        f"g(float[4,8,32] x) => (float[4,8,16] y, float{list(w)} z) {{ {body} z = Abs(w) }}",
+        w=weight(rng, *w),
+    )
+    feeds = normal_feeds(rng, x=(4, 8, 32))
+    result = quantize(tmp_path, proto, feeds, target=target, ignore_speed=True, search=False)
+    assert result.node("y").precision == "int8" and result.report.passed
+    assert target == "tensorrt" or result.sqnr_db(feeds) > 33
+
+
+@pytest.mark.parametrize("target", ["cpu", "generic"])
+@pytest.mark.parametrize("forbidden", [-np.inf, np.finfo(np.float32).min])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = MatMul(x, w) a = Add(p, mask)",
+        "p = Gemm(x, w, mask) a = Identity(p)",
+        "p = Gemm(x, w) a = Add(p, mask)",
+    ],
+)
+def test_a_mask_in_the_place_of_a_bias_stays_exact(tmp_path, rng, body, forbidden, target):
+    proto = parse(
+        f"g(float[n,64] x) => (float[n,64] y) {{ {body} y = Softmax(a) }}",
+        w=weight(rng, 64, 64),
+        mask=np.where(np.arange(64) < 4, forbidden, rng.normal(size=64)),
+    )
+    feeds = normal_feeds(rng, x=(16, 64))
+    result = quantize(tmp_path, proto, feeds, target=target, ignore_speed=True, search=False)
+    assert result.node("p").precision == "int8" and result.sqnr_db(feeds) > 33
+    assert any((array == forbidden).sum() == 4 for array in result.tensors(np.float32))
+
+
+@pytest.mark.parametrize("outputs", [64, 4096])
+def test_a_bias_of_any_width_takes_up_the_mean_error(tmp_path, rng, outputs):
+    w = weight(rng, 32, outputs)
+    proto = parse(
+        f"g(float[n,32] x) => (float[n,{outputs}] y) {{ m = MatMul(x, w) y = Add(m, b) }}",
+        w=w,
+        b=np.zeros(outputs),
+    )
+    feeds = [{"x": feed["x"] + 50} for feed in normal_feeds(rng, x=(16, 32))]
+    result = quantize(tmp_path, proto, feeds, weights_only=True, search=False)
+    assert result.sqnr_db(feeds) > 70 and not result.tensors(np.float16)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.calibrate import observe
 from lpconvert.graph.walk import is_op, name_of
-from lpconvert.layers import Kind, Layer, Weight, activation_bounds, carried_grid
+from lpconvert.layers import MASK_SIZE, Kind, Layer, Weight, activation_bounds, carried_grid
 from lpconvert.options import Settings
 from lpconvert.progress import track
 from lpconvert.quant.clipping import choose_range
@@ -23,14 +23,13 @@ from lpconvert.stats import Histogram
 # to nearest, and past the second the samples are streamed again for the next layers.
 _MAX_COMPENSATED_DEPTH = 8192
 _GRAM_BYTES_PER_PASS = 1 << 30
-_MASK_SIZE = 1e30
 _SEVEN_BITS = CodeLimits(peak=64)
 
 Uses = list[tuple[Layer, Weight]]
 
 
 def is_mask(histogram: Histogram) -> bool:
-    return histogram.range.non_finite > 0 or histogram.range.peak >= _MASK_SIZE
+    return histogram.range.non_finite > 0 or histogram.range.peak >= MASK_SIZE
 
 
 def choose_grid(
