@@ -15,7 +15,7 @@ DEFAULT_SQNR_DB = {Precision.FP16: 40.0, Precision.BF16: 25.0, Precision.INT8: 2
 # Fusion only reorders fp32 arithmetic.
 FP32_SQNR_DB = 60.0
 _LIMITS = ("min_sqnr", "min_cosine", "min_top1", "atol", "rtol", "min_metric")
-# The search aims this far inside the budget, plus one standard error of at most a doubling.
+# The search aims this far inside the budget.
 _MARGIN_DB = 0.25
 
 
@@ -57,8 +57,11 @@ class Budget:
         passed = all(check.passed for check in self.checks(measurement))
         return passed and (not with_margin or self.excess(measurement) <= 1)
 
-    def excess(self, measurement: Measurement) -> float:
-        """Noise power as a multiple of what the continuous limits allow, margin included."""
+    def excess(self, measurement: Measurement, *, with_doubt: bool = False) -> float:
+        """Noise power as a multiple of what the continuous limits allow, margin included.
+
+        Doubt adds one standard error, of at most a doubling.
+        """
         excess = 0.0
         for meter in measurement.meters:
             if meter.others:
@@ -68,7 +71,7 @@ class Budget:
                 used.append(meter.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
             if self.min_cosine is not None:
                 used.append((1 - (meter.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15))
-            doubt = 1 + min(meter.relative_standard_error, 1)
+            doubt = 1 + min(meter.relative_standard_error, 1) if with_doubt else 1
             excess = max(excess, max(used) * doubt * 10 ** (_MARGIN_DB / 10))
         return excess
 

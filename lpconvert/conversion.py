@@ -63,7 +63,7 @@ _SLOWER = 0.97
 _COMMANDS = {
     "fp16": _Command(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms, spare_cost=0.5),
     "bf16": _Command(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms, spare_cost=0.1),
-    "quantize": _Command(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.02),
+    "quantize": _Command(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.05),
     "fuse": _Command(Precision.FP32, "fused.onnx", None, None),
 }
 

@@ -17,7 +17,7 @@ from lpconvert.plan import Ladder
 MAX_RANKING_TRIALS = 64
 MAX_RUNG_TRIALS = 32
 MAX_CONFIRMATIONS = 14
-_MAX_INSURING_STEPS = 3
+MAX_INSURING_STEPS = 3
 _FIRST_GROUPS = 16
 _BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
 _UNMEASURED_RUNG_GAIN = 4.0
@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     excess: float
     """Noise as a multiple of what the budget allows; 0 where the budget cannot be put that way."""
     noise: float
+    doubt: float = 1.0
+    """How many times `excess` may be too low, for want of more samples."""
     fragility: float = 1.0
     """Where one sample holds much of the noise, its multiple of the mean."""
 
@@ -66,19 +68,21 @@ class Found:
 
 
 def search(ladders: Sequence[Ladder], trials: Trials, spare_cost: float = 0.0) -> Found:
-    """`spare_cost` is the most that may be spent beyond need on a fragile model."""
+    """`spare_cost` is the most that may be spent beyond need, against what new data may bring."""
     before = trials.confirm({})
-    if before.holds_with_margin or not ladders:
+    if (before.holds_with_margin and before.excess * before.doubt <= 1) or not ladders:
         return Found((), before, before)
     noises = _lowest_rung_noises(ladders, trials)
-    path = _Path(_best_moves(ladders, noises, trials), sum(noises), trials, before)
     untouched = {index: len(ladder.rungs) - 1 for index, ladder in enumerate(ladders)}
-    moves = path.shortest_that_holds(untouched)
-    if moves is None:
+    path = _Path(_best_moves(ladders, noises, trials), sum(noises), trials, before, untouched)
+    found = path.shortest_that_holds()
+    if found is None:
         return Found((), before, before)
-    if before.fragility > 1 and (safer := path.insured(len(moves), spare_cost, untouched)):
-        return Found(tuple(safer), before, path.outcome(safer))
-    return Found(*path.pruned(moves, before))
+    return path.insured(path.pruned(found), spare_cost)
+
+
+def _cost(moves: Sequence[Move]) -> float:
+    return sum(move.cost for move in moves)
 
 
 def _heights(moves: Sequence[Move]) -> dict[int, int]:
@@ -159,22 +163,29 @@ def _best_moves(
 class _Path:
     """The models that result from taking the first n moves, confirmed as they are needed."""
 
-    def __init__(self, moves: Iterator[Move], noise: float, trials: Trials, start: Outcome) -> None:
-        self._source, self._trials = moves, trials
+    def __init__(
+        self,
+        moves: Iterator[Move],
+        noise: float,
+        trials: Trials,
+        start: Outcome,
+        untouched: Heights,
+    ) -> None:
+        self._source, self._trials, self._untouched = moves, trials, untouched
         self._moves: list[Move] = []
         self._predicted = [noise]
         self._outcomes = {0: start}
         self._confirmations = 0
 
-    def shortest_that_holds(self, untouched: Heights) -> list[Move] | None:
-        failing, holding = 0, None
+    def shortest_that_holds(self) -> Found | None:
+        failing, holding = 0, 0 if self._outcomes[0].holds_with_margin else None
         while self._confirmations < MAX_CONFIRMATIONS - 2:
             length = (
                 self._next_guess(failing) if holding is None else self._between(failing, holding)
             )
             if length in (failing, holding):
                 break
-            if _heights(self._moves[:length]) == untouched:
+            if _heights(self._moves[:length]) == self._untouched:
                 holding = length
                 continue
             self._outcomes[length] = self._confirm(self._moves[:length])
@@ -186,51 +197,53 @@ class _Path:
             holding = max(
                 (n for n, outcome in self._outcomes.items() if outcome.holds), default=None
             )
-        return None if holding is None else self._moves[:holding]
+        if holding is None:
+            return None
+        return Found(tuple(self._moves[:holding]), self._outcomes[0], self._outcomes[holding])
 
-    def insured(self, needed: int, spare_cost: float, untouched: Heights) -> list[Move] | None:
-        """Go on until the budget would hold even if every sample were like the worst.
-
-        The steps taken so far cure the outliers that were seen. New data will bring others.
-        """
-        fragility, best, length = self._outcomes[0].fragility, needed, needed
-        limit = spare_cost + sum(move.cost for move in self._moves[:length])
-        for _ in range(_MAX_INSURING_STEPS):
-            goal, start = (
-                self._predicted[length] / (self._outcomes[length].excess * fragility or 1),
-                length,
-            )
-            while self._predicted[length] > goal and self._extend(length + 1):
-                longer = self._moves[: length + 1]
-                if sum(move.cost for move in longer) > limit or _heights(longer) == untouched:
-                    break
-                length += 1
-            if length == start:
-                break
-            self._outcomes[length] = outcome = self._confirm(self._moves[:length])
-            if outcome.holds and outcome.excess < self._outcomes[best].excess:
-                best = length
-        return self._moves[:best] if best > needed else None
-
-    def outcome(self, moves: Sequence[Move]) -> Outcome:
-        return self._outcomes[len(moves)]
-
-    def pruned(
-        self, moves: list[Move], before: Outcome
-    ) -> tuple[tuple[Move, ...], Outcome, Outcome]:
+    def pruned(self, found: Found) -> Found:
         """The last move may overshoot, and make earlier ones needless."""
-        outcome = self._outcomes[len(moves)]
-        for move in sorted(moves[:-1], key=lambda move: -move.cost):
-            remaining = self._predicted[0] - sum(kept.gain for kept in moves)
-            fits = (remaining + move.gain) * outcome.excess <= remaining
-            if not fits or _heights(moves)[move.ladder] != move.rung:
+        for move in sorted(found.moves[:-1], key=lambda move: -move.cost):
+            remaining = self._remaining(found.moves)
+            fits = (remaining + move.gain) * found.after.excess <= remaining
+            if not fits or found.heights[move.ladder] != move.rung:
                 continue
             if self._confirmations >= MAX_CONFIRMATIONS:
                 break
-            fewer = [kept for kept in moves if kept != move]
-            if (result := self._confirm(fewer)).holds_with_margin:
-                moves, outcome = fewer, result
-        return tuple(moves), before, outcome
+            fewer = tuple(kept for kept in found.moves if kept != move)
+            if (outcome := self._confirm(fewer)).holds_with_margin:
+                found = Found(fewer, found.before, outcome)
+        return found
+
+    def insured(self, found: Found, spare_cost: float) -> Found:
+        """Go on, while it is cheap, until the budget would hold on less kind samples too.
+
+        The moves so far cure the outliers that were seen. New data will bring others.
+        """
+        moves, outcome, limit = found.moves, found.after, _cost(found.moves) + spare_cost
+        for _ in range(MAX_INSURING_STEPS):
+            risk = outcome.excess * outcome.doubt * found.before.fragility
+            longer = self._lengthened(moves, self._remaining(moves) / max(risk, 1), limit)
+            if longer == moves:
+                break
+            moves, outcome = longer, self._confirm(longer)
+            if outcome.holds and outcome.excess < found.after.excess:
+                found = Found(moves, found.before, outcome)
+        return found
+
+    def _lengthened(self, moves: tuple[Move, ...], goal: float, limit: float) -> tuple[Move, ...]:
+        """With the best of the other moves, until the predicted noise is down to `goal`."""
+        taken, length = set(moves), 0
+        while self._remaining(moves) > goal and self._extend(length := length + 1):
+            if (move := self._moves[length - 1]) not in taken:
+                longer = (*moves, move)
+                if _cost(longer) > limit or _heights(longer) == self._untouched:
+                    break
+                moves = longer
+        return moves
+
+    def _remaining(self, moves: Sequence[Move]) -> float:
+        return max(self._predicted[0] - sum(move.gain for move in moves), 0.0)
 
     def _confirm(self, moves: Sequence[Move]) -> Outcome:
         self._confirmations += 1

@@ -123,11 +123,14 @@ class _Trials:
                 return search.Outcome(False, False, math.inf, math.inf)
             if not self._budget.holds(results[-1], with_margin=True):
                 break
+        excess = max(map(self._budget.excess, results))
+        doubted = max(self._budget.excess(result, with_doubt=True) for result in results)
         return search.Outcome(
             holds=all(map(self._budget.holds, results)),
             holds_with_margin=all(self._budget.holds(x, with_margin=True) for x in results),
-            excess=max(map(self._budget.excess, results)),
+            excess=excess,
             noise=results[0].noise_ratio,
+            doubt=doubted / excess if 0 < excess < math.inf else 1.0,
             fragility=max(meter.fragility for result in results for meter in result.meters),
         )
 

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,13 +11,13 @@ from lpconvert.plan import Ladder, Rung
 
 
 class Simulated:
-    def __init__(self, nodes, allowed, fragility=1.0):
+    def __init__(self, nodes, allowed, doubt=1.0, fragility=1.0):
         """Each node is a list of (noise, cost), from its lowest rung to the one below fp32."""
         self.nodes = [[*rungs, (0.0, rungs[-1][1] + 1)] for rungs in nodes]
         self.ladders = [
             Ladder(str(i), tuple(Rung({}, cost) for _, cost in x)) for i, x in enumerate(self.nodes)
         ]
-        self.allowed, self.fragility, self.evaluations = allowed, fragility, 0
+        self.allowed, self.risks, self.evaluations = allowed, (doubt, fragility), 0
 
     def noise(self, heights):
         return sum(rungs[heights.get(i, 0)][0] for i, rungs in enumerate(self.nodes))
@@ -28,7 +29,7 @@ class Simulated:
     def confirm(self, heights):
         (noise,) = self.noises([heights])
         holds = noise <= self.allowed
-        return search.Outcome(holds, holds, noise / self.allowed, noise, self.fragility)
+        return search.Outcome(holds, holds, noise / self.allowed, noise, *self.risks)
 
     def search(self, spare_cost=0.0):
         return search.search(self.ladders, self, spare_cost)
@@ -64,12 +65,21 @@ def test_the_untouched_model_is_not_an_answer():
     assert found.moves == () and not found.after.holds
 
 
-def test_a_fragile_model_gets_a_margin_up_to_the_spare_cost():
+@pytest.mark.parametrize("risks", [{"doubt": 2, "fragility": 3.5}, {"fragility": 7}, {"doubt": 7}])
+def test_an_uncertain_result_gets_a_margin_up_to_the_spare_cost(risks):
     def kept(spare_cost):
         nodes = [[(2.0**-i, 0), (0, 0.1)] for i in range(10)]
-        return len(Simulated(nodes, allowed=1, fragility=7).search(spare_cost).heights)
+        return len(Simulated(nodes, allowed=1, **risks).search(spare_cost).heights)
 
     assert [kept(0.0), kept(0.15), kept(9.0)] == [1, 2, 4]
+
+
+def test_a_budget_that_holds_only_within_the_doubt_buys_no_costly_margin():
+    def kept(cost):
+        model = Simulated([[(5, 0), (0, cost)], [(4, 0), (0, 1)]], allowed=10, doubt=2)
+        return model.search(spare_cost=0.05).heights
+
+    assert (kept(0.01), kept(0.2)) == ({0: 1}, {})
 
 
 @given(
