@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.constants import evaluate, is_constant, stored_tensor
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
-from lpconvert.graph.walk import all_nodes, is_op
+from lpconvert.graph.walk import all_nodes, is_op, required_input
 
 # Results up to this size are always worth storing.
 _SMALL_BYTES = 1024
@@ -17,6 +17,10 @@ _SMALL_BYTES = 1024
 def fold_constants(model: ir.Model) -> None:
     editor = Editor(model)
     for node in list(all_nodes(model.graph)):
+        if _is_alias(node):
+            node.outputs[0].replace_all_uses_with(required_input(node, 0))
+            remove_node(node)
+            continue
         if not _may_fold(node) or (results := evaluate(node)) is None:
             continue
         stored = sum(tensor.nbytes for x in node.inputs if (tensor := stored_tensor(x)) is not None)
@@ -26,6 +30,12 @@ def fold_constants(model: ir.Model) -> None:
             editor.substitute(value, editor.constant("folded", result, node.graph))
         remove_node(node)
     remove_unused(model)
+
+
+def _is_alias(node: ir.Node) -> bool:
+    """PyTorch names a shared weight again with an Identity, and each name would get a copy."""
+    is_copy = is_op(node, "Identity") and stored_tensor(node.inputs[0]) is not None
+    return is_copy and not node.outputs[0].is_graph_output()
 
 
 def _may_fold(node: ir.Node) -> bool:
