@@ -23,7 +23,6 @@ from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_
 from lpconvert.kernels import integer_kernels
 from lpconvert.measure import Yardstick, measure_speedup, open_faithfully
 from lpconvert.model_io import stage_model, write_text
-from lpconvert.options import HALF
 from lpconvert.outputs import (
     Destination,
     check_destinations,
@@ -101,7 +100,8 @@ class _Conversion:
 
     def run(self) -> Report:
         self._check_destinations()
-        if self.name in HALF or self.settings.target == "tensorrt":
+        as_deployed = self.subject.session
+        if self.name != "fuse":
             self.subject.unfuse_quantizers()
         fused = fuse_checked(self.subject, self.policy, self.command.simplify)
         nodes = [*all_nodes(self.subject.model.graph), *all_nodes(fused.model.graph)]
@@ -109,6 +109,8 @@ class _Conversion:
         lowered = (
             _Lowered(fused.model, fused.model) if self.name == "fuse" else self._lower(fused.model)
         )
+        if lowered.recipe is None:  # nothing was lowered, so both sides have the same quirks
+            self.subject.session = as_deployed
         self._check_loads(lowered.model)
         return self._save(fused, lowered, self._judge(lowered))
 

@@ -11,7 +11,7 @@ from lpconvert.budget import FP32_SQNR_DB
 from lpconvert.errors import LpconvertError
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, name_of, op_name
-from lpconvert.measure import Yardstick, open_faithfully
+from lpconvert.measure import Yardstick
 from lpconvert.passes.fusion import Fusion, fuse_recurrent, may_fuse
 from lpconvert.policy import Override, Policy
 from lpconvert.results import FusionResult
@@ -123,7 +123,7 @@ def _agrees(subject: Subject, fused: ir.Model) -> bool | None:
     reference = list(run_samples(subject.session, samples))
     try:
         check_valid(fused)
-        session = open_faithfully(fused, subject.runtime)
+        session = subject.open_alike(fused)
         measurement = Yardstick({}).measure(reference, session, samples)
     except LpconvertError:
         return False

@@ -52,8 +52,11 @@ def integer_kernels(model: ir.Model, runtime: Runtime) -> dict[str, str]:
                 for x in weight.inputs[:2]
                 if x and x.shape and x.is_initializer()
             ]
-            found = by_name.get(name_of(node)) or next(filter(None, stored), None)
+            is_product = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+            # An activation's scale is also an input of the kernels on either side of it.
+            own = (x for x in stored if x and (is_product or x.endswith(node.op_type)))
+            found = by_name.get(name_of(node)) or next(own, None)
             is_integer = found is not None and is_integer_kernel(found)
-            if is_integer or is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+            if is_integer or is_product:
                 kernels[name_of(node)] = found or node.op_type
     return kernels

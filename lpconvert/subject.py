@@ -42,12 +42,20 @@ class Subject:
     """Why, if there is nothing to run."""
     own_noise: float = 0.0
     """The noise ratio between two runs of the original, which random ops make differ."""
+    is_unfused: bool = False
 
     def unfuse_quantizers(self) -> None:
         """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks."""
         is_quantized = any(is_op(node, "DequantizeLinear") for node in all_nodes(self.model.graph))
         if is_quantized and self.session and not needs_emulation(self.model, self.runtime):
             self.session = self.runtime.open(self.model, optimise=self.runtime.provider != "cpu")
+            self.is_unfused = self.runtime.provider == "cpu"
+
+    def open_alike(self, rewritten: ir.Model) -> Session:
+        """Open an exact rewrite as the original was opened, so that only a mistake shows."""
+        if self.is_unfused:
+            return self.runtime.open(rewritten, optimise=False)
+        return open_faithfully(rewritten, self.runtime)
 
     def describe(self) -> ModelFile:
         file = self.file

@@ -26,6 +26,14 @@ class CodeLimits:
     pairs: bool = False
     """Keep the sum of each pair of neighbours along the depth from saturating."""
 
+    def allow(self, matrices: np.ndarray) -> bool:
+        """Whether codes of [groups, depth, channels] that were rounded elsewhere are safe."""
+        codes = matrices.astype(np.int16)
+        if self.pairs and np.abs(_pair_sums(codes)).max(initial=0) > _PAIR_LIMIT:
+            return False
+        # The default peak only keeps the grid symmetric, so -128 does no harm there.
+        return self.peak == CodeLimits.peak or bool(np.abs(codes).max() <= self.peak)
+
 
 def round_weights(
     matrices: np.ndarray,

@@ -13,6 +13,7 @@ from lpconvert.graph.walk import all_nodes, is_op, name_of, opset_of
 from lpconvert.kernels import integer_kernels, is_integer_kernel
 from lpconvert.layers import Kind, Layer, carried_grid, data_inputs
 from lpconvert.passes.lower_int8 import Dialect, lower_int8
+from lpconvert.passes.unsign_weights import unsign_weights
 from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason
 from lpconvert.planning.cost import model_time
 from lpconvert.planning.half.formats import FORMATS
@@ -55,6 +56,14 @@ class Int8Recipe:
         self._carried = {
             name for name in layers if any(w.key in adopted for w in layers[name].weights)
         }
+        limits = code_limits(settings)
+        self._saturating = {
+            name
+            for name in self._carried
+            for w in layers[name].weights
+            if self._dialect.integer_results and w.key in adopted
+            if not limits.allow(w.layout.to_matrices(adopted[w.key].values))
+        }
         if saved is not None:
             self._fit.grids |= saved.grids(symmetric=not self._dialect.integer_results)
         self._decide(context, is_calibrated=saved is not None or context.samples is not None)
@@ -95,6 +104,8 @@ class Int8Recipe:
                         weight.array(), weight.layout, limits
                     )
         lowered = lower_int8(self.model, plan, self._fit, self._dialect)
+        if saturating := {name for name in self._saturating if plan[name].is_lowered}:
+            unsign_weights(lowered, saturating)
         infer_types(lowered)
         return lowered
 
@@ -212,7 +223,9 @@ class Int8Recipe:
                 self._decisions[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
         if unreached := sum(x.reason is Reason.NOT_MEASURED for x in self._decisions.values()):
             self.notes.append(
-                f"No sample reached {unreached} layers. "
+                "No sample reached 1 layer. It keeps float arithmetic, and is not measured."
+                if unreached == 1
+                else f"No sample reached {unreached} layers. "
                 "They keep float arithmetic, and are not measured."
             )
 
