@@ -13,7 +13,7 @@ from lpconvert.environment import versions
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.graph.inference import check_valid, infer_types
 from lpconvert.graph.walk import name_of, opset_of
-from lpconvert.measure import Yardstick, needs_emulation
+from lpconvert.measure import Yardstick
 from lpconvert.model_io import LoadedModel, load_model
 from lpconvert.outputs import check_destinations, input_files, resolved_config, write_reports
 from lpconvert.passes.prepare import prepare
@@ -62,7 +62,8 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
         _infer_what_can_be(typed)
         ops, nodes = count_ops(typed), describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
-        verdict = _measure(subject, file.model, nodes, policy)
+        is_copy = file.digest == subject.file.digest
+        verdict = _measure(subject, file.model, nodes, policy, is_copy=is_copy)
     except (ModelError, RunError) as error:
         check_destinations(settings.report, inputs)
         verdict = not_measured(subject, "The converted model is invalid.")
@@ -93,7 +94,9 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
     return report
 
 
-def _measure(subject: Subject, model: ir.Model, nodes: list[NodeResult], policy: Policy) -> Verdict:
+def _measure(
+    subject: Subject, model: ir.Model, nodes: list[NodeResult], policy: Policy, *, is_copy: bool
+) -> Verdict:
     assert subject.eval is not None
     present = {node.precision for node in nodes} | {node.storage for node in nodes}
     lowest = next(
@@ -113,7 +116,7 @@ def _measure(subject: Subject, model: ir.Model, nodes: list[NodeResult], policy:
             raise ModelError(
                 f"the two models differ in their {side}: {', '.join(sorted(missing))}."
             )
-    if needs_emulation(model, subject.runtime):
+    if not is_copy:  # a copy has the same quirks, and must equal its original
         subject.unfuse_quantizers()
     verdict = judge(subject, model, subject.eval, "eval", budget, yardstick)
     add_evidence(verdict, subject, subject.model, model, subject.eval)

@@ -195,7 +195,8 @@ class _Conversion:
         subject = self.subject
         ranked = {
             "eval": subject.eval,
-            "held-out": held_out,
+            # A single stream is replayed whole, and fitting saw most of it.
+            "held-out": None if held_out is subject.calib else held_out,
             "calib": subject.calib,
             SYNTHETIC: subject.probes,
         }

@@ -28,7 +28,9 @@ def run_samples(session: Session, samples: Samples) -> Iterator[Step]:
             try:
                 outputs = session.run(feed)
             except RunError as error:
-                raise SampleError(f"{samples.label(index)}: {error}") from error
+                fed_back = ", ".join(f"{name}={source}" for name, source in samples.state)
+                where = f", with --state {fed_back}" if state else ""
+                raise SampleError(f"{samples.label(index)}{where}: {error}") from error
             state = {name: outputs[source] for name, source in samples.state}
             yield Step(index, step / len(stream), feed, outputs)
 

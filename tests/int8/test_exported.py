@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import lpconvert
 from lpconvert.recipes.int8 import setup
 from tests import judge
 from tests.helpers import parse
@@ -62,6 +63,8 @@ def test_a_trained_model_is_measured_against_what_training_computed(tmp_path, rn
     result = quantize(tmp_path, trained(rng, *LAYERS[0]), eval=feeds, weights_only=True)
     assert against_training(result, feeds) > 100
     assert result.report.passed and result.report.outputs[0].sqnr_db > 100
+    for other in (result.path, result.original):
+        assert lpconvert.compare_models(result.original, other, eval=feeds).outputs[0].sqnr_db > 100
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])

@@ -141,3 +141,30 @@ def test_a_version_1_scales_file_still_opens(tmp_path):
 def test_old_opsets_are_upgraded_with_their_nodes(tmp_path):
     result = quantize(tmp_path, *cases.build_case("int8_old_opset"), ignore_speed=True)
     assert result.report.model.opset == 13 and "Upsample" not in judge.op_counts(result.proto)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"percentile": 99}, ["--percentile has no effect without --method percentile."]),
+        ({"percentile": 99, "method": "percentile"}, []),
+        ({"weights_only": True, "method": "mse"}, ["--method has no effect with --weights-only."]),
+    ],
+)
+def test_options_that_do_nothing_are_named(tmp_path, rng, options, expected):
+    proto = parse("g(float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=weight(rng, 32, 32))
+    result = quantize(tmp_path, proto, normal_feeds(rng, x=(4, 32)), **options)
+    assert [warning for warning in result.report.warnings if "no effect" in warning] == expected
+
+
+def test_a_single_stream_is_not_called_held_out_and_a_misfit_names_the_state(tmp_path, rng):
+    proto = parse(
+        """g(float[4,32] x, float[4,32] h) => (float[4,32] y, float[32,4] t) {
+            s = Add(x, h) m = MatMul(s, w) y = Tanh(m) t = Transpose(y) }""",
+        w=weight(rng, 32, 32),
+    )
+    feeds = normal_feeds(rng, x=(4, 32))
+    measured = quantize(tmp_path, proto, feeds, state=["h=y"]).report.measured
+    assert (measured.data, measured.samples) == ("calib", 16)
+    with pytest.raises(LpconvertError, match="with --state h=t: "):
+        quantize(tmp_path, proto, feeds, state=["h=t"])

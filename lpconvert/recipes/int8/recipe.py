@@ -28,12 +28,15 @@ from lpconvert.quant.rounding import CodeLimits
 from lpconvert.recipes.base import Context
 from lpconvert.recipes.int8.draft import Draft
 from lpconvert.recipes.int8.fitting import Fitter, is_mask
-from lpconvert.recipes.int8.setup import code_limits, int8_form
+from lpconvert.recipes.int8.setup import code_limits, idle_options, int8_form
 from lpconvert.recipes.int8.smooth import smooth
 from lpconvert.scales_file import Scales
 from lpconvert.stats import Histogram, Range
 
 _UNREACHED = "No sample reached it."
+_BYPASS = Decision(
+    Precision.FP32, Reason.UNLIKE_RANGES, "It takes the channels too wide for a layer's grid."
+)
 
 
 def _index_layers(model: ir.Model) -> dict[str, Decision]:
@@ -45,7 +48,7 @@ class Int8Recipe:
     def __init__(self, model: ir.Model, context: Context, saved: Scales | None = None) -> None:
         self._policy, settings = context.policy, context.policy.settings
         self.model, adopted = int8_form(model, settings)
-        self.notes: list[str] = []
+        self.notes = idle_options(settings)
         if (opset := opset_of(self.model)) != opset_of(model):
             self.notes.append(f"The opset was raised from {opset_of(model)} to {opset} for int8.")
         self._fit = Fit(codes=adopted)
@@ -73,6 +76,7 @@ class Int8Recipe:
             headrooms = smooth(self._draft, plan, context, self._shapes, self._carried)
             infer_types(self.model)
             self._refresh(context)
+            self._decisions = dict.fromkeys(self._draft.layers, _BYPASS) | self._decisions
         self._withdraw_uncalibrated(self._calibrate(context, headrooms))
         self.plan = self.replan({})
         if settings.target == "cpu" and any(x.is_lowered for x in self._decisions.values()):

@@ -35,6 +35,23 @@ def check_int8_settings(settings: Settings) -> None:
         )
 
 
+def idle_options(settings: Settings) -> list[str]:
+    """Warnings and not errors, since a config file may set these for other runs."""
+    given = {
+        "--scales": settings.scales is not None,
+        "--method": settings.method != Settings.method,
+        "--percentile": settings.percentile != Settings.percentile,
+    }
+    if settings.weights_only:
+        idle, why = list(given), "with --weights-only"
+    elif settings.scales is not None:
+        idle, why = ["--method", "--percentile"], "on the ranges in --scales"
+    else:
+        idle = [] if settings.method == "percentile" else ["--percentile"]
+        why = "without --method percentile"
+    return [f"{flag} has no effect {why}." for flag in idle if given[flag]]
+
+
 def int8_form(model: ir.Model, settings: Settings) -> tuple[ir.Model, dict[WeightKey, Codes]]:
     """A copy that is ready to plan, and the codes that it carried from training."""
     ops = {op_name(node) for node in all_nodes(model.graph)}
