@@ -41,6 +41,11 @@ class Measurement:
     def cautious_noise_ratio(self) -> float:
         return max((meter.cautious_noise_ratio for meter in self._decisive), default=0.0)
 
+    def noisiest_samples(self) -> list[int]:
+        """All the samples, by what they add to the worst output's noise."""
+        noises = max(self._decisive, key=lambda meter: meter.cautious_noise_ratio).sample_noises
+        return sorted(range(len(noises)), key=lambda index: -noises[index])
+
     @property
     def _decisive(self) -> list[Meter]:
         """The float outputs, if there are any."""

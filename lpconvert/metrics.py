@@ -49,8 +49,8 @@ class Meter:
     odds_error: float = 0.0
     races: int = 0
     closeness: float = 0.0
-    samples: int = 0
-    worst_sample_noise: float = 0.0
+    sample_noises: list[float] = field(default_factory=list)
+    """Each sample's noise power; infinite where its result is broken outright."""
     # Signal and noise power: by part of the stream, and their second moments over samples.
     power: np.ndarray = field(default_factory=lambda: np.zeros((_STREAM_PARTS, 2)))
     moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 2)))
@@ -60,6 +60,7 @@ class Meter:
         wanted, found = list(_arrays(expected)), list(_arrays(actual))
         if [x.shape for x in wanted] != [x.shape for x in found]:
             self.shape_mismatches += 1
+            self.sample_noises.append(math.inf)
             return math.inf
         power, non_finite = np.zeros(2), self.new_non_finite
         for want, got in zip(wanted, found, strict=True):
@@ -76,9 +77,8 @@ class Meter:
                 self._add_others(want, got)
         self.power[int(position * _STREAM_PARTS)] += power
         self.moments += np.outer(power, power)
-        self.samples += 1
-        self.worst_sample_noise = max(self.worst_sample_noise, float(power[1]))
-        return math.inf if self.new_non_finite > non_finite else float(power[1] / (power[0] or 1))
+        self.sample_noises.append(math.inf if self.new_non_finite > non_finite else float(power[1]))
+        return self.sample_noises[-1] / float(power[0] or 1)
 
     @property
     def noise_ratio(self) -> float:
@@ -106,18 +106,23 @@ class Meter:
     @property
     def fragility(self) -> float:
         """If one sample of many holds much of the noise, its multiple of the mean; else 1."""
-        share = self.worst_sample_noise / (self.power[:, 1].sum() or 1.0)
-        is_fragile = self.samples >= _MANY_SAMPLES and share >= _DOMINANT_SHARE
-        return float(share * self.samples) if is_fragile else 1.0
+        noises = [noise for noise in self.sample_noises if math.isfinite(noise)]
+        share = max(noises, default=0.0) / (sum(noises) or 1.0)
+        is_fragile = len(noises) >= _MANY_SAMPLES and share >= _DOMINANT_SHARE
+        return share * len(noises) if is_fragile else 1.0
 
     @property
     def relative_standard_error(self) -> float:
-        """How far `noise_ratio` may be off, as a share of itself, for want of more samples."""
+        """How far `noise_ratio` may be off, as a share of itself, for want of more samples.
+
+        A handful of samples that agree may all have missed the rare bad one, hence the floor.
+        """
         signal, noise = self.power.sum(axis=0)
         if not (signal and noise):
             return 0.0
         residual = np.array([-noise / signal, 1.0])
-        return math.sqrt(max(residual @ self.moments @ residual, 0.0)) / noise
+        seen = math.sqrt(max(residual @ self.moments @ residual, 0.0)) / noise
+        return max(seen, 1 / len(self.sample_noises))
 
     def result(self) -> OutputResult:
         signal, noise = self.power.sum(axis=0).tolist()

@@ -49,6 +49,11 @@ class _Bench:
     def first(self, count: int) -> "_Bench":
         return _Bench(first_samples(self.samples, count), self.reference[:count])
 
+    def at(self, indices: Sequence[int]) -> "_Bench":
+        """For samples that are not a stream."""
+        samples = self.samples.select([index] for index in indices)
+        return _Bench(samples, [self.reference[index] for index in indices])
+
     def measure(self, session: Session, yardstick: Yardstick) -> Measurement:
         return yardstick.measure(self.reference, session, self.samples)
 
@@ -89,6 +94,7 @@ class _Trials:
         self._recipe, self._context, self._budget = recipe, context, budget
         self._yardstick, self._benches = yardstick, benches
         self._ranking: _Ranking | None = None
+        self._hardest: tuple[_Bench, Measurement] | None = None
 
     def choices(self, heights: search.Heights) -> dict[str, Decision]:
         return {
@@ -123,24 +129,32 @@ class _Trials:
                 return search.Outcome(False, False, math.inf, math.inf)
             if not self._budget.holds(results[-1], with_margin=True):
                 break
-        excess = max(map(self._budget.excess, results))
+        hardest = max(range(len(results)), key=lambda index: self._budget.excess(results[index]))
+        self._hardest = self._hardest or (self._benches[hardest], results[hardest])
+        excess = self._budget.excess(results[hardest])
         doubted = max(self._budget.excess(result, with_doubt=True) for result in results)
         return search.Outcome(
             holds=all(map(self._budget.holds, results)),
             holds_with_margin=all(self._budget.holds(x, with_margin=True) for x in results),
             excess=excess,
-            noise=results[0].noise_ratio,
+            noise=max(result.noise_ratio for result in results),
             doubt=doubted / excess if 0 < excess < math.inf else 1.0,
             fragility=max(meter.fragility for result in results for meter in result.meters),
         )
 
     def _prepare_ranking(self) -> _Ranking:
-        bench, runtime = self._benches[0], self._context.runtime
+        """Few samples can be afforded, so take those that the first plan did worst on."""
+        bench, measurement = self._hardest or (self._benches[0], None)
+        runtime = self._context.runtime
         shapes = observe_shapes(self._recipe.model, bench.samples, runtime)
         affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self._recipe.model, shapes))
         limit = _MAX_CONFIRMING_STEPS if bench.samples.state else _MAX_RANKING_SAMPLES
-        yardstick = replace(self._yardstick, metric=None)
-        return _Ranking(self._recipe, runtime, yardstick, bench.first(min(affordable, limit)))
+        count = min(affordable, limit)
+        if measurement is None or bench.samples.state:
+            bench = bench.first(count)
+        else:
+            bench = bench.at(measurement.noisiest_samples()[:count])
+        return _Ranking(self._recipe, runtime, replace(self._yardstick, metric=None), bench)
 
 
 def meet_budget(
@@ -152,10 +166,7 @@ def meet_budget(
     sample_sets: Sequence[Samples],
     spare_cost: float,
 ) -> tuple[Plan, SearchResult, bool]:
-    """The cheapest plan found that holds on every set, and whether there is one.
-
-    Nodes are ranked on the first set.
-    """
+    """The cheapest plan found that holds on every set, and whether there is one."""
     limit = _MAX_CONFIRMING_STEPS if sample_sets[0].state else _MAX_CONFIRMING_SAMPLES
     benches = [_Bench.record(original, samples, limit) for samples in sample_sets]
     trials = _Trials(recipe, context, budget, yardstick, benches)
