@@ -101,6 +101,18 @@ def test_a_lone_depthwise_convolution_is_only_stored_in_int8(tmp_path, rng):
     assert quantize(tmp_path, proto, feeds, ignore_speed=True).node("y").kernel == "QLinearConv"
 
 
+@pytest.mark.parametrize(("groups", "precision"), [(32, "fp32"), (2, "int8")])
+def test_narrow_groups_keep_float_arithmetic(tmp_path, rng, groups, precision):
+    proto = parse(
+        f"""g(float[1,128,16,16] x) => (float[1,128,16,16] y) {{
+            a = Conv(x, v) b = Conv<group={groups}, pads=[1,1,1,1]>(a, w) y = Conv(b, v) }}""",
+        v=kernel(rng, 128, 128, 1, 1),
+        w=kernel(rng, 128, 128 // groups, 3, 3),
+    )
+    result = quantize(tmp_path, proto, normal_feeds(rng, x=(1, 128, 16, 16)))
+    assert result.node("b").precision == precision
+
+
 def test_equalisation_rescues_a_depthwise_network(tmp_path, rng):
     spread = np.geomspace(0.01, 10, 32)
     proto = parse(

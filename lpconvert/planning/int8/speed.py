@@ -21,6 +21,8 @@ _COST_OF_READING_A_WEIGHT = 3.0
 _NODE_OVERHEAD = 10_000.0
 # Entering or leaving an integer convolution takes a Q or a DQ, and a change of layout.
 _CROSSING_COST = 1.5 * ELEMENT_COST
+# A grouped integer convolution copies each group's channels for every position and tap.
+_GROUP_OVERHEAD = 150.0
 _MAX_UNFOLDED_TAPS = 7
 _INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
 _FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
@@ -31,7 +33,12 @@ def time_saved(layer: Layer, shapes: Shapes) -> float:
     if layer.is_depthwise:
         return 0.0
     stored = _COST_OF_READING_A_WEIGHT * sum(weight.size for weight in layer.weights)
-    return _SAVED_SHARE * max(multiply_adds(layer.node, shapes), stored)
+    work = multiply_adds(layer.node, shapes)
+    saved = _SAVED_SHARE * max(work, stored)
+    if layer.kind is Kind.CONV and (layout := layer.weights[0].layout).groups > 1:
+        blocks = work * layout.groups**2 / (layer.input_channels * layout.channels)
+        saved -= _GROUP_OVERHEAD * blocks
+    return saved
 
 
 def faster_layers(
