@@ -25,6 +25,7 @@ from lpconvert.passes.edit_layers import (
     scale_outputs,
     set_bias,
 )
+from lpconvert.passes.fuse_attention import fuse_attention
 
 
 class Affine(NamedTuple):
@@ -48,6 +49,8 @@ def fold_batch_norms(model: ir.Model, spared: Collection[str], target: str | Non
 def simplify_for_int8(model: ir.Model, spared: Collection[str], target: str | None) -> int:
     editor = Editor(model)
     count = shorten_activations(model, spared, editor, microsoft_ops=target == "cpu")
+    if target == "cpu":
+        count += fuse_attention(model, spared, editor)
     remove_unused(model)
     layers = [
         layer for node in all_nodes(model.graph) if (layer := _foldable(node, spared)) is not None

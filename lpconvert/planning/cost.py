@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of
+from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, op_name
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shapes that values had on a sample, by name."""
@@ -30,7 +30,7 @@ def elements(value: ir.Value | None, shapes: Shapes) -> int:
 
 
 def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
-    """Zero for an op that is not a matrix product, a convolution or a recurrence."""
+    """Zero for an op that is not made of matrix products or convolutions."""
     data, weight = shape_of(input_at(node, 0), shapes), shape_of(input_at(node, 1), shapes)
     if is_op(node, "MatMul"):
         return elements(node.outputs[0], shapes) * math.prod(data[-1:])
@@ -43,6 +43,9 @@ def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
         return math.prod(data) * math.prod(weight[1:])
     if is_op(node, "LSTM", "GRU", "RNN"):
         return math.prod(data[:2]) * (math.prod(weight) + elements(input_at(node, 2), shapes))
+    if op_name(node) == "com.microsoft.MultiHeadAttention":
+        key_length = math.prod(weight[-2:-1])
+        return (math.prod(data) + elements(node.outputs[0], shapes)) * key_length
     return 0.0
 
 

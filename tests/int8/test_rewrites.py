@@ -202,3 +202,39 @@ def test_smoothing_is_exact_and_any_rungs_lower_to_a_valid_model(is_conv, steps,
     assert (
         sqnr_db(expected, Runtime().open(lowered, optimise=target == "cpu").run(feeds[0])["y"]) > 15
     )
+
+
+def _attention(keys="n,2,8,600", values="n,2,600,4", length=512, axis=-1, between=""):
+    model = prepared(
+        f"""g(float[n,2,{length},8] q, float[{keys}] k, float[{values}] v)
+            => (float[n,2,{length},4] y) {{
+            s = MatMul(q, k) {between} p = Softmax<axis={axis}>({"t" if between else "s"})
+            y = MatMul(p, v) }}"""
+    )
+    shapes = {"q": f"n,2,{length},8", "k": keys, "v": values}
+    sizes = {name: [*map(int, x.replace("n", "3").split(","))] for name, x in shapes.items()}
+    return model, normal_feeds(np.random.default_rng(0), 1, **sizes)[0]
+
+
+def test_long_attention_becomes_one_op_on_the_cpu_alone():
+    model, feed = _attention()
+    ops = rewritten(model, for_cpu, feed)
+    assert ops["MultiHeadAttention"] == 1 and not {"MatMul", "Softmax"} & set(ops)
+    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, (), "generic"), feed)
+    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, {"p"}, "cpu"), feed)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"keys": "n,1,8,600"},
+        {"keys": "1,2,8,600"},
+        {"values": "1,2,600,4"},
+        {"axis": 2},
+        {"between": "t = Relu(s)"},
+        {"length": 16},
+    ],
+)
+def test_other_attention_is_left_alone(difference):
+    model, feed = _attention(**difference)
+    assert "MultiHeadAttention" not in rewritten(model, for_cpu, feed)
