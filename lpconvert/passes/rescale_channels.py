@@ -30,9 +30,14 @@ def rescale_region(region: Region, scale: np.ndarray, editor: Editor) -> None:
             _update(operand, np.multiply, factors, editor)
 
 
-def rescale_input(readers: Sequence[Layer], scale: np.ndarray, editor: Editor) -> None:
-    """Where no producer can take the scale, a Mul does."""
-    _insert_before(readers, "Mul", 1 / scale, "smooth", editor)
+def rescale_input(
+    readers: Sequence[Layer], scale: np.ndarray, editor: Editor, unread: np.ndarray | None = None
+) -> None:
+    """Where no producer can take the scale, a Mul does. It also zeroes the `unread` channels."""
+    factors = 1 / scale
+    if unread is not None:
+        factors[unread] = 0
+    _insert_before(readers, "Mul", factors, "smooth", editor)
     for layer in readers:
         scale_inputs(layer, scale)
 

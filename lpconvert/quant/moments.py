@@ -57,6 +57,14 @@ class ChannelStats:
         self.sums += other.sums
         self.rows += other.rows
 
+    def masked(self, is_kept: np.ndarray) -> "ChannelStats":
+        """As though the other channels had always been zero."""
+        masked = ChannelStats(self.axis, self.channels, self.rows)
+        masked.lows, masked.highs, masked.sums = (
+            x * is_kept for x in (self.lows, self.highs, self.sums)
+        )
+        return masked
+
     @property
     def is_usable(self) -> bool:
         return all(np.isfinite(x).all() for x in (self.lows, self.highs, self.sums))

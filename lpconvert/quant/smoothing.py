@@ -9,7 +9,7 @@ scale that fits every channel's observed range tightly clips the next sample.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,20 @@ class Reader:
     peaks: np.ndarray | None = None
     """[channels, outputs]: weight magnitudes, where all channels share each output's scale."""
     taps: int = 1
+    bypassed: float = 0.0
+    """The signal power that reaches the output without being quantized."""
+
+    @property
+    def signal(self) -> float:
+        """Each reader's error counts as a share of its own output's spread."""
+        spread = self.stats.variance + 0.01 * self.stats.mean**2
+        return float(self.gains @ spread) + self.bypassed or 1.0
+
+    def without(self, channels: np.ndarray) -> "Reader":
+        is_kept = ~np.isin(np.arange(self.stats.channels), channels)
+        peaks = None if self.peaks is None else self.peaks * is_kept[:, None]
+        rest = Reader(self.stats.masked(is_kept), self.gains * is_kept, peaks, self.taps)
+        return replace(rest, bypassed=self.signal - rest.signal)
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,13 @@ def best_smoothing(
     return Smoothing(scales, shifts if shift else None, headroom**0.75, error)
 
 
+def widest_channels(readers: Sequence[Reader], count: int) -> np.ndarray:
+    """Those that are large both in the value and in the weights, which no scale can even out."""
+    low, high = _extremes(readers[0].stats, [0, 1])
+    gains = sum(reader.gains / reader.signal for reader in readers)
+    return np.sort(np.argsort(-((high - low) ** 2) * gains, kind="stable")[:count])
+
+
 def _extremes(stats: ChannelStats, halves: list[int]) -> tuple[np.ndarray, np.ndarray]:
     return stats.lows[halves].min(axis=0), stats.highs[halves].max(axis=0)
 
@@ -108,12 +129,6 @@ def _floored(sizes: np.ndarray, share: float) -> np.ndarray:
     return np.where(sizes > 0, np.maximum(sizes, floor), _UNSCALED.floor * median)
 
 
-def _signal(reader: Reader) -> float:
-    """Each reader's error counts as a share of its own output's spread."""
-    spread = reader.stats.variance + 0.01 * reader.stats.mean**2
-    return float(reader.gains @ spread) or 1.0
-
-
 def _activation_error(
     reader: Reader, half: int, scale: np.ndarray, shift: np.ndarray, symmetric: bool
 ) -> np.ndarray:
@@ -130,7 +145,7 @@ def _activation_error(
     rounding = ((top - bottom) * _HEADROOMS / 255) ** 2 / 12 * np.sum(gains * rounded)
     beyond = np.maximum(other_high - top * headrooms, 0) ** 2
     beyond += np.maximum(bottom * headrooms - other_low, 0) ** 2
-    return (rounding + beyond @ gains / (stats.rows / 2)) / _signal(reader)
+    return (rounding + beyond @ gains / (stats.rows / 2)) / reader.signal
 
 
 def _weight_error(reader: Reader, scale: np.ndarray) -> float:
@@ -141,5 +156,5 @@ def _weight_error(reader: Reader, scale: np.ndarray) -> float:
     return (
         _WEIGHT_ERROR_EMPHASIS
         * float(np.sum(steps.astype(np.float64) ** 2) / 12 * spread)
-        / _signal(reader)
+        / reader.signal
     )

@@ -51,6 +51,7 @@ class Int8Recipe:
         self.notes = idle_options(settings)
         if (opset := opset_of(self.model)) != opset_of(model):
             self.notes.append(f"The opset was raised from {opset_of(model)} to {opset} for int8.")
+        self._decisions: dict[str, Decision] = {}
         self._fit = Fit(codes=adopted)
         self._dialect = Dialect(settings.target != "tensorrt", settings.target == "cpu")
         self._shapes = dict(saved.shapes) if saved else {}

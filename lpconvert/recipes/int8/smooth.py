@@ -11,7 +11,8 @@ from lpconvert.calibrate import observe
 from lpconvert.channels import Region, axes_after_channels, find_region
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.walk import is_op, name_of
-from lpconvert.layers import Layer
+from lpconvert.layers import Kind, Layer
+from lpconvert.passes.bypass_channels import bypass_channels
 from lpconvert.passes.rescale_channels import (
     free_offset,
     rescale_input,
@@ -22,13 +23,16 @@ from lpconvert.passes.rescale_channels import (
 from lpconvert.plan import Plan
 from lpconvert.planning.cost import ELEMENT_COST, Shapes, elements, multiply_adds
 from lpconvert.quant.moments import ChannelStats
-from lpconvert.quant.smoothing import Reader, Smoothing, best_smoothing
+from lpconvert.quant.smoothing import Reader, Smoothing, best_smoothing, widest_channels
 from lpconvert.recipes.base import Context
 from lpconvert.recipes.int8.draft import Draft
 
 # An added op must buy this many dB in its layers' own error for doubling their time.
 _DB_PER_DOUBLING = 25.0
 _MIN_GAIN_DB = 0.3
+_BYPASSED_CHANNELS, _MIN_CHANNELS_TO_BYPASS = 8, 128
+# In multiply-adds. Along the last axis, ONNX Runtime's Gather copies one element at a time.
+_GATHER_COST = 700.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,15 @@ class _Site:
     axes_after: int
     readers: list[Layer]
     producer: Layer | None
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """Smoothing by added ops."""
+
+    smoothing: Smoothing
+    bypassed: np.ndarray
+    price: float
 
 
 def smooth(
@@ -165,16 +178,36 @@ class _Smoother:
             readers = [_reader(layer, stats) for layer in site.readers]
             best, is_scaled = self._best(readers, scale=False, shift=False), False
             if all(layer.owns_weight for layer in site.readers):
-                scaled = self._best(readers, scale=True, shift=False)
-                # Scaling and shifting together can pay where neither does alone.
-                both = self._perhaps_shifted(scaled, readers, site, scale=True, is_folded=False)
-                price = self._price(site.value, site.readers) * (1 if both.shift is None else 2)
-                if is_scaled := _gain_db(best, both) > price:
-                    best = both
-                    rescale_input(site.readers, best.scale, self.editor)
+                offers = [self._offer(site, readers, count) for count in self._bypass_sizes(site)]
+                offer = max(offers, key=lambda x: _gain_db(best, x.smoothing) - x.price)
+                if is_scaled := _gain_db(best, offer.smoothing) > offer.price:
+                    best = offer.smoothing
+                    if offer.bypassed.size:
+                        bypass_channels(site.readers, offer.bypassed, self.editor)
+                    rescale_input(site.readers, best.scale, self.editor, offer.bypassed)
             if not is_scaled:
                 best = self._perhaps_shifted(best, readers, site, scale=False, is_folded=True)
             self._finish(site, best, [site.readers[0].data] if is_scaled else [])
+
+    def _bypass_sizes(self, site: _Site) -> list[int]:
+        """Its price is known only for ONNX Runtime's CPU provider."""
+        if self.draft.target != "cpu" or site.readers[0].kind is not Kind.DENSE:
+            return [0]
+        return [0, *[_BYPASSED_CHANNELS] * (site.channels >= _MIN_CHANNELS_TO_BYPASS)]
+
+    def _offer(self, site: _Site, readers: Sequence[Reader], bypass_size: int) -> _Offer:
+        bypassed, layers = widest_channels(readers, bypass_size), site.readers
+        readers = [reader.without(bypassed) for reader in readers]
+        scaled = self._best(readers, scale=True, shift=False)
+        # Scaling and shifting together can pay where neither does alone.
+        both = self._perhaps_shifted(scaled, readers, site, scale=True, is_folded=False)
+        price = self._price(site.value, layers) * (1 if both.shift is None else 2)
+        if bypass_size:
+            picked = elements(site.value, self.shapes) / site.channels * bypass_size
+            results = sum(elements(layer.node.outputs[0], self.shapes) for layer in layers)
+            time = _GATHER_COST * picked + (2 * ELEMENT_COST + bypass_size) * results
+            price += _MIN_GAIN_DB + _DB_PER_DOUBLING * time / self._work(layers)
+        return _Offer(both, bypassed, price)
 
     def _at_result(self, site: _Site, stats: ChannelStats) -> None:
         layer, value = site.producer, site.value
@@ -222,9 +255,12 @@ class _Smoother:
 
     def _price(self, value: ir.Value, layers: Sequence[Layer]) -> float:
         """The gain in dB that justifies one more pass over `value`."""
-        work = sum(multiply_adds(layer.node, self.shapes) for layer in layers) / 2
-        share = ELEMENT_COST * elements(value, self.shapes) / max(work, 1.0)
+        share = ELEMENT_COST * elements(value, self.shapes) / self._work(layers)
         return _MIN_GAIN_DB + _DB_PER_DOUBLING * min(share, 0.25)
+
+    def _work(self, layers: Sequence[Layer]) -> float:
+        """Their time on integer kernels."""
+        return max(sum(multiply_adds(layer.node, self.shapes) for layer in layers) / 2, 1.0)
 
 
 def _gain_db(before: Smoothing, after: Smoothing) -> float:
