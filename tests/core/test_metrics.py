@@ -93,3 +93,13 @@ def test_one_dominant_sample_makes_a_model_fragile():
     even = [(np.ones(2), np.full(2, 1.01))] * 31
     assert metered(*even).fragility == 1
     assert metered(*even, (np.ones(2), np.full(2, 2.0))).fragility == pytest.approx(32, rel=0.01)
+
+
+def test_samples_are_ranked_by_their_share_of_the_noise_and_broken_ones_first():
+    one = np.ones(2)
+    pairs = [(one, one + 0.1), (one / 100, one / 20), (one, one * np.inf), (one, one + 0.3)]
+    assert Measurement((metered(*pairs),), 4).noisiest_samples() == [2, 3, 0, 1]
+
+
+def test_two_samples_that_agree_still_leave_doubt():
+    assert metered(*[(np.ones(2), np.full(2, 1.1))] * 2).relative_standard_error == 0.5
