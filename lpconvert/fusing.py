@@ -21,7 +21,8 @@ from lpconvert.subject import Subject
 Simplify = Callable[[ir.Model, Collection[str], str | None], int]
 """Rewrites a model in place for a target, sparing the named nodes, and counts its rewrites."""
 
-_SAMPLES_TO_CHECK = 8
+# A fusion guesses at a cell's roles, where simplifying is plain algebra.
+_SAMPLES_FOR_FUSION, _SAMPLES_FOR_ALGEBRA = 8, 2
 _MAX_SEARCHES = 8
 # The noise of random ops is estimated from few samples, so it varies too.
 _NOISE_MARGIN = 10
@@ -54,7 +55,7 @@ def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) ->
     ]
     changed = any(result.status in ("verified", "not_verified") for result in results)
     if simplify is not None and simplify(simpler := model.clone(), spared, policy.settings.target):
-        if _agrees(subject, simpler) is False:
+        if _agrees(subject, simpler, _SAMPLES_FOR_ALGEBRA) is False:
             notes.append(
                 "Folding scales, shifts and activations changed the outputs and was undone."
             )
@@ -114,12 +115,12 @@ def _result(fusion: Fusion, status: str, reason: str, detail: str) -> FusionResu
     return FusionResult(fusion.kind, fusion.node, list(fusion.absorbed), status, reason, detail)
 
 
-def _agrees(subject: Subject, fused: ir.Model) -> bool | None:
+def _agrees(subject: Subject, fused: ir.Model, count: int = _SAMPLES_FOR_FUSION) -> bool | None:
     """None where nothing can be run or repeated. Evaluation samples never inform a decision."""
     samples = subject.probes if subject.calib is None else subject.calib
     if subject.session is None or samples is None:
         return None
-    samples = first_samples(samples, _SAMPLES_TO_CHECK)
+    samples = first_samples(samples, count)
     reference = list(run_samples(subject.session, samples))
     try:
         check_valid(fused)

@@ -176,6 +176,7 @@ class _Path:
         self._predicted = [noise]
         self._outcomes = {0: start}
         self._confirmations = 0
+        self._confirmed: dict[frozenset[tuple[int, int]], Outcome] = {}
 
     def shortest_that_holds(self) -> Found | None:
         failing, holding = 0, 0 if self._outcomes[0].holds_with_margin else None
@@ -247,7 +248,10 @@ class _Path:
 
     def _confirm(self, moves: Sequence[Move]) -> Outcome:
         self._confirmations += 1
-        return self._trials.confirm(_heights(moves))
+        heights = _heights(moves)
+        if (key := frozenset(heights.items())) not in self._confirmed:
+            self._confirmed[key] = self._trials.confirm(heights)
+        return self._confirmed[key]
 
     def _next_guess(self, failing: int) -> int:
         """Where the prediction says that the budget holds. Each miss makes the next step bolder."""
