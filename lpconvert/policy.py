@@ -144,6 +144,8 @@ def _load(
         raise ConfigError(f"{chain[-1]}: 'extends' leads back to {file}.")
     content = read_yaml(file)
     check_version(content, file, CONFIG_VERSION)
+    if misplaced := [name for name in OpList if name in content]:
+        raise ConfigError(f"{file}: '{misplaced[0]}' belongs under 'ops'.")
     options = parse_options(content, file, _CONFIG_KEYS)
     if "config" in options:
         raise ConfigError(f"{file}: 'config' does not belong in a config file. Use 'extends'.")

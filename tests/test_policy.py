@@ -76,6 +76,7 @@ def test_unlisted_ops_warn_stop_or_pass(load):
     ("text", "cause"),
     [
         ("min-sqnr: 3", "unknown key 'min-sqnr'. Did you mean 'min_sqnr'?"),
+        ("deny: [MatMul]", "'deny' belongs under 'ops'"),
         ("extend: fp16", "Did you mean 'extends'?"),
         ("extends: fp61", "Did you mean 'fp16'?"),
         ("extends: mine.yaml", "'extends' leads back"),
