@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from lpconvert import search
 from lpconvert.budget import Budget
@@ -16,46 +15,14 @@ from lpconvert.plan import Decision, Ladder, Plan, Reason
 from lpconvert.planning.cost import model_time
 from lpconvert.progress import advance, track
 from lpconvert.recipes.base import Context, Recipe
+from lpconvert.recording import Bench, recorded
 from lpconvert.results import Concession, SearchResult
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
-from lpconvert.streams import Step, first_samples, run_samples
 
 # Limits on one trial, which keep the search's time and memory independent of the sample count.
 _RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 4e9, 32
 _MAX_CONFIRMING_SAMPLES, _MAX_CONFIRMING_STEPS = 64, 512
-_MAX_REFERENCE_BYTES = 256 << 20
-
-
-@dataclass(frozen=True)
-class _Bench:
-    """Samples with the original's outputs for them."""
-
-    samples: Samples
-    reference: list[Step]
-
-    @classmethod
-    def record(cls, original: Session, samples: Samples, limit: int) -> "_Bench":
-        steps, held = [], 0
-        samples = first_samples(samples, limit)
-        for step in run_samples(original, samples):
-            steps.append(step)
-            held += sum(np.asarray(x).nbytes for x in step.feed.values())
-            held += sum(getattr(x, "nbytes", 0) for x in step.outputs.values())
-            if held > _MAX_REFERENCE_BYTES:
-                break
-        return cls(first_samples(samples, len(steps)), steps)
-
-    def first(self, count: int) -> "_Bench":
-        return _Bench(first_samples(self.samples, count), self.reference[:count])
-
-    def at(self, indices: Sequence[int]) -> "_Bench":
-        """For samples that are not a stream."""
-        samples = self.samples.select([index] for index in indices)
-        return _Bench(samples, [self.reference[index] for index in indices])
-
-    def measure(self, session: Session, yardstick: Yardstick) -> Measurement:
-        return yardstick.measure(self.reference, session, self.samples)
 
 
 @dataclass(frozen=True)
@@ -65,7 +32,7 @@ class _Ranking:
     recipe: Recipe
     runtime: Runtime
     yardstick: Yardstick
-    bench: _Bench
+    bench: Bench
 
 
 def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[float]:
@@ -87,14 +54,14 @@ class _Trials:
         context: Context,
         budget: Budget,
         yardstick: Yardstick,
-        benches: list[_Bench],
+        benches: list[Bench],
     ) -> None:
         self.ladders = recipe.ladders()
         self.count = 0
         self._recipe, self._context, self._budget = recipe, context, budget
         self._yardstick, self._benches = yardstick, benches
         self._ranking: _Ranking | None = None
-        self._hardest: tuple[_Bench, Measurement] | None = None
+        self._hardest: tuple[Bench, Measurement] | None = None
 
     def choices(self, heights: search.Heights) -> dict[str, Decision]:
         return {
@@ -168,12 +135,11 @@ def meet_budget(
 ) -> tuple[Plan, SearchResult, bool]:
     """The cheapest plan found that holds on every set, and whether there is one."""
     limit = _MAX_CONFIRMING_STEPS if sample_sets[0].state else _MAX_CONFIRMING_SAMPLES
-    benches = [_Bench.record(original, samples, limit) for samples in sample_sets]
-    trials = _Trials(recipe, context, budget, yardstick, benches)
-    try:
+    with ExitStack() as stack:
+        stack.callback(advance, "Searching", 1, 1)
+        benches = [stack.enter_context(recorded(original, x, limit)) for x in sample_sets]
+        trials = _Trials(recipe, context, budget, yardstick, benches)
         found = search.search(trials.ladders, trials, spare_cost)
-    finally:
-        advance("Searching", 1, 1)
     kept = _concessions(found, trials.ladders)
     choices = trials.choices(found.heights)
     for concession in kept:
