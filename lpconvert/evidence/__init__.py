@@ -67,7 +67,8 @@ def gather_evidence(
                 survey = Survey(reference, converted, pairs, runtime)
                 survey.add([first])
             affordable = (_MOST_WORK - _weight_count(reference)) // max(survey.work, 1) - 1
-            if more := list(islice(feeds, max(0, min(affordable, _MOST_SAMPLES - 1)))):
+            others = islice(feeds, max(0, min(affordable, _MOST_SAMPLES - 1)))
+            while more := list(islice(others, survey.samples_at_once)):
                 survey.add(more)
     except (RunError, SampleError) as error:  # evidence explains a verdict and never changes it
         notes.append(f"Per-node evidence is incomplete: {error}")

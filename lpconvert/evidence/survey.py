@@ -25,6 +25,7 @@ from lpconvert.runtime import Runtime
 _LABEL = "Tracing error"
 # A batch aims at this many elements from each model, going by the largest tensor so far.
 _BATCH_ELEMENTS = 1 << 24
+_PASS_ELEMENTS = 1 << 19
 _FIRST_BATCH, _LARGEST_BATCH = 4, 256
 # Handling a value costs as much as this many elements, however small it is.
 _LEAST_ELEMENTS = 1 << 13
@@ -68,6 +69,11 @@ class Survey:
         self.work = 0
         """Elements seen so far, a measure of cost that does not depend on the machine."""
         self._largest = 1
+
+    @property
+    def samples_at_once(self) -> int:
+        """Samples in one pass share its sessions, but all their values are held together."""
+        return max(1, _PASS_ELEMENTS // self._largest)
 
     def add(self, feeds: Sequence[Mapping[str, Any]]) -> None:
         """One pass over the models with these samples."""
