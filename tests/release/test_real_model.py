@@ -28,7 +28,7 @@ def token_samples(count, seed):
     [
         (lpconvert.to_fp16, 45, 0.52, ("fp16", 0.8)),
         (lpconvert.to_bf16, 25, 0.52, ("bf16", 0.8)),
-        (lpconvert.to_int8, 20, 0.5, ("int8", 0.4)),
+        (lpconvert.to_int8, 20, 0.3, ("int8", 0.6)),
     ],
 )
 def test_minilm(tmp_path, convert, least_decibels, largest_size, least_share):
@@ -43,5 +43,5 @@ def test_minilm(tmp_path, convert, least_decibels, largest_size, least_share):
     assert scores["size_ratio"] <= largest_size
     assert report.outputs[0].sqnr_db == pytest.approx(scores["sqnr_db"], abs=1)
     precision, share = least_share
-    products = [x.precision for x in report.nodes if x.op_type in ("MatMul", "Gemm")]
+    products = [x.precision for x in report.nodes if "MatMul" in x.op_type]
     assert products.count(precision) > share * len(products)
