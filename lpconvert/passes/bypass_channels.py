@@ -1,8 +1,8 @@
 """Route a few input channels of a dense layer round it, through a small product of their own.
 
-    x W + b  =  x W' + b + x[..., c] W[c]      where W' is W with the rows c set to zero
+    x W + b  =  x' W + b + x[..., c] W[c]      where x' is x with the channels c set to zero
 
-The result is exact. The layer no longer depends on those channels, so its grid need not cover them.
+The layer's grid then need not cover those channels, and nor need its weight's scales.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from lpconvert.passes.edit_layers import append_op, scale_inputs
 
 
 def bypass_channels(readers: Sequence[Layer], channels: np.ndarray, editor: Editor) -> None:
-    """`readers` are dense layers that read the same value."""
+    """`readers` are dense layers that read one value. The caller zeroes `channels` in their input."""
     first = readers[0]
     hint = f"{first.name}/outliers"
     indices = editor.constant(f"{hint}/channels", channels.astype(np.int64), first.data.graph)
@@ -31,4 +31,5 @@ def bypass_channels(readers: Sequence[Layer], channels: np.ndarray, editor: Edit
         append_op(last.outputs[0], "Add", [share], f"{hint}/Add", editor)
         if last is not node:  # under its old name it would be compared with the whole product
             node.outputs[0].name = editor.fresh_name(f"{name_of(node.outputs[0])}:partial")
-        scale_inputs(layer, kept)
+        if layer.owns_weight:
+            scale_inputs(layer, kept)

@@ -38,8 +38,9 @@ def rescale_input(
     if unread is not None:
         factors[unread] = 0
     _insert_before(readers, "Mul", factors, "smooth", editor)
-    for layer in readers:
-        scale_inputs(layer, scale)
+    if (scale != 1).any():
+        for layer in readers:
+            scale_inputs(layer, scale)
 
 
 def rescale_result(layer: Layer, result: ir.Value, scale: np.ndarray, editor: Editor) -> None:

@@ -9,6 +9,7 @@ from lpconvert.graph.edit import Editor
 from lpconvert.graph.inference import check_valid
 from lpconvert.layers import find_layers
 from lpconvert.passes.bypass_channels import bypass_channels
+from lpconvert.passes.rescale_channels import rescale_input
 from tests.helpers import parse, prepared, run, sqnr_db
 from tests.int8.support import normal_feeds, quantize, weight
 
@@ -20,10 +21,12 @@ _LAYERS = [
 ]
 
 
-@given(st.sampled_from(_LAYERS), st.sampled_from(_LAYERS), st.sets(st.integers(0, 11), min_size=1))
-def test_a_bypass_is_exact_and_leaves_the_layers_blind_to_its_channels(first, second, channels):
+@given(
+    *[st.sampled_from(_LAYERS)] * 2, st.sampled_from("vw"), st.sets(st.integers(0, 11), min_size=1)
+)
+def test_a_bypass_is_exact_with_own_and_shared_weights(first, second, other, channels):
     rng = np.random.default_rng(0)
-    body = f"{first.format(out='y', w='v')} {second.format(out='z', w='w')}"
+    body = f"{first.format(out='y', w='v')} {second.format(out='z', w=other)}"
     model = prepared(
         f"g(float[3,12] x) => (float[3,12] y, float[3,12] z) {{ {body} }}",
         v=weight(rng, 12, 12),
@@ -32,10 +35,12 @@ def test_a_bypass_is_exact_and_leaves_the_layers_blind_to_its_channels(first, se
     )
     feed, channels = normal_feeds(rng, x=(3, 12))[0], np.array(sorted(channels))
     before, layers = run(model, **feed), list(find_layers(model).values())
-    bypass_channels(layers, channels, Editor(model))
+    editor = Editor(model)
+    bypass_channels(layers, channels, editor)
+    rescale_input(layers, np.ones(12), editor, channels)
     check_valid(model)
     assert all(sqnr_db(before[name], x) > 100 for name, x in run(model, **feed).items())
-    assert not any(layer.weights[0].matrices()[0, channels].any() for layer in layers)
+    assert all(x.weights[0].matrices()[0, channels].any() != x.owns_weight for x in layers)
 
 
 def _with_spikes(rng, size):
@@ -60,6 +65,21 @@ def test_spikes_cost_the_other_rows_no_accuracy(tmp_path, rng):
     assert result.node("m").precision == "int8"
     bypass = result.node("m/outliers/MatMul")
     assert (bypass.precision, bypass.reason) == ("fp32", "unlike_ranges")
+
+
+def test_a_tied_output_layer_gets_a_bypass_and_is_still_stored_once(tmp_path, rng):
+    proto = parse(
+        """g(int64[32] ids, float[32,512] x) => (float[32,2048] y) {
+            e = Gather(table, ids) h = Add(e, x) y = Gemm<transB=1>(h, table) }""",
+        table=weight(rng, 2048, 512),
+    )
+    sizes = np.where(np.arange(512) % 200, 1, 300).astype(np.float32)
+    feeds = [
+        {"ids": rng.integers(2048, size=32), "x": feed["x"] * sizes}
+        for feed in normal_feeds(rng, 32, x=(32, 512))
+    ]
+    result = quantize(tmp_path, proto, feeds[:24], search=False)
+    assert result.sqnr_db(feeds[24:]) > 50 and result.report.size_ratio < 0.3
 
 
 @pytest.mark.parametrize(("size", "target"), [(1, "cpu"), (400, "tensorrt")])

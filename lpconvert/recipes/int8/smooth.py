@@ -45,6 +45,11 @@ class _Site:
     readers: list[Layer]
     producer: Layer | None
 
+    @property
+    def may_scale(self) -> bool:
+        """A tied or shared weight cannot take up a scale."""
+        return all(layer.owns_weight for layer in self.readers)
+
 
 @dataclass(frozen=True)
 class _Offer:
@@ -176,18 +181,19 @@ class _Smoother:
             self._at_result(site, stats)
         elif not is_produced:  # else an added op would break an integer chain
             readers = [_reader(layer, stats) for layer in site.readers]
-            best, is_scaled = self._best(readers, scale=False, shift=False), False
-            if all(layer.owns_weight for layer in site.readers):
-                offers = [self._offer(site, readers, count) for count in self._bypass_sizes(site)]
-                offer = max(offers, key=lambda x: _gain_db(best, x.smoothing) - x.price)
-                if is_scaled := _gain_db(best, offer.smoothing) > offer.price:
-                    best = offer.smoothing
-                    if offer.bypassed.size:
-                        bypass_channels(site.readers, offer.bypassed, self.editor)
-                    rescale_input(site.readers, best.scale, self.editor, offer.bypassed)
-            if not is_scaled:
+            best = self._best(readers, scale=False, shift=False)
+            offers = [self._offer(site, readers, count) for count in self._bypass_sizes(site)]
+            offer = max(offers, key=lambda x: _gain_db(best, x.smoothing) - x.price)
+            # Without a scale or a bypass there is only a shift, which may come for nothing.
+            needs_mul = site.may_scale or offer.bypassed.size > 0
+            if needs_mul and _gain_db(best, offer.smoothing) > offer.price:
+                if offer.bypassed.size:
+                    bypass_channels(site.readers, offer.bypassed, self.editor)
+                rescale_input(site.readers, offer.smoothing.scale, self.editor, offer.bypassed)
+                self._finish(site, offer.smoothing, [site.readers[0].data])
+            else:
                 best = self._perhaps_shifted(best, readers, site, scale=False, is_folded=True)
-            self._finish(site, best, [site.readers[0].data] if is_scaled else [])
+                self._finish(site, best, [])
 
     def _bypass_sizes(self, site: _Site) -> list[int]:
         """Its price is known only for ONNX Runtime's CPU provider."""
@@ -198,9 +204,9 @@ class _Smoother:
     def _offer(self, site: _Site, readers: Sequence[Reader], bypass_size: int) -> _Offer:
         bypassed, layers = widest_channels(readers, bypass_size), site.readers
         readers = [reader.without(bypassed) for reader in readers]
-        scaled = self._best(readers, scale=True, shift=False)
+        scaled = self._best(readers, scale=site.may_scale, shift=False)
         # Scaling and shifting together can pay where neither does alone.
-        both = self._perhaps_shifted(scaled, readers, site, scale=True, is_folded=False)
+        both = self._perhaps_shifted(scaled, readers, site, scale=site.may_scale, is_folded=False)
         price = self._price(site.value, layers) * (1 if both.shift is None else 2)
         if bypass_size:
             picked = elements(site.value, self.shapes) / site.channels * bypass_size
