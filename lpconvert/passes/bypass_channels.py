@@ -16,7 +16,7 @@ from lpconvert.passes.edit_layers import append_op, scale_inputs
 
 
 def bypass_channels(readers: Sequence[Layer], channels: np.ndarray, editor: Editor) -> None:
-    """`readers` are dense layers that read one value. The caller zeroes `channels` in their input."""
+    """`readers` are dense layers that read one value. The caller zeroes its `channels`."""
     first = readers[0]
     hint = f"{first.name}/outliers"
     indices = editor.constant(f"{hint}/channels", channels.astype(np.int64), first.data.graph)
