@@ -2,12 +2,13 @@
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import IO
 
+from lpconvert.errors import OutputError
 from lpconvert.measure import Measurement, Yardstick
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
@@ -54,7 +55,20 @@ def recorded(original: Session, samples: Samples, limit: int) -> Iterator[Bench]
         starts = []
         for step in run_samples(original, first_samples(samples, limit)):
             starts.append(file.tell())
-            pickle.dump(step, file, pickle.HIGHEST_PROTOCOL)
+            _write(step, file)
             if file.tell() > _MAX_BYTES:
                 break
         yield Bench(first_samples(samples, len(starts)), _Recording(file, starts))
+
+
+def _write(step: Step, file: IO[bytes]) -> None:
+    try:
+        pickle.dump(step, file, pickle.HIGHEST_PROTOCOL)
+        file.flush()
+    except OSError as error:
+        with suppress(OSError):  # closing later would fail on the same bytes, and hide the message
+            file.close()
+        raise OutputError(
+            f"cannot keep the original's outputs in {gettempdir()}: {error.strerror}. "
+            "Point TMPDIR at a folder with more room."
+        ) from error
