@@ -25,8 +25,9 @@ from lpconvert.runtime import Runtime
 _LABEL = "Tracing error"
 # A batch aims at this many elements from each model, going by the largest tensor so far.
 _BATCH_ELEMENTS = 1 << 24
-_PASS_ELEMENTS = 1 << 19
 _FIRST_BATCH, _LARGEST_BATCH = 4, 256
+# A pass takes as many samples as give this many elements of the largest tensor.
+_PASS_ELEMENTS = 1 << 19
 # Handling a value costs as much as this many elements, however small it is.
 _LEAST_ELEMENTS = 1 << 13
 
