@@ -6,12 +6,11 @@ The names in `__all__` are the public API. Submodules are internal and may chang
 from typing import TYPE_CHECKING, Any
 
 from lpconvert.errors import LpconvertError
-from lpconvert.results import Report
-from lpconvert.run_results import RunReport
+from lpconvert.results import Report, RunReport
 from lpconvert.version import __version__
 
 if TYPE_CHECKING:
-    from lpconvert.pipeline import (
+    from lpconvert.api import (
         calibrate_model,
         compare_models,
         fuse_model,
@@ -42,6 +41,6 @@ def __getattr__(name: str) -> Any:
     """Load onnx on first use, so that `lpconvert --help` does not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'lpconvert' has no attribute '{name}'")
-    from lpconvert import pipeline
+    from lpconvert import api
 
-    return getattr(pipeline, name)
+    return getattr(api, name)

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from lpconvert.cluster import Executor, SerialExecutor
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_values, is_fp32, name_of
-from lpconvert.passes.tap import Tap, add_taps
+from lpconvert.passes.expose_values import Tap, add_taps
 from lpconvert.progress import track
+from lpconvert.quant.observers import LargestShape, Range
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
-from lpconvert.stats import LargestShape, Range
-from lpconvert.streams import first_samples, run_samples
+from lpconvert.samples.run import first_samples, run_samples
 
 Key = TypeVar("Key", bound=Hashable)
 

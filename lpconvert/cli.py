@@ -13,8 +13,7 @@ from click.shell_completion import get_completion_class
 from lpconvert.errors import LpconvertError, describe_error
 from lpconvert.flags import Command, conversion_flags, display_flags, given_options, model_argument
 from lpconvert.progress import reporting_to
-from lpconvert.results import Report
-from lpconvert.run_results import RunReport, Status
+from lpconvert.results import Report, RunReport, Status
 from lpconvert.version import __version__
 
 if TYPE_CHECKING:
@@ -38,9 +37,9 @@ def _conversion(name: str, summary: str) -> None:
     @conversion_flags(name)
     def command(model: str | None, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
         with _guarded(quiet, verbose):
-            from lpconvert.pipeline import convert
+            from lpconvert.api import convert_model
 
-            report = convert(name, model, given_options(flags))
+            report = convert_model(name, model, given_options(flags))
         _finish(report, as_json, quiet, verbose)
 
 
@@ -56,9 +55,9 @@ _conversion("fuse", "Fuse linear layers and cells into LSTM nodes. Writes MODEL.
 def calibrate(model: str | None, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
     """Collect int8 scales alone. Writes MODEL.scales.json."""
     with _guarded(quiet, verbose):
-        from lpconvert.calibration import write_scales
-        from lpconvert.policy import resolve_policy
-        from lpconvert.subject import locate
+        from lpconvert.commands.reference_model import locate
+        from lpconvert.commands.write_scales import write_scales
+        from lpconvert.settings.policy import resolve_policy
 
         scales = write_scales(locate(model), resolve_policy("calibrate", given_options(flags)))
     if as_json:
@@ -76,7 +75,7 @@ def inspect(
 ) -> None:
     """Print the per-op precision table of any model."""
     with _guarded(quiet, verbose):
-        from lpconvert.pipeline import inspect_model
+        from lpconvert.api import inspect_model
 
         report = inspect_model(model, **given_options(flags))
     _finish(report, as_json, quiet, verbose, low_only)
@@ -91,7 +90,7 @@ def compare(
 ) -> None:
     """Measure and gate a model that any tool has converted."""
     with _guarded(quiet, verbose):
-        from lpconvert.pipeline import compare_models
+        from lpconvert.api import compare_models
 
         report = compare_models(original, converted, **given_options(flags))
     _finish(report, as_json, quiet, verbose)
@@ -116,7 +115,7 @@ def compare(
 def run(file: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
     """Convert every model that a job file lists. The default FILE is lpconvert.yaml."""
     with _guarded(quiet, verbose):
-        from lpconvert.pipeline import run_jobs
+        from lpconvert.api import run_jobs
 
         outcome = run_jobs(file, **flags)
     with _guarded(quiet=True, verbose=verbose):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from lpconvert.options import OPTIONS, applies_to, flag_of
+from lpconvert.settings.options import OPTIONS, applies_to, flag_of
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 

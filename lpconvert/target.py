@@ -8,7 +8,7 @@ import yaml
 
 from lpconvert.graph.schemas import signature
 from lpconvert.plan import Precision
-from lpconvert.policy import CONFIGS
+from lpconvert.settings.policy import CONFIGS
 
 _TABLES = ("cuda", "cpu")
 

@@ -1,1 +1,18 @@
+"""The versions that a result depends on."""
+
 __version__ = "0.1.0"
+
+_PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
+
+
+def versions() -> dict[str, str]:
+    import platform
+    from importlib import metadata  # slow to load, and `--help` needs only the line above
+
+    found = {"lpconvert": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package.removesuffix("-gpu")] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return found

@@ -3,7 +3,11 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import numpy as np
+import pytest
 from hypothesis import HealthCheck, settings
+
+from lpconvert.evaluate import measure
 
 settings.register_profile(
     "seeded",
@@ -14,3 +18,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    monkeypatch.setattr(measure, "_TIMING_SECONDS", 0.0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lpconvert import runtime
-from lpconvert.graph.garbage import collecting_in_step_with
+from lpconvert.graph.gc_threshold import collecting_in_step_with
 from tests.helpers import prepared, sqnr_db
 
 NODES = 40

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from lpconvert.cluster.base import IfLost, Item, Result, Shared, pack, run_packed
-from lpconvert.environment import versions
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError, SampleError, brief
+from lpconvert.version import versions
 
 CONNECT_SECONDS = 15.0
 # Long enough for a cluster that scales up from nothing, or restarts its last worker.

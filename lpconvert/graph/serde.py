@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lpconvert.graph.slots import Slot, graph_slots
+from lpconvert.graph.tensor_slots import Slot, graph_slots
 from lpconvert.graph.walk import is_op
 
 # The first IR version in which an initializer need not be an input.

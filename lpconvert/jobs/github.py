@@ -6,7 +6,7 @@ from pathlib import Path
 from lpconvert.errors import OutputError
 from lpconvert.jobs.summary import label, problem, to_markdown
 from lpconvert.report.text import plain
-from lpconvert.run_results import RunReport
+from lpconvert.results import RunReport
 
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})

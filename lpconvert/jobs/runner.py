@@ -6,18 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from lpconvert.cluster import open_executor
-from lpconvert.conversion import convert
-from lpconvert.environment import versions
+from lpconvert.commands.convert import convert
+from lpconvert.commands.destinations import check_destinations
 from lpconvert.errors import ConfigError, RunError, describe_error
+from lpconvert.jobs.expand import Flags, Job, check_collisions, plan_jobs
 from lpconvert.jobs.job_file import read_job_file
-from lpconvert.jobs.planning import Flags, Job, check_collisions, plan_jobs
 from lpconvert.jobs.stamps import Fingerprints, previous_report, write_stamp
 from lpconvert.jobs.summary import RENDERERS
 from lpconvert.model_io import write_text
-from lpconvert.outputs import check_destinations
 from lpconvert.progress import track
-from lpconvert.results import Report
-from lpconvert.run_results import JobResult, RunReport, Status
+from lpconvert.results import JobResult, Report, RunReport, Status
+from lpconvert.version import versions
 
 
 def run_file(

@@ -13,15 +13,15 @@ from typing import Any
 
 import xxhash
 
-from lpconvert.environment import versions
+from lpconvert.commands.destinations import resolved_config
 from lpconvert.errors import LpconvertError
-from lpconvert.jobs.planning import Job
+from lpconvert.jobs.expand import Job
 from lpconvert.model_io import model_digest, write_text
-from lpconvert.outputs import resolved_config
 from lpconvert.report import from_json
 from lpconvert.results import Report
 from lpconvert.samples import data_files
-from lpconvert.user_code import split_spec
+from lpconvert.settings.user_code import split_spec
+from lpconvert.version import versions
 
 STAMP_VERSION = 1
 _FORMAT = "lpconvert-stamp"

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lpconvert.report.text import NOTHING, decibels, markdown_text, plain
-from lpconvert.run_results import JobResult, RunReport, Status
+from lpconvert.results import JobResult, RunReport, Status
 
 _HEADER = ("Result", "Model", "Precision", "Size", "SQNR", "Measured on", "Output")
 _NUMERIC = ("Size", "SQNR")

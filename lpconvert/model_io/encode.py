@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import to_proto
-from lpconvert.graph.slots import Slot, tensor_slots
+from lpconvert.graph.tensor_slots import Slot, tensor_slots
 from lpconvert.graph.walk import is_op
 from lpconvert.model_io import wire
 from lpconvert.model_io.parse import root_cause

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import from_proto, proto_graphs
-from lpconvert.graph.slots import tensor_slots
+from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.model_io.external import DataFiles, check_inline
 from lpconvert.model_io.parse import parse_model, proto_tensors, root_cause, sparse_tensors
 from lpconvert.model_io.source_file import SourceFile, digest_of

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.layers import Layer
 from lpconvert.graph.edit import Editor, set_inputs
 from lpconvert.graph.walk import is_op
-from lpconvert.layers import Layer
 
 
 def scale_outputs(layer: Layer, factors: np.ndarray) -> None:

@@ -13,8 +13,8 @@ from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import MIN_IR_VERSION
 from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
+from lpconvert.passes.deduplicate_constants import share_constants
 from lpconvert.passes.fold_constants import fold_constants
-from lpconvert.passes.share_constants import share_constants
 
 
 def prepare(model: ir.Model) -> list[str]:

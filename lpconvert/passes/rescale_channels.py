@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.channels import Operand, Region, axes_after_channels, offset_operand
+from lpconvert.analysis.channel_regions import Operand, Region, axes_after_channels, offset_operand
+from lpconvert.analysis.layers import Layer
 from lpconvert.graph.constants import constant_array
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import is_op, name_of, required_input
-from lpconvert.layers import Layer
 from lpconvert.passes.edit_layers import (
     append_op,
     bias_or_zeros,

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lpconvert.errors import SampleError
-from lpconvert.sample_options import SampleOptions
 from lpconvert.samples import polygraphy
 from lpconvert.samples.formats import proto_name, read_arrays
 from lpconvert.samples.images import IMAGE_SUFFIXES, ImageArray, image_recipe
 from lpconvert.samples.inputs import Input
+from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.spool import Spool
 from lpconvert.samples.stored import UNNAMED, Arrays, Record, reading
 

@@ -25,7 +25,7 @@ from lpconvert.samples.stored import (
     ZipArray,
     reading,
 )
-from lpconvert.yaml_io import unique_keys
+from lpconvert.settings.files import unique_keys
 
 # The limit that the safetensors format sets.
 _MAX_SAFETENSORS_HEADER = 100_000_000

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lpconvert.errors import ConfigError, SampleError
-from lpconvert.sample_options import SampleOptions
 from lpconvert.samples.inputs import Dim, Input
+from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.stored import Index, reading
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, SampleError
-from lpconvert.sample_options import SampleOptions
 from lpconvert.samples.collection import Samples, Store
 from lpconvert.samples.discover import Finder, is_image
 from lpconvert.samples.inputs import inputs_of
+from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.spool import Loader, Spool, feeds_of
 from lpconvert.samples.state import check_state
 

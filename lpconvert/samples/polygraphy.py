@@ -13,7 +13,7 @@ import numpy as np
 
 from lpconvert.errors import SampleError
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, Header, reading
-from lpconvert.yaml_io import text_encoding, unique_keys
+from lpconvert.settings.files import text_encoding, unique_keys
 
 _BLOCK = 1 << 18
 

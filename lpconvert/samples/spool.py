@@ -25,7 +25,7 @@ from lpconvert.samples.stored import (
     Record,
     Stored,
 )
-from lpconvert.user_code import load_function
+from lpconvert.settings.user_code import load_function
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import click
 import pytest
 
 import lpconvert
+from lpconvert.api import Options
 from lpconvert.cli import main
-from lpconvert.options import OPTIONS
-from lpconvert.pipeline import Options
 from lpconvert.report import to_dict
+from lpconvert.settings.options import OPTIONS
 from tests.cli.project import ROOT, feeds, report_of
 
 

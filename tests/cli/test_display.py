@@ -51,7 +51,7 @@ def test_inspect_counts_any_model():
 
 
 def test_an_internal_error_exits_with_2_and_shows_its_trace_on_request(monkeypatch):
-    monkeypatch.setattr("lpconvert.conversion.fuse_checked", lambda *_: 1 / 0)
+    monkeypatch.setattr("lpconvert.commands.convert.fuse_checked", lambda *_: 1 / 0)
     (line,) = cli("fp16", code=2).stderr.splitlines()
     assert "internal error" in line
     assert "Traceback" in cli("fp16 -v", code=2).stderr
@@ -61,7 +61,7 @@ def test_an_interruption_has_its_own_code(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("lpconvert.conversion.fuse_checked", interrupt)
+    monkeypatch.setattr("lpconvert.commands.convert.fuse_checked", interrupt)
     assert cli("fp16", code=130).stderr == "Interrupted.\n"
 
 

@@ -16,7 +16,7 @@ import pytest
 import lpconvert
 from lpconvert.cluster import SerialExecutor, on_dask, open_executor
 from lpconvert.errors import ConfigError, RunError, SampleError
-from lpconvert.stats import Histogram
+from lpconvert.quant.observers import Histogram
 from tests.cli.project import ROOT, WIDTH, refusal, report_of, save_network, write
 from tests.cluster import work
 from tests.jobs.files import job_file
@@ -143,7 +143,7 @@ def test_busy_processes_end_with_their_parent(project, ending):
 
 
 def test_other_versions_on_a_worker_are_refused(cluster, monkeypatch):
-    monkeypatch.setattr("lpconvert.environment.__version__", "99")
+    monkeypatch.setattr("lpconvert.version.__version__", "99")
     message = refusal(f"fp16 --calib calib --scheduler {cluster.scheduler_address}")
     assert f"has lpconvert {lpconvert.__version__}, not 99" in message
 

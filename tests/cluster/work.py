@@ -11,10 +11,10 @@ from lpconvert.calibrate import observe
 from lpconvert.errors import SampleError
 from lpconvert.model_io import load_model
 from lpconvert.passes.prepare import prepare
+from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
-from lpconvert.sample_options import SampleOptions
 from lpconvert.samples import open_samples
-from lpconvert.stats import Histogram
+from lpconvert.samples.options import SampleOptions
 
 FATAL_LOADER = "import os\ndef feeds(): os._exit(1)"
 

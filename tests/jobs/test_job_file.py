@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpconvert.errors import ConfigError
+from lpconvert.jobs.expand import Flags, plan_jobs
 from lpconvert.jobs.job_file import read_job_file
-from lpconvert.jobs.planning import Flags, plan_jobs
-from lpconvert.options import OPTIONS
+from lpconvert.settings.options import OPTIONS
 from tests.cli.project import refusal, write
 from tests.jobs.files import job_file
-from tests.test_policy import VALUES
+from tests.settings.test_policy import VALUES
 
 
 def planned(file):

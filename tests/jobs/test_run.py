@@ -8,7 +8,7 @@ import pytest
 
 import lpconvert
 from lpconvert.jobs import github, summary
-from lpconvert.run_results import JobResult, RunReport, Status
+from lpconvert.results import JobResult, RunReport, Status
 from tests.cli.project import cli, precisions, report_of, save_network, snapshot, write
 from tests.jobs.files import job_file, statuses
 from tests.judge import judge

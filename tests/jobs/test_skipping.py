@@ -82,7 +82,7 @@ def test_changed_scales_convert_again():
 
 
 def test_another_version_converts_again(monkeypatch):
-    monkeypatch.setattr("lpconvert.environment.__version__", "99")
+    monkeypatch.setattr("lpconvert.version.__version__", "99")
     assert statuses() == ["converted"]
 
 

@@ -1,0 +1,1 @@
+"""Facts about a model that planners and passes share. Nothing here edits a graph."""

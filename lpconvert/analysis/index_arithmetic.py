@@ -1,0 +1,106 @@
+"""Float arithmetic that yields shapes, indices, positions or scales stays in fp32.
+
+fp16 counts exactly up to 2048 and bf16 up to 256, and an index that is off by one is just wrong.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from lpconvert.analysis.dataflow import MOVES, PRODUCTS, Hold, Survey, is_large_weight
+from lpconvert.graph.flow import Values
+from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, required_input
+from lpconvert.plan import Reason
+
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
+_EXACT_SLOTS = {
+    "OneHot": (0, 1),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "com.microsoft.Range": (0, 1, 2),
+}
+# A small error here moves a sample a little, which a learned layer does anyway.
+_POSITION_SLOTS = {
+    "GridSample": (1,),
+    "MaxRoiPool": (1,),
+    "NonMaxSuppression": (0,),
+    "RoiAlign": (1,),
+    "com.microsoft.CropAndResize": (1,),
+    "com.microsoft.GridSample": (1,),
+}
+_DETAIL = "It computes a shape, an index, a position or a scale, which must be exact."
+_READS_COUNT = "It reads a size or a position, which may be too large for 16 bits."
+
+
+class IndexArithmetic:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._exact_uses = _uses(survey, _EXACT_SLOTS) + [
+            (node, 0) for node in survey.nodes_of("Cast") if node.outputs[0].dtype in _INDEX_TYPES
+        ]
+        self._position_uses = _uses(survey, _POSITION_SLOTS)
+        # Rotary and sinusoidal encodings: an angle of thousands of radians needs all its digits.
+        self._position_uses += [
+            (node, 0) for node in survey.nodes_of("Sin", "Cos") if not self._is_learned(node)
+        ]
+        self.values = self._exact_cone() | self._cone(self._position_uses, whole=False)
+        """Every fp32 value that must stay exact."""
+
+    def holds(self) -> Iterator[Hold]:
+        survey = self._survey
+        for node, slot in (*self._exact_uses, *self._position_uses):
+            if slot in survey.slots[node].inputs:
+                yield Hold(node, Reason.INDEX_ARITHMETIC, _DETAIL, spreads=False)
+        for value in self.values:
+            if producer := survey.flow.producer(value):
+                yield Hold(producer, Reason.INDEX_ARITHMETIC, _DETAIL)
+        for value in self._counts():
+            for node in survey.converting_readers(value):
+                yield Hold(node, Reason.INDEX_ARITHMETIC, _READS_COUNT, spreads=False)
+
+    def _counts(self) -> Values:
+        """Sizes and positions as floats. A probe is far shorter than a real input may be."""
+        survey = self._survey
+        casts = [
+            node.outputs[0]
+            for node in survey.nodes_of("Cast")
+            if required_input(node, 0).dtype in _INDEX_TYPES
+        ]
+        return survey.flow.downstream(
+            casts,
+            lambda node: is_op(node, *MOVES),
+            lambda value: is_fp32(value) and value not in survey.activations,
+        )
+
+    def _exact_cone(self) -> Values:
+        """All the way back, unless that is most of the model: then the index is its prediction."""
+        cone = self._cone(self._exact_uses, whole=True)
+        products = list(self._survey.nodes_of(*PRODUCTS))
+        inside = [node for node in products if any(x in cone for x in node.outputs)]
+        is_costly = any(is_large_weight(x) for node in inside for x in node.inputs)
+        if len(inside) == len(products) or (is_costly and 2 * len(inside) > len(products)):
+            return self._cone(self._exact_uses, whole=False)
+        return cone
+
+    def _cone(self, uses: list[tuple[ir.Node, int]], whole: bool) -> Values:
+        def belongs(value: ir.Value) -> bool:
+            producer = value.producer()
+            is_layer = producer is not None and is_op(producer, *PRODUCTS)
+            is_float = value.dtype == ir.DataType.FLOAT  # sequences too
+            return is_float and (whole or not (is_layer and value in self._survey.features))
+
+        seeds = [value for node, slot in uses if (value := input_at(node, slot)) is not None]
+        return self._survey.flow.upstream(seeds, lambda _: True, belongs)
+
+    def _is_learned(self, node: ir.Node) -> bool:
+        return node.outputs[0] in self._survey.features
+
+
+def _uses(survey: Survey, slots: Mapping[str, tuple[int, ...]]) -> list[tuple[ir.Node, int]]:
+    return [
+        (node, slot)
+        for node in survey.nodes_of(*slots)
+        for slot in slots[op_name(node)]
+        if is_fp32(input_at(node, slot))
+    ]

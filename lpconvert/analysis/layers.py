@@ -1,0 +1,309 @@
+"""The nodes that int8 concerns, and the weights that each one holds."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.graph.constants import constant_array, is_constant, stored_tensor
+from lpconvert.graph.walk import (
+    all_nodes,
+    input_at,
+    is_fp32,
+    is_op,
+    name_of,
+    required_input,
+    sole_consumer,
+)
+from lpconvert.quant.layout import Layout
+from lpconvert.quant.moments import Window
+from lpconvert.quant.qparams import Grid
+
+# These only move values, so their results stay on their input's grid.
+KEEP_CODES = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+# A table of a few rows, such as token types, saves nothing and puts its error into every token.
+_MIN_TABLE_ELEMENTS, _MIN_TABLE_SIDE = 512, 8
+_MIN_OTHER_ELEMENTS = 4096
+MASK_SIZE = 1e30
+"""A value this large stands for minus infinity."""
+
+
+class Kind(Enum):
+    DENSE = auto()
+    """Data times a weight matrix."""
+    CONV = auto()
+    BATCHED = auto()
+    """Data times a stack of weight matrices."""
+    WEIGHT_FIRST = auto()
+    """A weight times data."""
+    PRODUCT = auto()
+    """Data times data, as in attention."""
+    TRANSPOSED_CONV = auto()
+    LSTM = auto()
+    OTHER_RECURRENT = auto()
+    TABLE = auto()
+    OTHER = auto()
+    """Any other op that holds a large constant."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    slot: int
+    source: ir.Value
+    """Where the data is stored. Layers that share it through a Transpose have the same source."""
+    perm: tuple[int, ...] | None
+    """How the node's input is transposed from the source."""
+    layout: Layout
+    """Of the source."""
+
+    @property
+    def key(self) -> tuple[str, Layout]:
+        """Uses with the same key share one set of codes."""
+        return name_of(self.source), self.layout
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.layout.shape)
+
+    @property
+    def axis(self) -> int:
+        """The output channel axis of the node's input."""
+        axis = self.layout.order[self.layout.channel_rank - 1]
+        return axis if self.perm is None else self.perm.index(axis)
+
+    def array(self) -> np.ndarray:
+        array = constant_array(self.source)
+        assert array is not None
+        return array
+
+    def matrices(self) -> np.ndarray:
+        return self.layout.to_matrices(self.array())
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    kind: Kind
+    weights: tuple[Weight, ...]
+    data_slots: tuple[int, ...] = (0,)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def data(self) -> ir.Value:
+        return required_input(self.node, self.data_slots[0])
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it has one weight, a channel axis on each side, and room for a bias."""
+        return self.kind in (Kind.DENSE, Kind.CONV)
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.kind is Kind.CONV else -1
+
+    @property
+    def input_channels(self) -> int:
+        layout = self.weights[0].layout
+        return layout.shape[layout.order[-1]] * layout.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.kind is Kind.CONV and self.weights[0].layout.groups == self.input_channels > 1
+
+    @property
+    def owns_weight(self) -> bool:
+        """Whether the weight can be rewritten without storing it twice."""
+        weight = self.weights[0]
+        return (
+            stored_tensor(weight.source) is not None and sole_consumer(weight.source) is self.node
+        )
+
+    @property
+    def window(self) -> Window | None:
+        if self.kind is not Kind.CONV:
+            return None
+        layout, attributes = self.weights[0].layout, self.node.attributes
+        kernel = tuple(layout.shape[axis] for axis in layout.order[1:-1])
+        return Window(
+            kernel,
+            tuple(attributes.get_ints("strides") or [1] * len(kernel)),
+            tuple(attributes.get_ints("dilations") or [1] * len(kernel)),
+            tuple(attributes.get_ints("pads") or [0] * 2 * len(kernel)),
+            attributes.get_string("auto_pad") or "NOTSET",
+            layout.groups,
+        )
+
+    @property
+    def is_padded(self) -> bool:
+        window = self.window
+        if window is None:
+            return False
+        return any(window.pads) or (window.auto_pad.startswith("SAME") and max(window.kernel) > 1)
+
+    def bias_slot(self) -> tuple[ir.Node, int] | None:
+        """Where a linear layer's bias is read. A MatMul's is in the Add that follows it."""
+        if not is_op(self.node, "MatMul"):
+            return (self.node, 2) if input_at(self.node, 2) is not None else None
+        add = sole_consumer(self.node.outputs[0])
+        if add is None or not is_op(add, "Add") or add.graph is not self.node.graph:
+            return None
+        slot = 1 - add.inputs.index(self.node.outputs[0])
+        tensor = stored_tensor(add.inputs[slot])
+        is_vector = tensor is not None and tensor.shape.numpy() == (
+            self.weights[0].layout.channels,
+        )
+        return (add, slot) if is_vector and not holds_mask(add.inputs[slot]) else None
+
+    def bias(self) -> np.ndarray | None:
+        if not self.is_linear or (found := self.bias_slot()) is None:
+            return None
+        return constant_array(found[0].inputs[found[1]])
+
+
+def find_layers(model: ir.Model) -> dict[str, Layer]:
+    """By node name, in graph order."""
+    layers = (as_layer(node) for node in all_nodes(model.graph))
+    return {layer.name: layer for layer in layers if layer is not None}
+
+
+def as_layer(node: ir.Node) -> Layer | None:
+    shapes = [_constant_shape(value) for value in node.inputs]
+    if not node.outputs or is_constant(node.outputs[0]):
+        return None
+    if not node.domain and (layer := _known_layer(node, shapes)) is not None:
+        return layer
+    weights = [
+        _weight(node, slot, Layout.along(shape, 0))
+        for slot, shape in enumerate(shapes)
+        if shape and math.prod(shape) >= _MIN_OTHER_ELEMENTS
+    ]
+    return Layer(node, Kind.OTHER, tuple(weights), ()) if weights and not _is_bias(node) else None
+
+
+def holds_mask(constant: ir.Value | None) -> bool:
+    array = constant_array(constant)
+    return array is not None and not (np.abs(array) < MASK_SIZE).all()
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    return [x for x in (node.inputs if is_op(node, "Add", "Concat") else node.inputs[:1]) if x]
+
+
+def carried_grid(value: ir.Value) -> Grid | None:
+    """The grid of a value that the model itself has already quantized."""
+    node = value.producer()
+    if node is None or not is_op(node, "DequantizeLinear"):
+        return None
+    scale, zero_point = constant_array(node.inputs[1]), constant_array(input_at(node, 2))
+    dtype = required_input(node, 0).dtype
+    if scale is None or scale.size != 1 or dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
+        return None
+    return Grid(
+        scale.item(), 0 if zero_point is None else zero_point.item(), dtype == ir.DataType.INT8
+    )
+
+
+def fused_activation(node: ir.Node) -> ir.Node | None:
+    """A Relu or Clip that the grid of a node's result can stand in for."""
+    follower = sole_consumer(node.outputs[0])
+    if follower is None or follower.graph is not node.graph or not is_op(node, "Conv", "Add"):
+        return None
+    return follower if activation_bounds(follower) is not None else None
+
+
+def activation_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    if node is None or not is_op(node, "Relu", "Clip"):
+        return None
+    bounds = [0.0 if is_op(node, "Relu") else -math.inf, math.inf]
+    for slot, value in enumerate(node.inputs[1:]):
+        if value is not None:
+            if (array := constant_array(value)) is None:
+                return None
+            bounds[slot] = array.item()
+    # Any other lower bound falls between two steps, and the runtime then keeps the op.
+    return (bounds[0], bounds[1]) if bounds[0] == 0 < bounds[1] else None
+
+
+def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer | None:
+    first, second, third = (*shapes, None, None, None)[:3]
+    op, attributes = node.op_type, node.attributes
+
+    def holding(kind: Kind, layout: Layout) -> Layer:
+        return Layer(node, kind, (_weight(node, 1, layout),))
+
+    if op == "Gather" and first and len(first) > 1 and attributes.get_int("axis", 0) == 0:
+        layout = Layout.along(first, 0)
+        is_large = (
+            math.prod(first) >= _MIN_TABLE_ELEMENTS
+            and min(first[0], layout.depth) >= _MIN_TABLE_SIDE
+        )
+        return Layer(node, Kind.TABLE, (_weight(node, 0, layout),), ()) if is_large else None
+    if op in ("LSTM", "GRU", "RNN") and second and third:
+        weights = [
+            _weight(node, i, Layout(s, (0, 1, 2), 2, s[0])) for i, s in ((1, second), (2, third))
+        ]
+        return Layer(node, Kind.LSTM if op == "LSTM" else Kind.OTHER_RECURRENT, tuple(weights))
+    if op == "ConvTranspose" and second:
+        return holding(Kind.TRANSPOSED_CONV, Layout.along(second, 1))
+    bias = input_at(node, 2)
+    if op == "Conv" and second and (bias is None or (third and not holds_mask(bias))):
+        order = (0, *range(2, len(second)), 1)
+        return holding(Kind.CONV, Layout(second, order, groups=attributes.get_int("group", 1)))
+    if op == "Gemm" and second and is_plain_gemm(node):
+        return holding(Kind.DENSE, Layout.along(second, 1 - attributes.get_int("transB", 0)))
+    if op == "Gemm" and first and not second:
+        layout = Layout.along(first, attributes.get_int("transA", 0))
+        return Layer(node, Kind.WEIGHT_FIRST, (_weight(node, 0, layout),), (1,))
+    if op != "MatMul" or not is_fp32(node.outputs[0]):
+        return None
+    if second and len(second) > 1:
+        return holding(Kind.DENSE if len(second) == 2 else Kind.BATCHED, Layout.along(second, -1))
+    if first and len(first) > 1:
+        return Layer(node, Kind.WEIGHT_FIRST, (_weight(node, 0, Layout.along(first, -2)),), (1,))
+    return Layer(node, Kind.PRODUCT, (), (0, 1)) if first is None and second is None else None
+
+
+def is_plain_gemm(node: ir.Node) -> bool:
+    """Whether a Gemm with a constant weight is x W + b, with b a stored vector or absent."""
+    attributes, bias = node.attributes, input_at(node, 2)
+    if attributes.get_int("transA", 0) or attributes.get_float("alpha", 1.0) != 1:
+        return False
+    channels = (_constant_shape(node.inputs[1]) or (0, 0))[1 - attributes.get_int("transB", 0)]
+    return bias is None or (
+        attributes.get_float("beta", 1.0) == 1
+        and _constant_shape(bias) == (channels,)
+        and not holds_mask(bias)
+    )
+
+
+def _is_bias(node: ir.Node) -> bool:
+    """Such an Add belongs to the MatMul before it, whose lowering rewrites its constant."""
+    producers = [x.producer() for x in node.inputs if x] if is_op(node, "Add") else []
+    layers = [as_layer(x) for x in producers if x is not None and is_op(x, "MatMul")]
+    return any(x is not None and x.bias() is not None for x in layers)
+
+
+def _constant_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    if value is None or not is_fp32(value) or not is_constant(value):
+        return None
+    if value.shape is not None and value.shape.is_static():
+        shape = value.shape.numpy()
+    elif (array := constant_array(value)) is not None:
+        shape = array.shape
+    else:
+        return None
+    return None if 0 in shape else tuple(shape)
+
+
+def _weight(node: ir.Node, slot: int, layout: Layout) -> Weight:
+    value = required_input(node, slot)
+    producer = value.producer()
+    if producer is None or not is_op(producer, "Transpose"):
+        return Weight(slot, value, None, layout)
+    perm = tuple(producer.attributes.get_ints("perm") or reversed(range(len(layout.shape))))
+    return Weight(slot, required_input(producer, 0), perm, layout.before_transpose(perm))

@@ -1,0 +1,157 @@
+"""Reports on models that already exist, whichever tool wrote them."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from lpconvert.commands.destinations import (
+    check_destinations,
+    input_files,
+    resolved_config,
+    write_reports,
+)
+from lpconvert.commands.final_check import Verdict, add_evidence, judge, not_measured
+from lpconvert.commands.reference_model import Subject, open_subject
+from lpconvert.errors import ConfigError, ModelError, RunError
+from lpconvert.evaluate.budget import Budget, size_check
+from lpconvert.evaluate.measure import Yardstick
+from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
+from lpconvert.graph.inference import check_valid, infer_types
+from lpconvert.graph.walk import name_of, opset_of
+from lpconvert.model_io import LoadedModel, load_model
+from lpconvert.passes.prepare import prepare
+from lpconvert.plan import Precision
+from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
+from lpconvert.settings.policy import Policy
+from lpconvert.version import versions
+
+_NARROWEST_FIRST = (Precision.INT8, Precision.BF16, Precision.FP16)
+
+
+def inspect(path: Path, policy: Policy) -> Report:
+    file = load_model(path)
+    check_destinations(policy.settings.report, file.files)
+    _infer_what_can_be(file.model)
+    report = Report(
+        command="inspect",
+        passed=None,
+        changed=False,
+        original=None,
+        model=_describe(file),
+        measured=HowMeasured("none", 0, "none", "cpu", "inspect does not run the model."),
+        ops=count_ops(file.model),
+        nodes=describe_nodes(file.model, None),
+        versions=versions(),
+    )
+    write_reports(report, policy.settings.report)
+    return report
+
+
+def compare(original: Path, converted: Path, policy: Policy) -> Report:
+    settings = policy.settings
+    if settings.eval is None and settings.loader is None:
+        raise ConfigError("compare needs samples: add --eval DATA.")
+    if not converted.is_file():
+        load_model(converted)  # raises the error that says what is there instead
+    subject = open_subject(original, settings, loader_is_eval=True)
+    described = ModelFile(str(converted), converted.stat().st_size, "", 0)
+    inputs = [*subject.file.files, converted, *input_files(policy)]
+    ops, nodes = {}, list[NodeResult]()
+    try:
+        file = load_model(converted)
+        described, inputs = _describe(file), [*inputs, *file.files]
+        typed = load_model(converted).model
+        _infer_what_can_be(typed)
+        ops, nodes = count_ops(typed), describe_nodes(typed, None)
+        check_destinations(settings.report, inputs)
+        is_copy = file.digest == subject.file.digest
+        verdict = _measure(subject, file.model, nodes, policy, is_copy=is_copy)
+    except (ModelError, RunError) as error:
+        check_destinations(settings.report, inputs)
+        verdict = not_measured(subject, "The converted model is invalid.")
+        verdict.checks = [_invalid(error)]
+    ratio = described.size_bytes / subject.file.size
+    if settings.max_size is not None:
+        verdict.checks.append(size_check(ratio, settings.max_size))
+    findings = verdict.findings
+    report = Report(
+        command="compare",
+        passed=verdict.passed,
+        changed=described.hash != subject.file.digest,
+        original=subject.describe(),
+        model=described,
+        size_ratio=ratio,
+        measured=verdict.measured,
+        outputs=verdict.outputs,
+        checks=verdict.checks,
+        warnings=verdict.warnings,
+        ops=ops,
+        first_overflow=findings.first_overflow if findings else None,
+        worst_nodes=findings.worst_nodes if findings else [],
+        nodes=[replace(x, evidence=findings.by_node.get(x.name)) if findings else x for x in nodes],
+        versions=versions(),
+        config=resolved_config(policy, "compare"),
+    )
+    write_reports(report, settings.report)
+    return report
+
+
+def _measure(
+    subject: Subject, model: ir.Model, nodes: list[NodeResult], policy: Policy, *, is_copy: bool
+) -> Verdict:
+    assert subject.eval is not None
+    present = {node.precision for node in nodes} | {node.storage for node in nodes}
+    lowest = next(
+        (precision for precision in _NARROWEST_FIRST if precision in present), Precision.FP32
+    )
+    budget = Budget.from_settings(policy.settings, lowest)
+    yardstick = Yardstick.for_model(subject.model, policy.settings)
+    # These checks come before prepare, which would repair faults that a runtime will not.
+    disorder = _check_any_order(model)
+    if Precision.BF16 not in present:
+        subject.runtime.open(model)
+    prepare(model)
+    for side in ("inputs", "outputs"):
+        wanted, found = ({*map(name_of, getattr(m.graph, side))} for m in (subject.model, model))
+        missing = found - wanted if side == "inputs" else wanted - found
+        if missing:
+            raise ModelError(
+                f"the two models differ in their {side}: {', '.join(sorted(missing))}."
+            )
+    if not is_copy:  # a copy has the same quirks, and must equal its original
+        subject.unfuse_quantizers()
+    verdict = judge(subject, model, subject.eval, "eval", budget, yardstick)
+    add_evidence(verdict, subject, subject.model, model, subject.eval)
+    if disorder is not None:
+        verdict.checks.append(_invalid(disorder))
+    return verdict
+
+
+def _check_any_order(model: ir.Model) -> ModelError | None:
+    """Nodes out of order are invalid too, but ONNX Runtime runs them, so they can be measured."""
+    try:
+        check_valid(model)
+    except ModelError as error:
+        with suppress(ValueError):  # a cycle, which the checker reports again
+            model.graph.sort()
+        check_valid(model)
+        return error
+    return None
+
+
+def _invalid(error: Exception) -> Check:
+    return Check("valid", None, None, None, False, f"The converted model is invalid: {error}")
+
+
+def _infer_what_can_be(model: ir.Model) -> None:
+    """A broken model still gets its table, with `other` for what cannot be typed."""
+    with suppress(ModelError, ValueError, onnx.shape_inference.InferenceError):
+        model.graph.sort()
+        infer_types(model)
+
+
+def _describe(file: LoadedModel) -> ModelFile:
+    return ModelFile(str(file.path), file.size, file.digest, opset_of(file.model))

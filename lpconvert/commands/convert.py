@@ -1,0 +1,309 @@
+"""One conversion, stage by stage.
+
+load -> prepare -> fuse -> calibrate -> plan -> lower -> measure -> report, save
+                                          ^---- search ----'
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+
+from lpconvert.cluster import open_executor
+from lpconvert.commands.checked_fusion import Fused, Simplify, fuse_checked
+from lpconvert.commands.destinations import (
+    Destination,
+    check_destinations,
+    input_files,
+    resolved_config,
+    write_reports,
+)
+from lpconvert.commands.final_check import SYNTHETIC, Verdict, add_evidence, judge, not_measured
+from lpconvert.commands.reference_model import Subject, open_subject
+from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
+from lpconvert.evaluate.budget import Budget, size_check
+from lpconvert.evaluate.measure import Yardstick, measure_speedup, open_faithfully
+from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
+from lpconvert.graph.gc_threshold import collecting_in_step_with
+from lpconvert.graph.inference import check_valid
+from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_of
+from lpconvert.model_io import stage_model, write_text
+from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
+from lpconvert.plan import Plan, Precision
+from lpconvert.precisions.base import Context, Recipe
+from lpconvert.precisions.half.recipe import HalfRecipe
+from lpconvert.precisions.int8 import int8_recipe
+from lpconvert.precisions.int8.kernel_check import integer_kernels
+from lpconvert.precisions.int8.prepare import check_int8_settings
+from lpconvert.precisions.int8.scales_file import read_scales
+from lpconvert.precisions.plan_file import plan_text, read_plan, replayable, structure_hash
+from lpconvert.results import ModelFile, NodeResult, Report, SearchResult
+from lpconvert.samples import Samples
+from lpconvert.samples.run import hold_out
+from lpconvert.search.trials import meet_budget
+from lpconvert.settings.policy import Policy
+from lpconvert.version import versions
+
+
+@dataclass(frozen=True)
+class _Command:
+    precision: Precision
+    ending: str
+    default_target: str | None
+    simplify: Simplify | None
+    spare_cost: float = 0.0
+    """See `search.search`. The coarser the format, the more its user wants speed over margin."""
+
+
+# Timings move by a few percent, so a model at the same speed draws no warning.
+_SLOWER = 0.97
+_COMMANDS = {
+    "fp16": _Command(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms, spare_cost=0.5),
+    "bf16": _Command(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms, spare_cost=0.1),
+    "quantize": _Command(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.05),
+    "fuse": _Command(Precision.FP32, "fused.onnx", None, None),
+}
+
+
+@dataclass
+class _Lowered:
+    model: ir.Model
+    reference: ir.Model
+    """The fp32 model whose inner values correspond to `model`'s."""
+    plan: Plan | None = None
+    recipe: Recipe | None = None
+    search: SearchResult | None = None
+    held_out: Samples | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def convert(command: str, path: Path, policy: Policy) -> Report:
+    conversion = _Conversion(command, path, policy)
+    with collecting_in_step_with(conversion.subject.model):
+        return conversion.run()
+
+
+class _Conversion:
+    def __init__(self, command: str, path: Path, policy: Policy) -> None:
+        self.name, self.command = command, _COMMANDS[command]
+        self.settings = replace(
+            policy.settings, target=policy.settings.target or self.command.default_target
+        )
+        self.policy = replace(policy, settings=self.settings)
+        self.budget = Budget.from_settings(self.settings, self.command.precision)
+        self.destination = Destination.for_input(path, self.command.ending, self.settings.output)
+        self._check_settings()
+        self.subject: Subject = open_subject(path, self.settings)
+        self.yardstick = Yardstick.for_model(self.subject.model, self.settings)
+
+    def run(self) -> Report:
+        self._check_destinations()
+        as_deployed = self.subject.session
+        if self.name != "fuse":
+            self.subject.unfuse_quantizers()
+        fused = fuse_checked(self.subject, self.policy, self.command.simplify)
+        nodes = [*all_nodes(self.subject.model.graph), *all_nodes(fused.model.graph)]
+        self.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
+        lowered = (
+            _Lowered(fused.model, fused.model) if self.name == "fuse" else self._lower(fused.model)
+        )
+        if lowered.recipe is None:  # nothing was lowered, so both sides have the same quirks
+            self.subject.session = as_deployed
+        self._check_loads(lowered.model)
+        return self._save(fused, lowered, self._judge(lowered))
+
+    def _check_settings(self) -> None:
+        settings = self.settings
+        if self.command.precision is Precision.INT8:
+            check_int8_settings(settings)
+        if self.budget.explicit:
+            flag = self.budget.explicit[0]
+            if not settings.verify:
+                raise ConfigError(f"{flag} cannot be measured with --no-verify.")
+            if all(source is None for source in (settings.calib, settings.eval, settings.loader)):
+                raise ConfigError(f"{flag} needs samples to be measured on: add --calib or --eval.")
+
+    def _check_destinations(self) -> None:
+        settings, to = self.settings, self.destination
+        if not settings.dry_run:
+            results = [to.model, to.report, to.failed_report, settings.save_plan]
+            results += [to.failed_model] * settings.keep_failed
+            results += [path for path in settings.report if path.resolve() != to.report.resolve()]
+            check_destinations(results, [*self.subject.file.files, *input_files(self.policy)])
+
+    def _lower(self, model: ir.Model) -> _Lowered:
+        subject, settings, precision = self.subject, self.settings, self.command.precision
+        saved = settings.plan and read_plan(settings.plan, precision, *self._plan_identity())
+        fitting, held_out = subject.calib if settings.verify else None, None
+        if precision is Precision.INT8 and fitting is not None:
+            fitting, held_out = hold_out(fitting, settings.seed)
+        with open_executor(settings.jobs, settings.scheduler) as executor:
+            context = Context(self.policy, subject.runtime, executor, fitting, subject.probes)
+            recipe = self._recipe(model, context)
+            plan, search, notes = recipe.plan, None, list(recipe.notes)
+            if saved:
+                choices, refusals = replayable(saved, plan)
+                plan, notes = recipe.replan(choices), notes + refusals
+            elif settings.search and fitting is not None and subject.session and plan.changes_model:
+                sets = [fitting] if held_out is None else [held_out, fitting]
+                plan, search, met = meet_budget(
+                    recipe,
+                    context,
+                    self.budget,
+                    self.yardstick,
+                    subject.session,
+                    sets,
+                    self.command.spare_cost,
+                )
+                if not met:
+                    notes.append("The search found no lowered model that meets the budget.")
+        if not plan.changes_model and settings.keep_io_types:
+            notes.append(f"No node was eligible for {precision}.")
+            return _Lowered(model, model, plan, notes=notes)
+        return _Lowered(recipe.lower(plan), recipe.model, plan, recipe, search, held_out, notes)
+
+    def _recipe(self, model: ir.Model, context: Context) -> Recipe:
+        if self.command.precision is not Precision.INT8:
+            return HalfRecipe(model, self.command.precision, context)
+        file = self.settings.scales
+        return int8_recipe(
+            model, context, read_scales(file, self.subject.file.digest) if file else None
+        )
+
+    def _plan_identity(self) -> tuple[str, str]:
+        return str(self.settings.target), structure_hash(self.subject.model)
+
+    def _check_loads(self, model: ir.Model) -> None:
+        """A failure here is lpconvert's own. Measuring then loads the emulated form, if any."""
+        has_bf16 = any(value.dtype == ir.DataType.BFLOAT16 for value in all_values(model.graph))
+        runtime = self.subject.runtime
+        try:
+            check_valid(model)
+            if self.subject.session is not None and not has_bf16:
+                runtime.open(model)
+            elif self.subject.session is not None and self._verdict_samples(None) is None:
+                open_faithfully(model, runtime)
+        except (ModelError, RunError) as error:
+            raise LpconvertError(
+                f"the converted model is invalid, so nothing was written: {error} This is a bug "
+                "in lpconvert; --exclude-nodes on the node named may get round it."
+            ) from error
+
+    def _verdict_samples(self, held_out: Samples | None) -> tuple[Samples, str] | None:
+        subject = self.subject
+        ranked = {
+            "eval": subject.eval,
+            # A single stream is replayed whole, and fitting saw most of it.
+            "held-out": None if held_out is subject.calib else held_out,
+            "calib": subject.calib,
+            SYNTHETIC: subject.probes,
+        }
+        found = [(samples, role) for role, samples in ranked.items() if samples is not None]
+        return found[0] if found and subject.session is not None else None
+
+    def _judge(self, lowered: _Lowered) -> Verdict:
+        subject, chosen = self.subject, self._verdict_samples(lowered.held_out)
+        if chosen is None:
+            return not_measured(subject, subject.not_measured)
+        samples, role = chosen
+        yardstick = replace(self.yardstick, metric=None) if role == SYNTHETIC else self.yardstick
+        verdict = judge(subject, lowered.model, samples, role, self.budget, yardstick)
+        if lowered.recipe is not None:
+            add_evidence(verdict, subject, lowered.reference, lowered.model, samples)
+        if self._runs_int8_here(lowered) and verdict.outputs:
+            speedup = measure_speedup(subject.model, lowered.model, samples[0], subject.runtime)
+            verdict.measured = replace(verdict.measured, speedup=round(speedup, 2))
+            if speedup < _SLOWER:
+                verdict.warnings.append(
+                    f"On this machine the result runs at {speedup:.2f} of fp32's speed."
+                )
+        return verdict
+
+    def _runs_int8_here(self, lowered: _Lowered) -> bool:
+        wanted = self.name == "quantize" and self.settings.target == self.settings.provider == "cpu"
+        return wanted and lowered.recipe is not None and self.subject.session is not None
+
+    def _nodes(self, lowered: _Lowered, verdict: Verdict) -> list[NodeResult]:
+        recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
+        scales = recipe.scales(plan) if recipe is not None and plan is not None else {}
+        kernels = (
+            integer_kernels(lowered.model, self.subject.runtime)
+            if self._runs_int8_here(lowered)
+            else {}
+        )
+        return [
+            replace(
+                node,
+                kernel=kernels.get(node.name),
+                scales=dict(scales[node.name]) if node.name in scales else None,
+                evidence=findings.by_node.get(node.name) if findings else None,
+            )
+            for node in describe_nodes(lowered.model, plan)
+        ]
+
+    def _save(self, fused: Fused, lowered: _Lowered, verdict: Verdict) -> Report:
+        settings, to, source = self.settings, self.destination, self.subject.file
+        nodes = self._nodes(lowered, verdict)
+        changed = fused.changed or lowered.recipe is not None
+        warnings = [*self.subject.notes, *fused.notes, *lowered.notes, *verdict.warnings]
+        if self.name == "fuse" and not changed:
+            warnings.append("There was nothing to fuse.")
+        with ExitStack() as stack:
+            place = to.model
+            if settings.dry_run:  # the size and hash are those of real bytes, even so
+                place = Path(
+                    stack.enter_context(TemporaryDirectory(prefix="lpconvert-")), place.name
+                )
+            external = settings.external_data or source.has_external_data
+            staged = stack.enter_context(
+                stage_model(lowered.model, place, external_data=external, protect=source.files)
+            )
+            ratio = staged.size / source.size
+            if settings.max_size is not None:
+                verdict.checks.append(size_check(ratio, settings.max_size))
+            failed = verdict.passed is False
+            path = to.failed_model if failed and settings.keep_failed else to.model
+            staged.rename(place.with_name(path.name))
+            report = Report(
+                command=self.name,
+                passed=verdict.passed,
+                changed=changed,
+                original=self.subject.describe(),
+                model=ModelFile(str(path), staged.size, staged.digest, opset_of(lowered.model)),
+                written=not settings.dry_run and (settings.keep_failed or not failed),
+                size_ratio=ratio,
+                target=settings.target,
+                measured=verdict.measured,
+                outputs=verdict.outputs,
+                checks=verdict.checks,
+                warnings=warnings,
+                ops=count_ops(lowered.model),
+                fusions=fused.results,
+                search=lowered.search,
+                first_overflow=verdict.findings.first_overflow if verdict.findings else None,
+                worst_nodes=verdict.findings.worst_nodes if verdict.findings else [],
+                nodes=nodes,
+                versions=versions(),
+                config=resolved_config(self.policy, self.name),
+            )
+            if report.written:
+                staged.commit()
+        if not settings.dry_run:
+            self._write_beside(report, lowered.plan)
+        return report
+
+    def _write_beside(self, report: Report, plan: Plan | None) -> None:
+        settings, to = self.settings, self.destination
+        if report.passed is False:
+            others = [path for path in settings.report if path.resolve() != to.report.resolve()]
+            write_reports(report, [to.failed_report, *others])
+            return
+        write_reports(report, [to.report, *settings.report])
+        if not to.failed_model.exists():  # else the old report still describes a file
+            to.failed_report.unlink(missing_ok=True)
+        if settings.save_plan is not None and plan is not None:
+            write_text(
+                settings.save_plan, plan_text(plan, self.command.precision, *self._plan_identity())
+            )

@@ -1,0 +1,134 @@
+"""The final measurement of a converted model, and what it means for the budget."""
+
+import math
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from lpconvert.commands.reference_model import Subject
+from lpconvert.errors import SampleError
+from lpconvert.evaluate.budget import Budget
+from lpconvert.evaluate.measure import Measurement, Yardstick, needs_emulation, open_faithfully
+from lpconvert.evaluate.metrics import sqnr_db
+from lpconvert.evaluate.per_node import Findings, gather_evidence
+from lpconvert.progress import track
+from lpconvert.results import Check, HowMeasured, OutputResult
+from lpconvert.samples import Samples
+from lpconvert.samples.run import run_samples
+
+SYNTHETIC = "synthetic"
+_DATA_PHRASES = {
+    "eval": "evaluation samples",
+    "calib": "calibration samples",
+    "held-out": "calibration samples held out from fitting",
+    SYNTHETIC: "synthetic inputs, which say little about real data and gate nothing",
+}
+# Fewer equal predictions than this deserve a warning even where the budget holds.
+_WORRYING_AGREEMENT = 0.95
+
+
+@dataclass
+class Verdict:
+    measured: HowMeasured
+    outputs: list[OutputResult] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    findings: Findings | None = None
+    worst_sample: int | None = None
+
+    @property
+    def passed(self) -> bool | None:
+        return all(check.passed for check in self.checks) if self.checks else None
+
+
+def not_measured(subject: Subject, why: str) -> Verdict:
+    return Verdict(HowMeasured("none", 0, "none", subject.runtime.provider, why))
+
+
+def judge(
+    subject: Subject,
+    converted: ir.Model,
+    samples: Samples,
+    role: str,
+    budget: Budget,
+    yardstick: Yardstick,
+) -> Verdict:
+    """`role` says what the samples are: eval, calib, held-out or synthetic."""
+    assert subject.session is not None
+    emulated = needs_emulation(converted, subject.runtime)
+    session = open_faithfully(converted, subject.runtime)
+    reference = track(run_samples(subject.session, samples), "Measuring", len(samples))
+    try:
+        measurement = yardstick.measure(reference, session, samples)
+    except SampleError as error:
+        for _ in run_samples(subject.session, samples):  # raises if the sample itself is at fault
+            pass
+        verdict = not_measured(subject, f"Only the original runs on {error}")
+        if role != SYNTHETIC:
+            verdict.checks.append(Check("valid", None, None, None, False, verdict.measured.detail))
+        return verdict
+    detail = f"Measured on {len(samples)} {_DATA_PHRASES[role]}"
+    detail += ", with 16-bit rounding emulated between nodes." if emulated else "."
+    method, provider = "emulated" if emulated else "native", subject.runtime.provider
+    verdict = Verdict(
+        HowMeasured(role, len(samples), method, provider, detail, measurement.metric),
+        [meter.result() for meter in measurement.meters],
+        worst_sample=measurement.worst_sample,
+    )
+    if role != SYNTHETIC:
+        budget.require_measurable(measurement)
+        verdict.checks = budget.checks(measurement)
+    verdict.warnings = _warnings(measurement, yardstick, budget, role)
+    if subject.own_noise:
+        verdict.warnings.insert(0, _randomness_warning(subject.own_noise))
+    return verdict
+
+
+def add_evidence(
+    verdict: Verdict, subject: Subject, reference: ir.Model, converted: ir.Model, samples: Samples
+) -> None:
+    if verdict.outputs:
+        if verdict.worst_sample is not None and not samples.state:  # only a few samples are traced
+            others = [
+                [index] for index in range(min(len(samples), 16)) if index != verdict.worst_sample
+            ]
+            samples = samples.select([[verdict.worst_sample], *others])
+        verdict.findings = gather_evidence(reference, converted, samples, subject.runtime)
+        verdict.warnings += verdict.findings.notes
+
+
+def _randomness_warning(noise: float) -> str:
+    gap = f"agree to only {sqnr_db(1.0, noise):.0f} dB" if math.isfinite(noise) else "differ"
+    return (
+        f"The model draws random numbers, so two runs of the original itself {gap}, and no "
+        "result can measure better. Use samples that switch the noise off, or export without it."
+    )
+
+
+def _warnings(
+    measurement: Measurement, yardstick: Yardstick, budget: Budget, role: str
+) -> list[str]:
+    warnings = []
+    if yardstick.mask is not None and not any(meter.masked_samples for meter in measurement.meters):
+        warnings.append(
+            f"No output's leading axes match --mask {yardstick.mask}, so it had no effect."
+        )
+    for output in (meter.result() for meter in measurement.meters):
+        if role == SYNTHETIC:
+            if output.new_non_finite:
+                warnings.append(
+                    f"{output.name} is not finite on synthetic inputs. Check with --calib."
+                )
+        elif budget.min_top1 is None:
+            agreement, equal = output.top1_agreement, output.equal_share
+            if agreement is not None and agreement < _WORRYING_AGREEMENT:
+                warnings.append(
+                    f"{1 - agreement:.0%} of the top-1 predictions in {output.name} changed. "
+                    "Gate on that with --min-top1."
+                )
+            if equal is not None and equal < 1:
+                warnings.append(
+                    f"{1 - equal:.2%} of the values in {output.name} changed. "
+                    "Gate on that with --min-top1."
+                )
+    return warnings

@@ -1,0 +1,120 @@
+"""The calibrate command: choose a grid for every value that int8 might need one for."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.layers import Kind, Layer
+from lpconvert.calibrate import observe, observe_shapes
+from lpconvert.cluster import open_executor
+from lpconvert.commands.checked_fusion import fuse_checked
+from lpconvert.commands.destinations import Destination, check_destinations, input_files
+from lpconvert.commands.reference_model import open_subject
+from lpconvert.errors import ConfigError
+from lpconvert.graph.walk import name_of
+from lpconvert.model_io import write_text
+from lpconvert.passes.fusion.fold_affine import simplify_for_int8
+from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.precisions.int8.fit_qparams import choose_grid, is_mask
+from lpconvert.precisions.int8.planner import Draft
+from lpconvert.precisions.int8.prepare import check_int8_settings, int8_form
+from lpconvert.precisions.int8.scales_file import SCALES_FORMAT, SCALES_VERSION, scales_text
+from lpconvert.quant.gptq import CodeLimits
+from lpconvert.quant.observers import Histogram
+from lpconvert.quant.quantized_weight import Codes
+from lpconvert.settings.policy import Policy
+from lpconvert.version import __version__
+
+
+@dataclass(frozen=True)
+class WrittenScales:
+    content: dict[str, Any]
+    summary: str
+
+
+def write_scales(path: Path, policy: Policy) -> WrittenScales:
+    settings = replace(policy.settings, target=policy.settings.target or "cpu")
+    if settings.calib is None and settings.loader is None:
+        raise ConfigError("calibrate needs samples: add --calib DATA.")
+    check_int8_settings(settings)
+    destination = Destination.for_input(path, "scales.json", settings.output).model
+    subject, policy = open_subject(path, settings), replace(policy, settings=settings)
+    assert subject.calib is not None
+    if not settings.dry_run:
+        check_destinations([destination], [*subject.file.files, *input_files(policy)])
+    model, _ = int8_form(fuse_checked(subject, policy, simplify_for_int8).model, settings)
+    draft = Draft(model, replace(policy, settings=replace(settings, target="generic")))
+    values = _candidates(draft)
+    with open_executor(settings.jobs, settings.scheduler) as executor:
+        watches = {name: (name, Histogram()) for name in values}
+        histograms = observe(model, subject.calib, watches, subject.runtime, executor)
+    shapes = observe_shapes(model, subject.calib, subject.runtime)
+    tensors, skipped = {}, {}
+    for name, histogram in histograms.items():
+        if not histogram.range.count or is_mask(histogram):
+            skipped[name] = str(Reason.MASK if is_mask(histogram) else Reason.NOT_MEASURED)
+            continue
+        grid = choose_grid(values[name], histogram, settings)
+        tensors[name] = {
+            "min": histogram.range.low,
+            "max": histogram.range.high,
+            "scale": grid.scale,
+            "zero_point": grid.zero_point,
+            "dtype": np.dtype(grid.dtype).name,
+            "shape": list(shapes[name]) if name in shapes else None,
+        }
+    limits = CodeLimits(peak=64 if settings.reduce_range else 127)
+    recurrent = [x for x in draft.layers.values() if x.kind in (Kind.LSTM, Kind.OTHER_RECURRENT)]
+    content = {
+        "format": SCALES_FORMAT,
+        "version": SCALES_VERSION,
+        "lpconvert": __version__,
+        "model": path.name,
+        "model_hash": subject.file.digest,
+        "target": settings.target,
+        "method": settings.method,
+        "samples": len(subject.calib),
+        "tensors": tensors,
+        "skipped": skipped,
+        "recurrent": {layer.name: _recurrent_scales(layer, tensors, limits) for layer in recurrent},
+    }
+    if not settings.dry_run:
+        write_text(destination, scales_text(content))
+    summary = f"Calibrated {len(tensors)} tensors on {len(subject.calib)} samples"
+    summary += f"; {len(skipped)} are masks or were never reached. " if skipped else ". "
+    return WrittenScales(
+        content, summary + ("Wrote nothing." if settings.dry_run else f"Wrote {destination}")
+    )
+
+
+def _candidates(draft: Draft) -> dict[str, ir.Value]:
+    """The file must serve any target and any overrides, so every layer counts as quantized."""
+    quantized = Decision(Precision.INT8, Reason.ALLOW, "")
+    values = draft.quantized_values(draft.plan(dict.fromkeys(draft.layers, quantized)))
+    results = [
+        x
+        for layer in draft.layers.values()
+        if layer.data_slots
+        for x in layer.node.outputs
+        if x.name
+    ]
+    return values | {name_of(value): value for value in results}
+
+
+def _recurrent_scales(layer: Layer, tensors: dict[str, Any], limits: CodeLimits) -> dict[str, Any]:
+    """One scale for each direction and gate unit. oneDNN-style kernels need W and R to share it."""
+    of_w, of_r = (
+        Codes.rounded(w.array(), w.layout, limits).scales.reshape(w.layout.groups, -1)
+        for w in layer.weights
+    )
+    return {
+        "op_type": layer.node.op_type,
+        "input": layer.data.name,
+        "input_scale": tensors.get(name_of(layer.data), {}).get("scale"),
+        "W_scale": of_w.tolist(),
+        "R_scale": of_r.tolist(),
+        "joint_scale": np.maximum(of_w, of_r).tolist(),
+    }

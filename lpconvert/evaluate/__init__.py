@@ -1,0 +1,1 @@
+"""Measuring a converted model against its reference."""

@@ -1,0 +1,167 @@
+"""Run two models on the same samples and measure how far their outputs differ."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from lpconvert.errors import ConfigError, brief, suggestion
+from lpconvert.evaluate.metrics import Meter
+from lpconvert.graph.constants import is_constant
+from lpconvert.graph.walk import all_values, is_op, is_tensor_of, name_of, rank_of
+from lpconvert.passes.emulate_half import emulate_half
+from lpconvert.runtime import Runtime, Session
+from lpconvert.samples import Samples
+from lpconvert.samples.run import Step, run_samples
+from lpconvert.settings.options import Settings
+from lpconvert.settings.user_code import load_function
+
+_FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_CLASS_SCORE_WORDS = ("logit", "prob", "class")
+_TIMING_SECONDS, _MIN_TIMINGS = 0.5, 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    meters: tuple[Meter, ...]
+    samples: int
+    metric: float | None = None
+    worst_sample: int | None = None
+
+    @property
+    def noise_ratio(self) -> float:
+        """The worst output's."""
+        return max((meter.noise_ratio for meter in self._decisive), default=0.0)
+
+    @property
+    def cautious_noise_ratio(self) -> float:
+        return max((meter.cautious_noise_ratio for meter in self._decisive), default=0.0)
+
+    def noisiest_samples(self) -> list[int]:
+        """All the samples, by what they add to the worst output's noise."""
+        noises = max(self._decisive, key=lambda meter: meter.cautious_noise_ratio).sample_noises
+        return sorted(range(len(noises)), key=lambda index: -noises[index])
+
+    @property
+    def _decisive(self) -> list[Meter]:
+        """The float outputs, if there are any."""
+        return [meter for meter in self.meters if not meter.others] or list(self.meters)
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """What to measure at a model's outputs."""
+
+    class_axes: Mapping[str, int]
+    mask: str | None = None
+    tolerance: tuple[float, float] | None = None
+    metric: str | Callable[..., float] | None = None
+
+    @classmethod
+    def for_model(cls, model: ir.Model, settings: Settings) -> "Yardstick":
+        inputs = [name_of(value) for value in model.graph.inputs]
+        if settings.mask is not None and settings.mask not in inputs:
+            hint = suggestion(settings.mask, inputs)
+            raise ConfigError(f"--mask '{settings.mask}' is not an input of the model.{hint}")
+        if isinstance(settings.metric, str):
+            load_function(settings.metric)  # fail before the long work
+        outputs = {name_of(value): _class_axis(value) for value in model.graph.outputs}
+        class_axes = {name: axis for name, axis in outputs.items() if axis is not None}
+        if settings.min_top1 is not None and not class_axes:
+            class_axes = dict.fromkeys(outputs, -1)
+        has_tolerance = settings.atol is not None or settings.rtol is not None
+        tolerance = (settings.atol or 0.0, settings.rtol or 0.0) if has_tolerance else None
+        return cls(class_axes, settings.mask, tolerance, settings.metric)
+
+    def measure(
+        self, reference: Iterable[Step], candidate: Session, samples: Samples
+    ) -> Measurement:
+        """`reference` is the original's steps over `samples`. Each model carries its own state."""
+        meters: dict[str, Meter] = {}
+        kept: list[tuple[Step, Step]] = []
+        worst = (0.0, 0)
+        for want, got in zip(reference, run_samples(candidate, samples), strict=True):
+            mask = None if self.mask is None else want.feed[self.mask]
+            for name, expected in want.outputs.items():
+                if name not in meters:
+                    axis = self.class_axes.get(name)
+                    meters[name] = Meter(name, axis, self.tolerance, bool(samples.state))
+                noise = meters[name].add(expected, got.outputs[name], mask, want.position)
+                worst = max(worst, (noise, want.sample))
+            if self.metric is not None:
+                kept.append((want, got))
+        return Measurement(tuple(meters.values()), len(samples), self._own_metric(kept), worst[1])
+
+    def _own_metric(self, steps: list[tuple[Step, Step]]) -> float | None:
+        if self.metric is None:
+            return None
+        function = load_function(self.metric) if isinstance(self.metric, str) else self.metric
+        references, feeds = [want.outputs for want, _ in steps], [want.feed for want, _ in steps]
+        try:
+            return float(function(references, [got.outputs for _, got in steps], feeds))
+        except Exception as error:
+            raise ConfigError(f"--metric failed: {type(error).__name__}: {brief(error)}") from error
+
+
+def needs_emulation(model: ir.Model, runtime: Runtime) -> bool:
+    """Whether running `model` as it is would hide its rounding, or could not be done at all."""
+    if runtime.provider == "cuda":  # numpy has no bf16 to feed or fetch
+        return any(is_tensor_of(x, _BF16) for x in (*model.graph.inputs, *model.graph.outputs))
+    return any(
+        value.dtype == _BF16 or (value.dtype == _FP16 and not _is_stored_data(value))
+        for value in all_values(model.graph)
+    )
+
+
+def open_faithfully(model: ir.Model, runtime: Runtime) -> Session:
+    """A session whose results show the real rounding of a prepared, typed model."""
+    if needs_emulation(model, runtime):
+        return runtime.open(emulate_half(model), optimise=False)
+    return runtime.open(model)
+
+
+def measure_speedup(
+    original: ir.Model, converted: ir.Model, feed: Mapping[str, Any], runtime: Runtime
+) -> float:
+    """The median ratio of one-thread latencies, interleaved so that noise hits both alike."""
+    sessions = [runtime.open(model, threads=1) for model in (original, converted)]
+    # Windows counts thread time in ticks far longer than a small model's run.
+    is_fine = time.get_clock_info("thread_time").implementation.startswith("clock_gettime")
+    clock = time.thread_time if is_fine else time.perf_counter
+    ratios: list[float] = []
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while len(ratios) < _MIN_TIMINGS or (time.perf_counter() < deadline and len(ratios) < 200):
+        spent = []
+        for session in sessions:
+            start = clock()
+            session.run(feed)
+            spent.append(max(clock() - start, math.ulp(1.0)))
+        ratios.append(spent[0] / spent[1])
+    return statistics.median(ratios)
+
+
+def _is_stored_data(value: ir.Value) -> bool:
+    producer = value.producer()
+    if producer is not None and is_op(producer, "Gather", "Transpose"):
+        return is_constant(producer.inputs[0])
+    return value.is_initializer()
+
+
+def _class_axis(output: ir.Value) -> int | None:
+    """Class scores come out of a softmax or a final linear layer, or say so by name."""
+    node = output.producer()
+    if node is not None and is_op(node, "Softmax", "LogSoftmax"):
+        return node.attributes.get_int("axis", -1) if rank_of(output) else -1
+    while node is not None and is_op(node, "Add", "Reshape", "Identity", "Squeeze", "Flatten"):
+        computed = [x for x in node.inputs[: 2 if is_op(node, "Add") else 1] if not is_constant(x)]
+        node = computed[0].producer() if len(computed) == 1 and computed[0] else None
+    is_linear = node is not None and is_op(node, "MatMul", "Gemm") and is_constant(node.inputs[1])
+    if is_linear:
+        return -1
+    if any(word in name_of(output).lower() for word in _CLASS_SCORE_WORDS):
+        return 1 if rank_of(output) == 4 else -1  # segmentation maps are NCHW
+    return None

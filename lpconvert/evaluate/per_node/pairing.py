@@ -1,0 +1,140 @@
+"""Find which value of a converted model stands for which value of its reference."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from lpconvert.evaluate.per_node.formats import HALVES, Format, format_of
+from lpconvert.graph.constants import is_constant
+from lpconvert.graph.walk import all_nodes, is_fp32, is_op, is_tensor_of, name_of, sole_consumer
+from lpconvert.plan import Precision
+
+_ADAPTERS = {"Cast", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
+# These pass numbers on, or pick among them, so they add no error to what they are given.
+_SELECTIONS = {
+    *("Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "If"),
+    *("MaxPool", "Relu", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose"),
+    *("Tile", "Unsqueeze"),
+}
+_LONGEST_STRETCH = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    reference: ir.Value
+    converted: ir.Value
+    owner: ir.Node
+    """The converted node that answers for the value: not the Cast or DQ that hands it over."""
+    format: Format
+    is_selection: bool = False
+    """Whether the owner only selects among computed values."""
+    is_adapter: bool = False
+    """A narrowing Cast of another pair's value or of an input. It is watched only for range."""
+
+
+def pair_values(
+    reference: ir.Model,
+    converted: ir.Model,
+    precisions: Mapping[ir.Node, Precision],
+    left_out: Container[ir.Value] = (),
+) -> list[Pair]:
+    """Pairs in the converted model's graph order, for all reference values but `left_out`."""
+    found = _match(reference, converted, precisions)
+    matches = {value: original for value, original in found.items() if original not in left_out}
+    inputs = {name_of(value): value for value in reference.graph.inputs if is_fp32(value)}
+    pairs = []
+    for node in all_nodes(converted.graph):
+        for value in node.outputs:
+            if (original := matches.get(value)) is not None:
+                owner = _owner(list(_stretch(value, matches)), original, precisions)
+                selects = owner.op_type in _SELECTIONS and not is_constant(owner.inputs[0])
+                pairs.append(Pair(original, value, owner, format_of(value), selects))
+            elif is_op(node, "Cast") and value.dtype in HALVES and (wide := node.inputs[0]):
+                original = matches.get(wide) or inputs.get(name_of(wide))
+                if original is not None and is_fp32(wide):
+                    pairs.append(Pair(original, value, node, format_of(value), is_adapter=True))
+    return pairs
+
+
+def _match(
+    reference: ir.Model, converted: ir.Model, precisions: Mapping[ir.Node, Precision]
+) -> dict[ir.Value, ir.Value]:
+    """Reference values, by the converted value that stands for each."""
+    nodes = {name_of(node): node for node in all_nodes(reference.graph)}
+    originals = {name_of(x): x for node in nodes.values() for x in node.outputs if _is_float(x)}
+    computed = [x for node in all_nodes(converted.graph) for x in node.outputs if _is_float(x)]
+    matches: dict[ir.Value, ir.Value] = {}
+    for value in computed:
+        if value.name in originals:
+            matches[_settled(value, originals, precisions)] = originals[name_of(value)]
+    taken = set(matches.values())
+    # Only 16-bit values are matched by their node. A quantizer may have rescaled the others.
+    for node in all_nodes(converted.graph):
+        twin = nodes.get(name_of(node))
+        if twin is not None and twin.op_type == node.op_type and node.op_type not in _ADAPTERS:
+            for value, original in zip(node.outputs, twin.outputs, strict=False):
+                is_free = value not in matches and original not in taken
+                if is_free and value.dtype in HALVES and _is_float(value) and _is_float(original):
+                    matches[value] = original
+    return matches
+
+
+def _is_float(value: ir.Value) -> bool:
+    """True as well for the untyped result of an unknown op, which running the model settles."""
+    is_float = value.type is None or is_tensor_of(value, ir.DataType.FLOAT, *HALVES)
+    return is_float and bool(value.name)
+
+
+def _settled(
+    value: ir.Value, originals: Mapping[str, ir.Value], precisions: Mapping[ir.Node, Precision]
+) -> ir.Value:
+    """The value in the format that its node really produces, where the name is on another."""
+    node = value.producer()
+    assert node is not None
+    if is_op(node, "Cast") and (narrow := node.inputs[0]) and narrow.dtype in HALVES:
+        is_own = narrow.producer() is not None and narrow.name not in originals
+        source = narrow.producer()
+        return narrow if is_own and is_fp32(value) and not is_op(source, "Cast") else value
+    if precisions[node] is not Precision.INT8 or node.op_type in _ADAPTERS:
+        return value
+    # An integer kernel never makes the float ahead of its Q, which may also lack a removed Relu.
+    quantize = sole_consumer(value)
+    if quantize is None or quantize.op_type != "QuantizeLinear":
+        return value
+    results = [x.outputs[0] for x in quantize.outputs[0].consumers()]
+    free = (x for x in results if x.name not in originals and _is_dequantized(x))
+    return next(free, value)
+
+
+def _is_dequantized(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and node.op_type == "DequantizeLinear"
+
+
+def _stretch(value: ir.Value, matches: Mapping[ir.Value, ir.Value]) -> Iterator[ir.Node]:
+    """The nodes that lead to a matched value from the one before it, last first."""
+    node = value.producer()
+    for _ in range(_LONGEST_STRETCH):
+        if node is None:
+            return
+        yield node
+        data = next((x for x in node.inputs if x is not None and not is_constant(x)), None)
+        node = None if data is None or data in matches else data.producer()
+        if node is not None and not _may_lead_to_float(node):
+            return
+
+
+def _may_lead_to_float(node: ir.Node) -> bool:
+    """False for index and mask arithmetic, which no precision touches."""
+    return node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.BOOL)
+
+
+def _owner(
+    stretch: list[ir.Node], original: ir.Value, precisions: Mapping[ir.Node, Precision]
+) -> ir.Node:
+    working = [node for node in stretch if node.op_type not in _ADAPTERS]
+    integer = [node for node in working if precisions[node] is Precision.INT8]
+    arithmetic = [node for node in integer if node.op_type not in _SELECTIONS]
+    source = original.producer()
+    namesakes = [node for node in stretch if source is not None and node.name == source.name]
+    return (arithmetic or namesakes or integer or working or stretch)[0]

@@ -1,0 +1,130 @@
+"""Write the LSTM node that stands for one or more cells."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import xxhash
+
+from lpconvert.graph.builder import Builder
+from lpconvert.graph.constants import constant_array
+from lpconvert.graph.symbolic_shapes import static_size
+from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
+from lpconvert.passes.fusion.recurrent.layout import original
+from lpconvert.passes.fusion.recurrent.sequence import stack
+from lpconvert.passes.fusion.recurrent.steps import Weights
+from lpconvert.passes.fusion.result import Refusal
+
+State = ir.Value | np.ndarray | None
+
+BROADCAST = Refusal("broadcast", "The cell broadcasts an input, which an LSTM node cannot do.")
+UNWEIGHTED = Refusal(
+    "adds_work", "The gates take a term without weights, which an LSTM would have to multiply."
+)
+_KEEPS_ZEROS = ("Expand", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze")
+
+
+def lstm_name(anchor: ir.Node) -> str:
+    return f"{name_of(anchor)}/LSTM"
+
+
+def batch_size(value: State) -> int | None:
+    """How many feature vectors a value holds, if that is static."""
+    if value is None or value.shape is None:
+        return None
+    sizes = [size for size in value.shape[:-1] if isinstance(size, int)]
+    return math.prod(sizes) if len(sizes) == len(value.shape[:-1]) else None
+
+
+def check_shapes(
+    batches: Sequence[int | None], states: Sequence[State], width: int
+) -> Refusal | None:
+    """Gate arithmetic broadcasts anything, but only a state is tiled to fit an LSTM."""
+    larger = {batch for batch in (*batches, *map(batch_size, states)) if batch not in (1, None)}
+    narrow = any(
+        isinstance(state, ir.Value)
+        and (rank_of(state) == 0 or static_size(state, -1) not in (None, width))
+        and not _is_zero(state)
+        for state in states
+    )
+    return BROADCAST if narrow or (1 in batches and (larger or None in batches)) else None
+
+
+class LstmWriter:
+    """Writes LSTM nodes. Those with equal weights share one copy of them."""
+
+    def __init__(self) -> None:
+        self._stored: dict[tuple[ir.Graph | None, tuple[int, ...], int], ir.Value] = {}
+
+    def write(
+        self,
+        build: Builder,
+        name: str,
+        weights: Weights,
+        sequence: ir.Value,
+        states: Sequence[ir.Value | None],
+        *,
+        backwards: bool,
+    ) -> ir.Node:
+        arrays = {
+            "W": np.concatenate(weights.inputs, axis=1),
+            "R": weights.recurrent,
+            "B": np.concatenate([weights.bias, np.zeros_like(weights.bias)]),
+        }
+        inputs = [sequence, *(self._store(build, *item) for item in arrays.items()), None, *states]
+        while inputs[-1] is None:
+            inputs.pop()
+        node = build.editor.node(
+            "LSTM",
+            inputs,
+            name,
+            [ir.DataType.FLOAT] * 3,
+            hidden_size=weights.width,
+            direction="reverse" if backwards else "forward",
+        )
+        build.anchor.prepend(node)
+        return node
+
+    def _store(self, build: Builder, role: str, array: np.ndarray) -> ir.Value:
+        array = np.ascontiguousarray(array[None], np.float32)
+        key = build.anchor.graph, array.shape, xxhash.xxh3_128_intdigest(array.data)
+        if key not in self._stored:
+            self._stored[key] = build.constant(role, array)
+        return self._stored[key]
+
+
+def initial_state(
+    build: Builder, state: State, width: int, sequence: ir.Value, batch: int | None, rank: int
+) -> ir.Value | None:
+    """A state as [1, batch, width], or None for zeros."""
+    if state is None or (isinstance(state, ir.Value) and _is_zero(state)):
+        return None
+    array = constant_array(state) if isinstance(state, ir.Value) else state
+    if array is not None:
+        value = build.floats("state", array.reshape(1, -1, width))
+    else:
+        assert isinstance(state, ir.Value)
+        value = stack(build, [state], width, rank_of(state) or rank)
+    if batch_size(state) != 1 or batch == 1:
+        return value
+    rows = build.gather(build.op("Shape", sequence), [1])
+    return build.op("Tile", value, build.join([build.ints([1]), rows, build.ints([1])], axis=0))
+
+
+def _is_zero(value: ir.Value) -> bool:
+    if (array := constant_array(value)) is not None:
+        return not array.any()
+    node = original(value).producer()
+    if node is not None and is_op(node, "ConstantOfShape"):
+        fill = node.attributes.get_tensor("value")
+        return fill is None or not fill.numpy().any()
+    return node is not None and is_op(node, *_KEEPS_ZEROS) and _is_zero(required_input(node, 0))
+
+
+def drop_unused_outputs(node: ir.Node) -> None:
+    """Spare the runtime the outputs that nothing reads."""
+    for value in node.outputs:
+        if not value.uses() and not value.is_graph_output():
+            value.name = ""
+    node.resize_outputs(max(slot + 1 for slot, value in enumerate(node.outputs) if value.name))

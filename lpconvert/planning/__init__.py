@@ -1,1 +1,0 @@
-"""Planners choose a precision for each node and never touch the graph."""

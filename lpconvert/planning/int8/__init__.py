@@ -1,1 +1,0 @@
-"""Planning for int8."""

@@ -1,0 +1,1 @@
+"""For each precision: its rules, planner, fallbacks and lowering."""

@@ -1,0 +1,53 @@
+"""Choose a side for the nodes that have no numeric effect, given the sides of all the others.
+
+Such a node may be lowered in two cases, in neither of which a value is rounded that would not
+have been rounded anyway: all its inputs are 16-bit already, or all its readers are.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+
+from lpconvert.precisions.half.cast_count import INTERFACE, CastCount, Wiring
+
+
+def settle(wiring: Wiring, lowered: Collection[str], free: Collection[str]) -> CastCount:
+    """Lower those of `free` that may be lowered, except where fp32 needs fewer Casts."""
+    fixed = {*lowered, INTERFACE}
+
+    def has_computed_inputs(node: str) -> bool:
+        return bool(wiring.reads[node]) and all(x in wiring.writer for x in wiring.reads[node])
+
+    def has_free_outputs(node: str) -> bool:
+        is_pinned = any(value in wiring.pinned for value in wiring.writes[node])
+        return bool(wiring.writes[node]) and not is_pinned and node not in wiring.deciders
+
+    after = _closed(filter(has_computed_inputs, free), fixed, wiring.feeders, wiring.fed_by)
+    before = _closed(filter(has_free_outputs, free), fixed, wiring.fed_by, wiring.feeders)
+    candidates = {node: None for node in free if node in after or node in before}
+    attached = {
+        node: None
+        for group in wiring.groups(candidates)
+        if any(other in fixed for node in group for other in wiring.neighbours(node))
+        for node in group
+    }
+    count = CastCount(wiring, [*fixed, *attached])
+    for other_side in (before, after):
+        for group in wiring.groups({node: None for node in attached if node not in other_side}):
+            count.raise_if_cheaper(group)
+    return count
+
+
+def _closed(
+    candidates: Iterable[str],
+    fixed: Collection[str],
+    needs: Callable[[str], Iterable[str]],
+    needed_by: Callable[[str], Iterable[str]],
+) -> set[str]:
+    """The largest subset in which every node needs only fixed nodes and others of the subset."""
+    kept = set(candidates)
+    failing = [node for node in kept if any(x not in kept and x not in fixed for x in needs(node))]
+    while failing:
+        node = failing.pop()
+        if node in kept:
+            kept.remove(node)
+            failing.extend(needed_by(node))
+    return kept

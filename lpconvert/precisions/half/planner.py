@@ -1,0 +1,290 @@
+"""Decide every node's precision in sweeps. The first sweep to speak for a node has the last word.
+
+1. Nodes without fp32 tensors, and those that ONNX or the target cannot lower.
+2. The user's overrides.
+3. The safety rules.
+4. The `deny` and `allow` lists, and unlisted ops.
+5. `follow` ops, by what feeds them.
+6. `clear` ops and control flow, by the Casts that they save.
+7. Islands that are not worth their Casts.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from lpconvert.analysis.dataflow import (
+    PRODUCTS,
+    QUANTIZERS,
+    Hold,
+    Survey,
+    is_large_weight,
+    outputs_of,
+)
+from lpconvert.analysis.index_arithmetic import IndexArithmetic
+from lpconvert.errors import ConfigError, suggestion
+from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.walk import all_values, is_fp32, is_op, name_of, op_name, opset_of
+from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.precisions.half.cast_count import INTERFACE, CastCount, Wiring, is_codes, wire
+from lpconvert.precisions.half.cast_placement import settle
+from lpconvert.precisions.half.rules.accumulation import fine_arithmetic
+from lpconvert.precisions.half.rules.constant_range import ConstantRanges
+from lpconvert.precisions.half.rules.legality import illegal_nodes, ports_of
+from lpconvert.precisions.half.rules.normalisation import normalisations
+from lpconvert.precisions.half.rules.observed_range import Observed, out_of_range, range_holds
+from lpconvert.settings.policy import OpList, Override, Policy
+from lpconvert.target import Target
+
+_FP32 = Precision.FP32
+# Such nodes keep their weights exactly as they are.
+_NO_STORAGE = (Reason.EXCLUDED, Reason.UNLISTED, Reason.INDEX_ARITHMETIC, Reason.UNKNOWN_TYPE)
+_NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It does no float arithmetic.")
+_NOT_FP32 = Decision(Precision.OTHER, Reason.UNCHANGED, "Its floats were not fp32 to begin with.")
+_AFTER_FP32 = Decision(_FP32, Reason.AFTER_FP32, "It follows a node that must stay in fp32.")
+_NOT_FED = Decision(_FP32, Reason.NOT_FED, "No lowered node feeds it.")
+_SAVES_CASTS = Decision(_FP32, Reason.SAVES_CASTS, "It sits among fp32 nodes, which saves Casts.")
+_ISLAND = Decision(_FP32, Reason.ISLAND, "Lowering it would add more Casts than it saves.")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The outcome of the first five sweeps. It refers to the model by names alone."""
+
+    precision: Precision
+    decisions: Mapping[str, Decision | None]
+    """In graph order. None for a node that takes whichever side saves Casts."""
+    refusals: Mapping[str, str]
+    """Why a node can be lowered by no plan."""
+    weights: Mapping[str, Mapping[str, int]]
+    """By node: the large weights that fit 16 bits, with their bytes in fp32."""
+    saturated: frozenset[str]
+    """Constants that would become infinite if they were simply cast."""
+    half_interface: frozenset[str]
+    """The model's inputs and outputs that become 16-bit."""
+    wiring: Wiring
+
+    def plan(self, choices: Mapping[str, Decision]) -> Plan:
+        self._check(choices)
+        decisions = {**self.decisions, **choices}
+        lowered = self.count_casts(decisions).lowered
+        clear = Decision(self.precision, Reason.CLEAR, "It sits among lowered nodes.")
+        return Plan(
+            {
+                name: decision or (clear if name in lowered else self.stored(name, _SAVES_CASTS))
+                for name, decision in decisions.items()
+            }
+        )
+
+    def count_casts(self, decisions: Mapping[str, Decision | None]) -> CastCount:
+        lowered = [name for name, decision in decisions.items() if decision and decision.is_lowered]
+        free = {name: None for name, decision in decisions.items() if decision is None}
+        return settle(self.wiring, lowered, free)
+
+    def stored(self, node: str, decision: Decision) -> Decision:
+        """The decision, with the node's large weights in 16 bits if it stays in fp32."""
+        if decision.is_lowered or node not in self.weights:
+            return decision
+        detail = f"{decision.detail} Its weights are stored in {self.precision}."
+        return replace(decision, detail=detail, storage=self.precision)
+
+    def _check(self, choices: Mapping[str, Decision]) -> None:
+        for name, choice in choices.items():
+            if name not in self.decisions:
+                hint = suggestion(name, self.decisions)
+                raise ConfigError(f"the plan names '{name}', which is not in the model.{hint}")
+            asked = choice.precision if choice.is_lowered else choice.storage
+            if asked not in (None, self.precision):
+                raise ConfigError(f"the plan gives '{name}' {asked}, not {self.precision} or fp32.")
+            if choice.is_lowered and name in self.refusals:
+                raise ConfigError(f"the plan cannot lower '{name}'. {self.refusals[name]}")
+
+
+def draft_plan(survey: Survey, policy: Policy, target: Target, observed: Observed | None) -> Draft:
+    return _Sweeps(survey, policy, target, observed).run()
+
+
+def fp32_nodes(survey: Survey) -> list[ir.Node]:
+    """The nodes about which there is something to decide."""
+    return [
+        node
+        for node in survey.nodes
+        if not is_op(node, *SHAPE_READERS)
+        and any(x.dtype == ir.DataType.FLOAT or x.type is None for x in ports_of(node))
+    ]
+
+
+class _Sweeps:
+    def __init__(
+        self, survey: Survey, policy: Policy, target: Target, observed: Observed | None
+    ) -> None:
+        self.survey, self.policy, self.target = survey, policy, target
+        self.precision = survey.half.precision
+        self.decided: dict[ir.Node, Decision] = {}
+        self.spreading: list[ir.Node] = []
+        self.constants, self.indices = ConstantRanges(survey), IndexArithmetic(survey)
+        exempt = self.constants.selected_scores
+        self.unfit = out_of_range(survey, observed, exempt) if observed else {}
+
+    def run(self) -> Draft:
+        open_nodes = fp32_nodes(self.survey)
+        self._set_aside_others(open_nodes)
+        self._hold(illegal_nodes(self.survey, self.target))
+        refusals = {name_of(node): decision.detail for node, decision in self.decided.items()}
+        refused = set(self.decided)
+        self._apply_overrides(open_nodes, refused)
+        self._apply_safety_rules(refused)
+        self._apply_lists(open_nodes)
+        interface = self._half_interface()
+        self._follow(open_nodes, interface, refused)
+        draft = Draft(
+            self.precision,
+            {name_of(node): self.decided.get(node) for node in self.survey.nodes},
+            refusals,
+            self._weights(open_nodes),
+            self._saturated(),
+            interface,
+            wire(self.survey, interface),
+        )
+        decisions = dict(draft.decisions)
+        if self._uses("island"):
+            decisions |= dict.fromkeys(_islands(draft), _ISLAND)
+        stored = {name: x and draft.stored(name, x) for name, x in decisions.items()}
+        return replace(draft, decisions=stored)
+
+    def _uses(self, rule: str) -> bool:
+        return rule not in self.policy.skip_rules
+
+    def _list_of(self, node: ir.Node) -> OpList | None:
+        return self.policy.lists.get(op_name(node))
+
+    def _hold(self, holds: Iterable[Hold]) -> None:
+        for node, reason, detail, spreads in holds:
+            earlier = self.decided.setdefault(node, Decision(_FP32, reason, detail))
+            # Control flow hands each value on by itself, so it adds nothing to what spreads.
+            if spreads and not earlier.is_lowered and not is_op(node, *CONTROL_FLOW):
+                self.spreading.append(node)
+
+    def _set_aside_others(self, open_nodes: list[ir.Node]) -> None:
+        for node in set(self.survey.nodes).difference(open_nodes):
+            has_floats = any(x.dtype and x.dtype.is_floating_point() for x in ports_of(node))
+            is_arithmetic = has_floats and not is_op(node, *SHAPE_READERS)
+            self.decided[node] = _NOT_FP32 if is_arithmetic else _NOT_FLOAT
+
+    def _apply_overrides(self, nodes: list[ir.Node], refused: set[ir.Node]) -> None:
+        for node in nodes:
+            override = self.policy.override(name_of(node), op_name(node))
+            if override is Override.EXCLUDE:
+                self.decided[node] = Decision(_FP32, Reason.EXCLUDED, "It was excluded by option.")
+            elif override is Override.INCLUDE and node not in refused:
+                detail = "It was included by option."
+                self.decided[node] = Decision(self.precision, Reason.INCLUDED, detail)
+
+    def _apply_safety_rules(self, refused: set[ir.Node]) -> None:
+        if self._uses("index_arithmetic"):
+            self._hold(self.indices.holds())
+        if self._uses("normalisation"):
+            self._hold(normalisations(self.survey))
+        if self._uses("constant_range"):
+            self._hold(self.constants.holds())
+        if self._uses("fine_arithmetic"):
+            self._hold(fine_arithmetic(self.survey))
+        if self._uses("observed_range"):
+            self._hold(range_holds(self.survey, self.unfit))
+        if self.target.name == "tensorrt":
+            self._hold(list(self._integer_kernels()))
+
+    def _integer_kernels(self) -> Iterator[Hold]:
+        """TensorRT finds its int8 kernels by a DequantizeLinear that feeds the op directly."""
+        for node in self.survey.nodes_of(*PRODUCTS):
+            sources = [value.producer() for value in node.inputs[:2] if value is not None]
+            if all(is_op(x, "DequantizeLinear") for x in sources) and any(
+                x in self.decided and not self.decided[x].is_lowered for x in sources
+            ):
+                detail = "A Cast after its DequantizeLinear would cost it its int8 kernel."
+                yield Hold(node, Reason.PREQUANTIZED, detail, spreads=False)
+
+    def _apply_lists(self, nodes: list[ir.Node]) -> None:
+        for node in nodes:
+            op, op_list = op_name(node), self._list_of(node)
+            if op_list is OpList.ALLOW:
+                allowed = Decision(self.precision, Reason.ALLOW, f"{op} is on the allow list.")
+                self.decided.setdefault(node, allowed)
+            elif op_list is OpList.DENY:
+                self._hold([Hold(node, Reason.DENY, f"{op} is on the deny list.")])
+            elif op_list is None:
+                unlisted = Decision(_FP32, Reason.UNLISTED, f"No op list holds {op}.")
+                earlier = self.decided.get(node, unlisted)
+                is_overridden = earlier.reason in (Reason.INCLUDED, Reason.EXCLUDED)
+                self.decided[node] = earlier if is_overridden else unlisted
+
+    def _follow(
+        self, nodes: list[ir.Node], interface: frozenset[str], refused: set[ir.Node]
+    ) -> None:
+        flow, decided = self.survey.flow, self.decided
+
+        def is_open(node: ir.Node) -> bool:  # whether a scale fits is no matter for its neighbours
+            return node not in decided or (is_op(node, *QUANTIZERS) and node not in refused)
+
+        after_fp32 = flow.downstream(outputs_of(self.spreading), lambda x: x not in decided)
+        lowered = [node for node in nodes if node in decided and decided[node].is_lowered]
+        inputs = [value for value in flow.graph.inputs if value.name in interface]
+        followers = [x for x in nodes if x not in decided and self._list_of(x) is OpList.FOLLOW]
+        for node in followers:
+            if any(node.inputs[slot] in after_fp32 for slot in self.survey.slots[node].inputs):
+                decided[node] = _AFTER_FP32
+        fed = flow.downstream(
+            [*outputs_of(lowered), *inputs], is_open, lambda x: is_fp32(x) or is_codes(x)
+        )
+        follows = Decision(self.precision, Reason.FOLLOW, "A lowered node feeds it.")
+        for node in followers:
+            decided.setdefault(node, follows if any(x in fed for x in node.inputs) else _NOT_FED)
+
+    def _half_interface(self) -> frozenset[str]:
+        model = self.survey.model
+        if self.policy.settings.keep_io_types or opset_of(model) < self.survey.half.first_opset:
+            return frozenset()
+        return frozenset(
+            name_of(value)
+            for value in (*model.graph.inputs, *model.graph.outputs)
+            if is_fp32(value) and value not in self.unfit and value not in self.indices.values
+        )
+
+    def _weights(self, nodes: list[ir.Node]) -> dict[str, dict[str, int]]:
+        found: dict[str, dict[str, int]] = {}
+        if opset_of(self.survey.model) < self.survey.half.first_opset:
+            return found
+        for node in nodes:
+            decision = self.decided.get(node)
+            if (decision and decision.reason in _NO_STORAGE) or _takes_scales(node):
+                continue
+            for slot, value in enumerate(node.inputs):
+                if value is None or not is_large_weight(value) or value in self.indices.values:
+                    continue
+                if value.const_value is not None and self.constants.fits(node, slot, value):
+                    found.setdefault(name_of(node), {})[name_of(value)] = value.const_value.nbytes
+        return found
+
+    def _saturated(self) -> frozenset[str]:
+        survey = self.survey
+        constants = (x for x in all_values(survey.model.graph) if x.is_initializer() and is_fp32(x))
+        return frozenset(name_of(x) for x in constants if survey.peak(x) > survey.half.largest)
+
+
+def _takes_scales(node: ir.Node) -> bool:
+    integers = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
+    return is_op(node, *QUANTIZERS) or any(
+        x is not None and x.dtype in integers for x in node.inputs
+    )
+
+
+def _islands(draft: Draft) -> Iterator[str]:
+    """Followers that ended up cut off from whatever fed them."""
+    count = draft.count_casts(draft.decisions)
+    lowered = {name: None for name in (INTERFACE, *draft.decisions) if name in count.lowered}
+    for group in draft.wiring.groups(lowered):
+        decisions = {name: x for name in group if (x := draft.decisions.get(name))}
+        is_anchored = any(x.reason is not Reason.FOLLOW for x in decisions.values())
+        if not is_anchored and INTERFACE not in group and count.raise_if_cheaper(group):
+            yield from decisions

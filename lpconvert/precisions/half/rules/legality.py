@@ -1,0 +1,51 @@
+"""The nodes that ONNX or the target cannot run in 16 bits. Nothing overrides these."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from lpconvert.analysis.dataflow import Hold, Survey
+from lpconvert.graph.flow import port_links
+from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.walk import is_fp32, is_op, op_name, opset_of
+from lpconvert.plan import Precision, Reason
+from lpconvert.target import Target
+
+# ONNX Runtime runs an fp16 node that lacks a CPU kernel by casting its inputs and outputs, which
+# fails for an op that takes its type from an attribute.
+_NO_FP16_FALLBACK = ("Bernoulli", "EyeLike", "RandomNormal", "RandomUniform")
+
+
+def ports_of(node: ir.Node) -> list[ir.Value]:
+    """Every value that the node reads or writes, those of its bodies' interfaces included."""
+    inner = [x for link in port_links(node) for x in link] if is_op(node, *CONTROL_FLOW) else []
+    return [x for x in (*node.inputs, *node.outputs, *inner) if x is not None and x.name]
+
+
+def illegal_nodes(survey: Survey, target: Target) -> Iterator[Hold]:
+    for node in survey.nodes:
+        if not is_op(node, *SHAPE_READERS) and (refusal := _refusal(node, survey, target)):
+            yield Hold(node, *refusal, spreads=False)
+
+
+def _refusal(node: ir.Node, survey: Survey, target: Target) -> tuple[Reason, str] | None:
+    op, half, slots, ports = op_name(node), survey.half, survey.slots[node], ports_of(node)
+    opset = survey.model.opset_imports.get(node.domain, 1)
+    if any(value.type is None for value in ports):
+        return Reason.UNKNOWN_TYPE, "The type of one of its tensors cannot be inferred."
+    if target.name == "cpu":
+        return Reason.TARGET, "On a CPU, 16-bit arithmetic is no faster."
+    holds_floats = (x.dtype == ir.DataType.FLOAT and not is_fp32(x) for x in ports)
+    if any(holds_floats) and not is_op(node, *CONTROL_FLOW):
+        return Reason.SEQUENCE, "Cast cannot convert a sequence or an optional."
+    if half.dtype not in slots.dtypes or opset_of(survey.model) < half.first_opset:
+        return Reason.SCHEMA, f"{op} has no {half.precision} form at opset {opset}."
+    if is_op(node, "BitCast") or any(value.dtype == ir.DataType.STRING for value in ports):
+        return Reason.SCHEMA, "Another type would give other bits or other text."
+    if not target.runs(op, opset, half.precision):
+        return Reason.TARGET, f"The {target.name} target has no {half.precision} kernel for {op}."
+    if half.precision is Precision.FP16 and op in _NO_FP16_FALLBACK:
+        return Reason.TARGET, f"ONNX Runtime's CPU provider cannot load {op} in fp16."
+    if is_op(node, "DequantizeLinear") and ports[0].dtype == ir.DataType.INT32:
+        return Reason.PREQUANTIZED, "int32 values need an fp32 scale."
+    return None

@@ -1,0 +1,144 @@
+"""Normalisations accumulate in fp32 and keep their epsilon in fp32.
+
+One that is spelled out is recognised by what happens to the data, in whichever ops:
+
+    [x - mean(x)] -> square -> sum -> [+ epsilon] -> root -> multiply or divide x
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+import onnx_ir as ir
+
+from lpconvert.analysis.dataflow import MOVES, PRODUCTS, RESHAPES, Hold, Survey
+from lpconvert.graph.constants import stored_tensor
+from lpconvert.graph.walk import input_at, is_fp32, is_op
+from lpconvert.plan import Reason
+
+_WITH_STASH_TYPE = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_ONE_OP = (
+    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LRN"),
+    *("LpNormalization", "MeanVarianceNormalization", "com.microsoft.EmbedLayerNormalization"),
+    *("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm"),
+    *("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"),
+)
+_SUMS = ("AveragePool", "CumSum", "GlobalAveragePool", "ReduceMean", "ReduceSum")
+_LENGTHS = ("GlobalLpPool", "LpPool", "ReduceL1", "ReduceL2")
+_ADDITIONS = ("Add", "Mean", "Sub", "Sum")
+_ADJUSTMENTS = (
+    *MOVES,
+    *_ADDITIONS,
+    *("Clip", "Div", "Exp", "Max", "Min", "Mul", "Reciprocal", "Relu"),
+)
+_MAX_STEPS_BACK = 8
+
+
+class _Stage(IntEnum):
+    NONE = 0
+    MEAN = 1
+    CENTRED = 2
+    SQUARED = 3
+    PAIRED = 4  # squares added element by element, as in a power spectrum
+    SUMMED = 5
+    ROOTED = 6
+
+
+def normalisations(survey: Survey) -> Iterator[Hold]:
+    for node in survey.nodes_of(*_ONE_OP, *_WITH_STASH_TYPE):
+        stash = node.attributes.get_int("stash_type", ir.DataType.FLOAT)
+        if is_op(node, *_ONE_OP) or stash != ir.DataType.FLOAT:
+            detail = "Its kernel is free to keep the statistics and epsilon in 16 bits."
+            yield Hold(node, Reason.NORMALISATION, detail)
+    for node in _spelled_out(survey):
+        detail = "It is part of a normalisation, whose squares, sums and epsilon need fp32."
+        yield Hold(node, Reason.NORMALISATION, detail)
+
+
+def _spelled_out(survey: Survey) -> Iterator[ir.Node]:
+    stages: dict[ir.Value | None, _Stage] = {}
+    ends: list[ir.Node] = []
+    for node in survey.nodes:
+        if not node.outputs or not is_fp32(node.outputs[0]):
+            continue
+        data = [stages.get(x, _Stage.NONE) for x in node.inputs if _is_data(x, survey)]
+        if _applies(node, data, stages):
+            ends.append(node)
+        elif data and (stage := _next_stage(node, data)):
+            stages.update(dict.fromkeys(node.outputs, stage))
+            # Squares overflow and underflow whether or not a root follows their sum.
+            is_sum = stage is _Stage.PAIRED or (stage is _Stage.SUMMED and is_op(node, *_SUMS))
+            if is_sum or stage is _Stage.ROOTED:
+                ends.append(node)
+    seeds = [x for node in ends for x in node.inputs if x is not None]
+    yield from ends
+    for value in survey.flow.upstream(seeds, lambda _: True, stages.__contains__):
+        if producer := value.producer():
+            yield producer
+
+
+def _is_data(value: ir.Value | None, survey: Survey) -> bool:
+    return is_fp32(value) and (value in survey.activations or value in survey.features)
+
+
+def _applies(node: ir.Node, data: list[_Stage], stages: dict[ir.Value | None, _Stage]) -> bool:
+    if not is_op(node, "Mul", "Div") or len(data) < 2 or min(data) >= _Stage.SQUARED:
+        return False
+    divisor = stages.get(node.inputs[1]) if is_op(node, "Div") else None
+    divides_by_sum = divisor in (_Stage.PAIRED, _Stage.SUMMED)
+    return divides_by_sum or max(data) is _Stage.ROOTED
+
+
+def _next_stage(node: ir.Node, data: list[_Stage]) -> _Stage:
+    """What a node's result is, given what its non-constant inputs are."""
+    stage = max(data)
+    if is_op(node, *_LENGTHS):
+        return _Stage.ROOTED
+    if is_op(node, "Sqrt", "Pow", "Log") and stage >= _Stage.PAIRED:
+        return _Stage.ROOTED
+    if is_op(node, "ReduceSumSquare") or (is_op(node, *PRODUCTS) and _multiplies_by_itself(node)):
+        return _Stage.SUMMED
+    if _squares(node):
+        return max(stage, _Stage.SQUARED)
+    if is_op(node, *_SUMS):
+        return max(stage, _Stage.SUMMED) if stage >= _Stage.SQUARED else _Stage.MEAN
+    if is_op(node, *PRODUCTS) and stage in (_Stage.SQUARED, _Stage.PAIRED):
+        return _Stage.SUMMED
+    if is_op(node, *_ADDITIONS) and data.count(_Stage.SQUARED) > 1:
+        return max(stage, _Stage.PAIRED)
+    if is_op(node, "Sub", "Add") and sorted(data) == [_Stage.NONE, _Stage.MEAN]:
+        return _Stage.CENTRED
+    # A mask or a count may weight the squares, but other data ends a mean or a root.
+    is_weighted = is_op(node, "Mul", "Div") and _Stage.SQUARED <= stage <= _Stage.SUMMED
+    if is_op(node, *_ADJUSTMENTS) and (is_weighted or min(data) > _Stage.NONE):
+        return stage
+    return _Stage.NONE
+
+
+def _squares(node: ir.Node) -> bool:
+    if is_op(node, "Pow"):
+        exponent = stored_tensor(input_at(node, 1))
+        return exponent is None or exponent.size != 1 or exponent.numpy().item() > 1
+    return is_op(node, "Abs") or (is_op(node, "Mul") and _multiplies_by_itself(node))
+
+
+def _multiplies_by_itself(node: ir.Node) -> bool:
+    left, right = (_origin(input_at(node, slot)) for slot in (0, 1))
+    if left is None or right is None or left is right:
+        return left is right
+    first, second = left.producer(), right.producer()  # exporters repeat `x - mean`
+    if first is None or second is None:
+        return False
+    return is_op(first, "Sub") and is_op(second, "Sub") and first.inputs[0] is second.inputs[0]
+
+
+def _origin(value: ir.Value | None) -> ir.Value | None:
+    """The value before it was reshaped, or scaled by a constant."""
+    for _ in range(_MAX_STEPS_BACK):
+        producer = None if value is None else value.producer()
+        if producer is None or not is_op(producer, *RESHAPES, "Mul", "Div"):
+            break
+        computed = [x for x in producer.inputs if stored_tensor(x) is None]
+        if is_op(producer, "Mul", "Div") and len(computed) != 1:
+            break
+        value = producer.inputs[0] if is_op(producer, *RESHAPES) else computed[0]
+    return value

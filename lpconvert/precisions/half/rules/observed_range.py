@@ -1,0 +1,67 @@
+"""Values that were seen to leave the 16-bit range keep their producer and readers in fp32."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from lpconvert.analysis.dataflow import Hold, Survey
+from lpconvert.graph.walk import all_values, is_op, name_of
+from lpconvert.plan import Reason
+from lpconvert.quant.observers import Range
+
+_SAMPLE_HEADROOM = 2.0
+_PROBE_HEADROOM = 4.0  # probes are further from real data than samples are
+_TERM_HEADROOM = 32.0
+
+_Unfit = dict[ir.Value, tuple[Reason, str]]
+
+
+@dataclass(frozen=True)
+class Observed:
+    ranges: Mapping[str, Range]
+    is_synthetic: bool
+
+
+def out_of_range(survey: Survey, observed: Observed, exempt: Container[ir.Value]) -> _Unfit:
+    half, found = survey.half, {}
+    headroom = _PROBE_HEADROOM if observed.is_synthetic else _SAMPLE_HEADROOM
+    # Noise leaves many a real model's values small, so on probes only true underflow counts.
+    floor = half.smallest * (1.0 if observed.is_synthetic else _SAMPLE_HEADROOM)
+    source = "synthetic probes" if observed.is_synthetic else "the samples"
+    for value in all_values(survey.model.graph):
+        seen = observed.ranges.get(name_of(value))
+        if seen is None or value in exempt:
+            continue
+        reaches = f"'{value.name}' reaches {seen.peak:.3g} on {source}"
+        if seen.peak * headroom > half.largest:
+            found[value] = (
+                Reason.OVERFLOW,
+                f"{reaches}; {half.precision} ends at {half.largest:.5g}.",
+            )
+        elif 0 < seen.peak < floor:
+            fades = f"{half.precision} loses digits below {half.smallest:.2g}"
+            found[value] = Reason.UNDERFLOW, f"{reaches} at most; {fades}."
+    return _near_overflow(survey, observed, found) | found if observed.is_synthetic else found
+
+
+def _near_overflow(survey: Survey, observed: Observed, found: _Unfit) -> _Unfit:
+    """Large terms of a residual stream that overflows: the next token may make them its peak."""
+    terms: _Unfit = {}
+    for total, (reason, _) in found.items():
+        adder = total.producer()
+        if reason is not Reason.OVERFLOW or adder is None or not is_op(adder, "Add", "Sum"):
+            continue
+        for term in filter(None, adder.inputs):
+            seen = observed.ranges.get(name_of(term))
+            if seen is not None and seen.peak * _TERM_HEADROOM > survey.half.largest:
+                detail = f"'{term.name}' reaches {seen.peak:.3g}, and joins a sum that overflows."
+                terms[term] = reason, detail
+    return terms
+
+
+def range_holds(survey: Survey, found: _Unfit) -> Iterator[Hold]:
+    for value, (reason, detail) in found.items():
+        for node in (survey.flow.producer(value), *survey.converting_readers(value)):
+            if node is not None:
+                yield Hold(node, reason, detail)

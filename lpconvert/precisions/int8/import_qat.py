@@ -1,0 +1,121 @@
+"""Bring matrix products and quantization-aware exports into the forms that int8 lowering knows."""
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.layers import as_layer, holds_mask, is_plain_gemm
+from lpconvert.graph.constants import constant_array, is_constant
+from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
+from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
+from lpconvert.passes.edit_layers import append_op
+from lpconvert.quant.quantized_weight import Codes, WeightKey
+
+
+def make_gemms_plain(model: ir.Model) -> None:
+    """alpha A' B + beta C becomes x W + b, with a Transpose or an Add beside it if need be."""
+    editor = Editor(model)
+    for node in list(all_nodes(model.graph)):
+        if (
+            is_op(node, "Gemm")
+            and is_fp32(node.inputs[1])
+            and is_constant(node.inputs[1])
+            and not is_plain_gemm(node)
+        ):
+            _make_plain(node, editor)
+    remove_unused(model)
+
+
+def _make_plain(node: ir.Node, editor: Editor) -> None:
+    attributes, name = node.attributes, name_of(node)
+    data, weight, addend = required_input(node, 0), required_input(node, 1), input_at(node, 2)
+    alpha, beta = (np.float32(attributes.get_float(key, 1.0)) for key in ("alpha", "beta"))
+    matrix = np.asarray(constant_array(weight))
+    if attributes.get_int("transA", 0):
+        data = editor.before(node, "Transpose", [data], f"{name}/Transpose")
+    if alpha != 1:
+        weight = editor.constant(f"{name}/weight", matrix * alpha, node.graph)
+    for key in ("alpha", "beta", "transA"):
+        attributes.pop(key, None)
+    set_inputs(node, [data, weight])
+    if addend is None:
+        return
+    offsets = constant_array(addend)
+    if offsets is not None and (offsets.ndim < 2 or len(offsets) == 1) and not holds_mask(addend):
+        channels = matrix.shape[1 - attributes.get_int("transB", 0)]
+        bias = np.broadcast_to(offsets.reshape(-1) * beta, channels)
+        set_inputs(node, [data, weight, editor.constant(f"{name}/bias", bias, node.graph)])
+        return
+    if beta != 1:
+        factor = editor.constant(f"{name}/beta", beta, node.graph)
+        addend = editor.before(node, "Mul", [addend, factor], f"{name}/Mul")
+    append_op(node.outputs[0], "Add", [addend], f"{name}/Add", editor)
+
+
+def adopt_quantized_weights(model: ir.Model) -> dict[WeightKey, Codes]:
+    """Make fake-quantized weights real, and return the codes of those that int8 kernels can take.
+
+    Such a weight goes back into the graph as the floats that it stands for, so that its layer is
+    planned like any other. Lowering then writes these very codes and scales.
+    """
+    editor, adopted = Editor(model), dict[WeightKey, Codes]()
+    for node in list(all_nodes(model.graph)):
+        if is_op(node, "QuantizeLinear") and (codes := _quantized_constant(node)) is not None:
+            editor.substitute(node.outputs[0], editor.constant("codes", codes, node.graph))
+            remove_node(node)
+        elif is_op(node, "DequantizeLinear") and is_fp32(node.outputs[0]):
+            adopted |= _adopt(node, editor)
+    remove_unused(model)
+    return adopted
+
+
+def _parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """A Q or DQ node's constant data, scale and zero point, shaped to broadcast."""
+    data, scale, zero = (constant_array(input_at(node, slot)) for slot in range(3))
+    if data is None or scale is None or scale.ndim > 1 or node.outputs[0].is_graph_output():
+        return None
+    if node.attributes.get_int("block_size", 0) or (zero is None and input_at(node, 2) is not None):
+        return None
+    shape = [1] * data.ndim
+    if scale.size > 1:
+        shape[node.attributes.get_int("axis", 1)] = -1
+    zero = np.zeros(scale.shape) if zero is None else zero
+    return data, scale.reshape(shape), zero.reshape(shape)
+
+
+def _quantized_constant(node: ir.Node) -> np.ndarray | None:
+    dtype = node.outputs[0].dtype
+    if dtype not in (ir.DataType.INT8, ir.DataType.UINT8) or (found := _parameters(node)) is None:
+        return None
+    data, scale, zero = found
+    limits = np.iinfo(dtype.numpy())
+    return np.clip(np.rint(data / scale) + zero, limits.min, limits.max).astype(dtype.numpy())
+
+
+def _adopt(node: ir.Node, editor: Editor) -> dict[WeightKey, Codes]:
+    found, result = _parameters(node), node.outputs[0]
+    if found is None or found[2].any() or found[0].dtype not in (np.int8, np.int32):
+        return {}
+    codes, scale, _ = found
+    floats = editor.constant(f"{result.name}/real", codes.astype(np.float32) * scale, node.graph)
+    uses = list(result.uses())
+    result.replace_all_uses_with(floats)
+    if codes.dtype == np.int32:  # a bias, which lowering quantizes to the same scale again
+        return {}
+    readers = [
+        x for user, _ in uses for x in (user.successors() if is_op(user, "Transpose") else [user])
+    ]
+    layers = [as_layer(reader) for reader in readers]
+    weights = [
+        w
+        for layer in layers
+        if layer and layer.is_linear
+        for w in layer.weights
+        if w.source is floats
+    ]
+    fits = [w for w in weights if scale.size == 1 or scale.shape == w.layout.channel_shape]
+    if len(fits) < len(readers):
+        floats.replace_all_uses_with(result)
+        return {}
+    return {
+        w.key: Codes(codes, np.broadcast_to(scale, w.layout.channel_shape).copy()) for w in fits
+    }

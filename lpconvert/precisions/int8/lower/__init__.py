@@ -1,0 +1,242 @@
+"""Write a Plan out as Q/DQ patterns, integer ops and int8 storage."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.layers import (
+    KEEP_CODES,
+    Kind,
+    Layer,
+    data_inputs,
+    find_layers,
+    fused_activation,
+)
+from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
+from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
+from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
+from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.precisions.int8.lower.block_qdq_fusion import shield_float_layers
+from lpconvert.precisions.int8.lower.im2col import channels_first, patches
+from lpconvert.precisions.int8.lower.qdq import Adapters
+from lpconvert.quant.quantized_weight import Fit
+
+_FLOAT = ir.DataType.FLOAT
+_LSTM_FLOAT_INPUTS = 8
+_INTEGER_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The patterns that a target wants."""
+
+    integer_results: bool
+    """Convolutions write 8 bits and take int32 biases."""
+    microsoft_ops: bool
+    explicit: Collection[str] = ()
+    """Products and convolutions to write as an integer matrix product, not as a pattern."""
+
+
+def lower_int8(model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> ir.Model:
+    lowered = model.clone()
+    _Lowering(lowered, plan, fit, dialect).run()
+    if dialect.microsoft_ops:
+        _keep_residuals_unfused(lowered, plan)
+    remove_unused(lowered)
+    return lowered
+
+
+def _keep_residuals_unfused(model: ir.Model, plan: Plan) -> None:
+    """ONNX Runtime would fuse Add and LayerNormalization into a CPU kernel slower than both."""
+    for node in all_nodes(model.graph):
+        add = required_input(node, 0).producer() if is_op(node, "LayerNormalization") else None
+        if add is not None and is_op(add, "Add") and is_fp32(add.outputs[0]):
+            decision = plan.decisions.get(name_of(add))
+            if decision is not None and decision.reason is Reason.NOT_FED:
+                add.op_type = "Sum"
+
+
+class _Lowering:
+    def __init__(self, model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> None:
+        self.plan, self.fit, self.dialect = plan, fit, dialect
+        self.layers, self.editor = find_layers(model), Editor(model)
+        self.adapters = Adapters(self.editor, fit)
+        self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
+
+    def run(self) -> None:
+        for node in self.nodes:
+            layer, decision = self.layers.get(name_of(node)), self.plan[name_of(node)]
+            if layer is not None:
+                self._lower_layer(layer, decision)
+            elif not is_op(node, "Relu", "Clip"):  # those are part of the node before them
+                self._quantize_inputs(node, range(len(data_inputs(node))))
+                self._quantize_result(node)
+        if self.dialect.integer_results:
+            in_float = [x for name, x in self.layers.items() if not self.plan[name].is_lowered]
+            shield_float_layers(in_float, self.editor)
+
+    def _lower_layer(self, layer: Layer, decision: Decision) -> None:
+        storage = Precision.INT8 if decision.is_lowered else decision.storage
+        correction = self.fit.bias_corrections.get(layer.name)
+        if storage is Precision.INT8 and correction is not None:
+            set_bias(layer, bias_or_zeros(layer) + correction, self.editor)
+        is_explicit = layer.name in self.dialect.explicit or layer.kind is Kind.BATCHED
+        if layer.kind is Kind.TABLE:
+            self._gather_narrow_rows(layer, storage)
+        elif not decision.is_lowered:
+            widen = (
+                self.adapters.widened_codes
+                if storage is Precision.INT8
+                else self.adapters.widened_half
+            )
+            for weight in layer.weights:
+                widened = self.adapters.oriented(widen(weight), weight.perm, layer.node)
+                layer.node.replace_input_with(weight.slot, widened)
+        elif self.dialect.microsoft_ops and layer.kind is Kind.LSTM:
+            self._write_integer_lstm(layer)
+        elif is_explicit and layer.kind is Kind.CONV:
+            self._write_unfolded(layer)
+        elif self.dialect.microsoft_ops and is_explicit:
+            self._write_integer_product(layer)
+        else:
+            self._write_pattern(layer)
+
+    def _quantize_inputs(self, node: ir.Node, slots: Collection[int]) -> None:
+        for slot in slots:
+            node.replace_input_with(
+                slot, self.adapters.dequantized(required_input(node, slot), node)
+            )
+
+    def _quantize_result(self, node: ir.Node) -> None:
+        activation = fused_activation(node)
+        is_fused = activation is not None and self.plan[name_of(activation)].is_lowered
+        result = (activation if is_fused and activation else node).outputs[0]
+        readers = result.consumers()
+        if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
+            return
+        source = required_input(node, 0) if is_op(node, *KEEP_CODES) else result
+        self.adapters.requantize(result, self.adapters.grid(source))
+
+    def _write_pattern(self, layer: Layer) -> None:
+        node = layer.node
+        if self.dialect.integer_results and self._needs_integer_bias(layer):
+            self._quantize_bias(layer)
+        self._quantize_inputs(node, layer.data_slots)
+        for weight in layer.weights:
+            # DQ has one scale axis, so a recurrent weight's directions are joined for it. And
+            # ONNX Runtime fuses a stack's DQ into a kernel that then refuses its scales.
+            as_matrix = (layer.kind is Kind.LSTM and weight.layout.groups > 1) or (
+                layer.kind is Kind.BATCHED and self.dialect.integer_results
+            )
+            restored = self.adapters.dequantized_weight(weight, node, as_matrix=as_matrix)
+            node.replace_input_with(weight.slot, restored)
+        if self.dialect.integer_results and layer.kind is Kind.CONV:
+            self._quantize_result(node)
+
+    def _needs_integer_bias(self, layer: Layer) -> bool:
+        """ONNX Runtime turns MatMul and Add into a Gemm where it knows the shape."""
+        if layer.bias() is None:
+            return False
+        shape = layer.data.shape
+        return not is_op(layer.node, "MatMul") or (
+            shape is not None and (len(shape) == 2 or shape.is_static())
+        )
+
+    def _quantize_bias(self, layer: Layer) -> None:
+        found, editor, hint = layer.bias_slot(), self.editor, f"{layer.name}/bias"
+        assert found is not None
+        reader, slot = found
+        weight_scales = self.fit.codes[layer.weights[0].key].scales.reshape(-1)
+        scales = np.float32(self.adapters.grid(layer.data).scale) * weight_scales
+        limits = np.iinfo(np.int32)
+        codes = np.clip(np.rint(bias_or_zeros(layer) / scales), limits.min, limits.max).astype(
+            np.int32
+        )
+        inputs = [
+            editor.constant(f"{hint}/{name}", x, reader.graph)
+            for name, x in (("int32", codes), ("scale", scales))
+        ]
+        reader.replace_input_with(
+            slot, editor.before(reader, "DequantizeLinear", inputs, f"{hint}/DQ", axis=0)
+        )
+
+    def _write_integer_product(self, layer: Layer) -> None:
+        node, weight, adapters = layer.node, layer.weights[0], self.adapters
+        order = weight.layout.order
+        perm = weight.perm if layer.kind is Kind.BATCHED else None if order == (1, 0) else (1, 0)
+        codes = adapters.oriented(adapters.stored_codes(weight), perm, node)
+        scales = adapters.weight_scales(weight, (-1,))
+        if (
+            layer.kind is Kind.BATCHED
+        ):  # the kernel wants a row of scales for each matrix of the stack
+            stack = [weight.layout.shape[axis] for axis in order[1:-1]]
+            rows = np.tile(self.fit.codes[weight.key].scales.reshape(-1), (*stack, 1, 1))
+            scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
+        scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
+        inputs: list[ir.Value | None] = [adapters.codes_of(layer.data, node), codes]
+        inputs += [scale, scales, zero_point]
+        if layer.is_linear and (found := layer.bias_slot()) is not None:
+            reader, slot = found
+            inputs += [None, reader.inputs[slot]]
+            if reader is not node:
+                self.editor.substitute(reader.outputs[0], node.outputs[0])
+                remove_node(reader)
+        self._replace(node, _INTEGER_PRODUCT, inputs)
+
+    def _write_unfolded(self, layer: Layer) -> None:
+        node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor
+        scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
+        rows = patches(layer, adapters.codes_of(layer.data, node), zero_point, editor)
+        inputs = [rows, adapters.code_matrices(weight, (weight.layout.depth, -1)), scale]
+        inputs += [adapters.weight_scales(weight, (-1,)), zero_point]
+        bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []
+        product = editor.node(_INTEGER_PRODUCT, [*inputs, *bias], layer.name, [_FLOAT])
+        channels_first(layer, product, editor)
+        product.name = node.name
+        remove_node(node)
+
+    def _write_integer_lstm(self, layer: Layer) -> None:
+        node = layer.node
+        inputs = [input_at(node, slot) for slot in range(_LSTM_FLOAT_INPUTS)]
+        for weight in layer.weights:
+            layout = weight.layout
+            shape = layout.groups, layout.channels // layout.groups
+            inputs[weight.slot] = self.adapters.code_matrices(weight, (shape[0], -1, shape[1]))
+            inputs += [self.adapters.weight_scales(weight, shape), self.adapters.zeros(shape)]
+        attributes = {key: value for key, value in node.attributes.items() if key != "layout"}
+        attributes.setdefault(
+            "hidden_size", ir.AttrInt64("hidden_size", layer.weights[1].layout.depth)
+        )
+        self._replace(node, "com.microsoft.DynamicQuantizeLSTM", inputs, **attributes)
+
+    def _replace(
+        self, old: ir.Node, op: str, inputs: list[ir.Value | None], **attributes: ir.Attr
+    ) -> None:
+        new = self.editor.node(op, inputs, name_of(old), [_FLOAT] * len(old.outputs), **attributes)
+        old.prepend(new)
+        for before, after in zip(old.outputs, new.outputs, strict=True):
+            if before.name:
+                self.editor.substitute(before, after)
+            else:
+                after.name = ""
+        new.name = old.name
+        remove_node(old)
+
+    def _gather_narrow_rows(self, layer: Layer, storage: Precision | None) -> None:
+        """Only the rows that are read are widened."""
+        node, weight, editor, adapters = layer.node, layer.weights[0], self.editor, self.adapters
+        stored = (
+            adapters.stored_codes(weight)
+            if storage is Precision.INT8
+            else adapters.stored_half(weight)
+        )
+        rows, indices = node.outputs[0], required_input(node, 1)
+        set_inputs(node, [adapters.oriented(stored, weight.perm, node), indices])
+        widened = append_op(rows, "Cast", [], f"{layer.name}/Cast", editor, to=_FLOAT)
+        rows.type = stored.type
+        if storage is Precision.INT8:
+            column = adapters.weight_scales(weight, (-1, *[1] * (len(weight.layout.shape) - 1)))
+            scales = editor.before(node, "Gather", [column, indices], f"{layer.name}/scales")
+            append_op(widened, "Mul", [scales], f"{layer.name}/Mul", editor)

@@ -1,0 +1,48 @@
+"""Stop ONNX Runtime from quantizing a layer that the plan keeps in float.
+
+Where a Conv or a Gemm reads from a DQ and writes to a Q, the runtime rounds its float weight to
+8 bits on loading, with one scale for the whole tensor. A Sum of one input changes no value, and
+hides the DQ.
+"""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from lpconvert.analysis.layers import KEEP_CODES, Kind, Layer
+from lpconvert.graph.constants import is_constant
+from lpconvert.graph.edit import Editor
+from lpconvert.graph.walk import is_op
+
+_AT_RISK = (Kind.CONV, Kind.TRANSPOSED_CONV, Kind.DENSE)
+# The runtime removes these, moves a Q or a DQ across them, or folds them into the layer.
+_SEEN_THROUGH = (*KEEP_CODES, "Cast", "Dropout", "Identity", "Pad", "Slice")
+_FOLDED = ("Add", "BatchNormalization", "Clip", "Mul", "Relu")
+
+
+def shield_float_layers(layers: Iterable[Layer], editor: Editor) -> None:
+    for layer in layers:
+        node = layer.node
+        if layer.kind in _AT_RISK and _follows_dq(layer.data) and _reaches_q(node.outputs[0]):
+            copy = editor.before(node, "Sum", [layer.data], f"{layer.name}/keep_float")
+            node.replace_input_with(0, copy)
+
+
+def _follows_dq(value: ir.Value | None) -> bool:
+    while value is not None and (node := value.producer()) and is_op(node, *_SEEN_THROUGH):
+        value = node.inputs[0]
+    return value is not None and is_op(value.producer(), "DequantizeLinear")
+
+
+def _reaches_q(value: ir.Value) -> bool:
+    reached = [value]
+    for value in reached:
+        for node in value.consumers():
+            if is_op(node, "QuantizeLinear"):
+                return True
+            is_folded = is_op(node, *_FOLDED) and all(
+                x is None or x is value or is_constant(x) for x in node.inputs
+            )
+            if is_folded or (is_op(node, *_SEEN_THROUGH) and node.inputs[0] is value):
+                reached.append(node.outputs[0])
+    return False

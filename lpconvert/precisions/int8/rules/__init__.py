@@ -1,0 +1,1 @@
+"""What may run on 8-bit integers, and where that pays."""

@@ -1,0 +1,155 @@
+"""Decide the ops between layers: which of them pass 8-bit values from one convolution to the next.
+
+ONNX Runtime's integer convolution also writes 8 bits. A pool or a residual Add that stayed in
+float would cost a DQ, a Q and two changes of layout, so such ops follow their neighbours.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from lpconvert.analysis.layers import (
+    KEEP_CODES,
+    Kind,
+    Layer,
+    carried_grid,
+    data_inputs,
+    fused_activation,
+)
+from lpconvert.graph.constants import is_constant
+from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
+from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.settings.policy import OpList, Override, Policy
+
+_REQUANTIZE = ("Add", "Concat", "AveragePool", "GlobalAveragePool")
+# Past this ratio between a Concat's inputs, the narrower one would lose more than two bits.
+_UNLIKE_RANGES = 4.0
+
+_NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It computes on no fp32 value.")
+_FOLLOWS = Decision(Precision.INT8, Reason.FOLLOW, "It lies between integer kernels.")
+_FUSED = Decision(Precision.INT8, Reason.FOLLOW, "The grid of the result before it does its work.")
+
+
+def refuse_unlike_ranges(peaks: Sequence[float]) -> Decision | None:
+    """For a Concat, given the largest magnitude of each input."""
+    if max(peaks) <= _UNLIKE_RANGES * min(peaks):
+        return None
+    detail = f"One scale cannot serve inputs that reach {min(peaks):.3g} and {max(peaks):.3g}."
+    return Decision(Precision.FP32, Reason.UNLIKE_RANGES, detail)
+
+
+class Between:
+    def __init__(
+        self,
+        model: ir.Model,
+        layers: Mapping[str, Layer],
+        policy: Policy,
+        unfolded: Collection[str],
+    ) -> None:
+        self._layers, self._unfolded = layers, unfolded
+        self._nodes = list(all_nodes(model.graph))
+        self._candidates: set[ir.Node] = set()
+        self._defaults = {
+            name_of(node): self._default(node, policy)
+            for node in self._nodes
+            if node.name not in layers
+        }
+
+    def in_float(self) -> dict[str, Decision]:
+        return dict(self._defaults)
+
+    def settle(
+        self, decisions: Mapping[str, Decision], gridded: Collection[str] | None = None
+    ) -> dict[str, Decision]:
+        """Decisions for every other node, given the layers'.
+
+        `gridded` names the values that have a grid, once that is known.
+        """
+        active = {
+            layer.node: layer for name, layer in self._layers.items() if decisions[name].is_lowered
+        }
+        settled = self.in_float()
+        chosen = set()
+        for node in self._candidates:
+            given = decisions.get(name_of(node), _FOLLOWS)
+            needed = [*data_inputs(node), self.result(node)]
+            if not given.is_lowered:
+                settled[name_of(node)] = given
+            elif gridded is None or all(x.name in gridded or carried_grid(x) for x in needed):
+                chosen.add(node)
+        # Dropping a node for want of a source or a reader can take those from its neighbours.
+        while (kept := self._wanted(self._supplied(chosen, active), active)) != chosen:
+            chosen = kept
+        for node in self._nodes:
+            if node in chosen:
+                settled[name_of(node)] = _FOLLOWS
+            writes_codes = node in chosen or (node in active and self.writes_codes(active[node]))
+            if writes_codes and (activation := self.activation(node)):
+                settled[name_of(activation)] = _FUSED
+        return settled
+
+    def writes_codes(self, layer: Layer) -> bool:
+        """Whether the layer's integer kernel has an 8-bit result."""
+        return layer.kind is Kind.CONV and layer.name not in self._unfolded
+
+    def activation(self, node: ir.Node) -> ir.Node | None:
+        activation = fused_activation(node)
+        is_allowed = (
+            activation is not None and self._defaults[name_of(activation)].reason is Reason.NOT_FED
+        )
+        return activation if is_allowed else None
+
+    def result(self, node: ir.Node) -> ir.Value:
+        return (self.activation(node) or node).outputs[0]
+
+    def _default(self, node: ir.Node, policy: Policy) -> Decision:
+        op = op_name(node)
+        if is_op(node, "QuantizeLinear", "DequantizeLinear"):
+            return Decision(Precision.OTHER, Reason.PREQUANTIZED, "The model already had it.")
+        if not any(map(is_fp32, (*node.inputs, *node.outputs))):
+            return _NOT_FLOAT
+        override, op_list = policy.override(name_of(node), op), policy.lists.get(op)
+        if override is Override.EXCLUDE:
+            return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
+        if not is_op(node, "Relu", "Clip", *KEEP_CODES, *_REQUANTIZE):
+            return Decision(
+                Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form worth having."
+            )
+        if override is None and op_list in (OpList.DENY, None):
+            reason = Reason.UNLISTED if op_list is None else Reason.DENY
+            return Decision(Precision.FP32, reason, "The op lists keep it in float.")
+        has_one_result = sum(bool(value.name) for value in node.outputs) == 1
+        if (
+            has_one_result
+            and not is_op(node, "Relu", "Clip")
+            and not any(map(is_constant, data_inputs(node)))
+        ):
+            self._candidates.add(node)
+        return Decision(Precision.FP32, Reason.NOT_FED, "It does not lie between integer kernels.")
+
+    def _supplied(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
+        """Those whose inputs are in 8 bits anyway, at least one straight from an integer kernel."""
+        produced: set[ir.Value] = set()
+        read = {layer.data for layer in active.values() if layer.kind is Kind.CONV}
+        supplied = set()
+        for node in self._nodes:
+            if node in chosen:
+                inputs = data_inputs(node)
+                if any(x in produced for x in inputs) and all(
+                    (x in produced or x in read) and x.graph is node.graph for x in inputs
+                ):
+                    supplied.add(node)
+            if node in supplied or (node in active and self.writes_codes(active[node])):
+                produced.add(self.result(node))
+        return supplied
+
+    def _wanted(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
+        """Those whose result an integer kernel reads."""
+        wanted: set[ir.Node] = set()
+        for node in reversed(self._nodes):
+            if node in chosen and any(
+                reader in wanted or (reader in active and active[reader].is_linear)
+                for reader in self.result(node).consumers()
+            ):
+                wanted.add(node)
+        return wanted

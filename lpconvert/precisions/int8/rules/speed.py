@@ -1,0 +1,160 @@
+"""Which layers ONNX Runtime's CPU provider runs faster in int8, by a static model.
+
+Times are in fp32 multiply-adds. The constants are round figures for x86 without VNNI, where int8
+gains least, so what pays here pays on newer processors too.
+"""
+
+import math
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_adds
+from lpconvert.analysis.layers import Kind, Layer, data_inputs
+from lpconvert.graph.walk import is_op, name_of
+from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.precisions.int8.rules.propagation import Between
+
+_SAVED_SHARE = 0.5
+# With few rows a product waits for memory, and int8 reads a quarter as much.
+_COST_OF_READING_A_WEIGHT = 3.0
+_NODE_OVERHEAD = 10_000.0
+# Entering or leaving an integer convolution takes a Q or a DQ, and a change of layout.
+_CROSSING_COST = 1.5 * ELEMENT_COST
+# A grouped integer convolution copies each group's channels for every position and tap.
+_GROUP_OVERHEAD = 150.0
+_MAX_UNFOLDED_TAPS = 7
+_INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
+_FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
+
+
+def time_saved(layer: Layer, shapes: Shapes) -> float:
+    """By the integer kernel alone, before the cost of getting values in and out of it."""
+    if layer.is_depthwise:
+        return 0.0
+    stored = _COST_OF_READING_A_WEIGHT * sum(weight.size for weight in layer.weights)
+    work = multiply_adds(layer.node, shapes)
+    saved = _SAVED_SHARE * max(work, stored)
+    if layer.kind is Kind.CONV and (layout := layer.weights[0].layout).groups > 1:
+        blocks = work * layout.groups**2 / (layer.input_channels * layout.channels)
+        saved -= _GROUP_OVERHEAD * blocks
+    return saved
+
+
+def faster_layers(
+    eligible: Mapping[str, Layer], layers: Mapping[str, Layer], between: Between, shapes: Shapes
+) -> set[str]:
+    faster = {
+        name
+        for name, layer in eligible.items()
+        if layer.kind is not Kind.CONV
+        and time_saved(layer, shapes) > _NODE_OVERHEAD + ELEMENT_COST * elements(layer.data, shapes)
+    }
+    convolutions = {name: layer for name, layer in eligible.items() if layer.kind is Kind.CONV}
+    # A convolution pays or not together with its neighbours, since chains have fewer crossings.
+    decisions = {
+        name: _INT8 if name in convolutions or name in faster else _FLOAT for name in layers
+    }
+    passing = {name for name, decision in between.settle(decisions).items() if decision.is_lowered}
+    for chain in _chains(convolutions, passing, between):
+        faster |= _worthwhile(chain, convolutions, between, shapes)
+    return faster
+
+
+def convolutions_to_unfold(layers: Mapping[str, Layer], plan: Plan, between: Between) -> set[str]:
+    """Those whose result only float ops read, and whose patches are cheap to cut out."""
+    unfolded = set()
+    for name, layer in layers.items():
+        window = layer.window
+        if window is None or not plan[name].is_lowered or window.groups > 1:
+            continue
+        readers = between.result(layer.node).consumers()
+        feeds_codes = any(
+            plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers
+        )
+        has_fixed_pads = not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
+        if not feeds_codes and has_fixed_pads and math.prod(window.kernel) <= _MAX_UNFOLDED_TAPS:
+            unfolded.add(name)
+    return unfolded
+
+
+def products_to_join_with_bias(layers: Mapping[str, Layer], plan: Plan, shapes: Shapes) -> set[str]:
+    """The integer op adds a bias for nothing. A fused Q/DQ pattern leaves it a pass of its own."""
+    return {
+        name
+        for name, layer in layers.items()
+        if layer.kind is Kind.DENSE
+        and is_op(layer.node, "MatMul")
+        and plan[name].reason is Reason.ALLOW
+        and (found := layer.bias_slot()) is not None
+        and not plan[name_of(found[0])].changes_model
+        and plan[name_of(found[0])].reason is not Reason.EXCLUDED
+        and ELEMENT_COST * elements(layer.node.outputs[0], shapes) > 4 * _NODE_OVERHEAD
+    }
+
+
+def _chains(
+    convolutions: Mapping[str, Layer], passing: set[str], between: Between
+) -> list[list[ir.Node]]:
+    """Convolutions and the ops between them, grouped where 8-bit values connect them."""
+    chains, seen = [], set[ir.Node]()
+    for layer in convolutions.values():
+        chain, pending = [], [layer.node]
+        while pending:
+            node = pending.pop()
+            if node in seen or not (node.name in convolutions or node.name in passing):
+                continue
+            seen.add(node)
+            chain.append(node)
+            producers = [value.producer() for value in data_inputs(node)]
+            pending += [*filter(None, producers), *node.outputs[0].consumers()]
+        chains += [chain] if chain else []
+    return chains
+
+
+def _worthwhile(
+    chain: list[ir.Node], convolutions: Mapping[str, Layer], between: Between, shapes: Shapes
+) -> set[str]:
+    members = set(chain)
+
+    def crossings(values: set[ir.Value]) -> float:
+        """The cost of those values that are made on one side and read on the other."""
+        crossing = [
+            value
+            for value in values
+            if any((user in members) != (value.producer() in members) for user in value.consumers())
+            or (value.is_graph_output() and value.producer() in members)
+        ]
+        return sum(_NODE_OVERHEAD + _CROSSING_COST * elements(value, shapes) for value in crossing)
+
+    def ends(node: ir.Node) -> set[ir.Value]:
+        return {*data_inputs(node), node.outputs[0]}
+
+    saved = {
+        node: time_saved(convolutions[name_of(node)], shapes)
+        for node in chain
+        if node.name in convolutions
+    }
+    is_shrinking = True
+    while is_shrinking:
+        is_shrinking = False
+        for node in [node for node in saved if node in members]:
+            unit = {node, between.activation(node) or node}
+            values = {value for part in unit for value in ends(part)}
+            inside = crossings(values)
+            members -= unit
+            if inside - crossings(values) > saved[node]:
+                is_shrinking = True
+            else:
+                members |= unit
+    # Ops between convolutions run on a quarter of the bytes.
+    gain = sum(
+        saved.get(
+            node,
+            ELEMENT_COST / 2 * elements(node.outputs[0], shapes) * is_op(node, "Add", "MaxPool"),
+        )
+        for node in members
+    )
+    if gain <= crossings({value for node in members for value in ends(node)}):
+        return set()
+    return {name_of(node) for node in members if node in saved}

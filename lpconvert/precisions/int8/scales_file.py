@@ -1,0 +1,72 @@
+"""The scales file: what `calibrate` writes and `quantize --scales` reads."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lpconvert.errors import ConfigError
+from lpconvert.quant.qparams import Grid
+from lpconvert.settings.files import read_json
+from lpconvert.settings.policy import check_version
+
+SCALES_VERSION = 1
+SCALES_FORMAT = "lpconvert-scales"
+_CODE_RANGES = {"uint8": range(256), "int8": range(1)}
+
+
+@dataclass(frozen=True)
+class Scales:
+    tensors: Mapping[str, Grid]
+    shapes: Mapping[str, tuple[int, ...]]
+
+    def grids(self, *, symmetric: bool) -> dict[str, Grid]:
+        """For another target than the file's, each grid is redrawn over the same range."""
+        return {
+            name: grid
+            if grid.signed == symmetric
+            else Grid.covering(grid.low, grid.high, symmetric=symmetric)
+            for name, grid in self.tensors.items()
+        }
+
+
+def scales_text(content: Mapping[str, Any]) -> str:
+    """Indented, but with each list of numbers on one line."""
+    text = json.dumps(content, indent=2, allow_nan=False)
+    return (
+        re.sub(r"\[\n[-+.,\deE\s]+\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n"
+    )
+
+
+def read_scales(file: Path, model_hash: str) -> Scales:
+    content = read_json(file)
+    if content.get("format") != SCALES_FORMAT or not isinstance(content.get("tensors"), dict):
+        raise ConfigError(f"{file} is not a scales file. Write one with lpconvert calibrate.")
+    check_version(content, file, SCALES_VERSION)
+    if content.get("model_hash") != model_hash:
+        raise ConfigError(
+            f"{file} was made for another model "
+            f"(hash {content.get('model_hash')}, not {model_hash}). "
+            "Run lpconvert calibrate again."
+        )
+    grids, shapes = {}, {}
+    for name, entry in content["tensors"].items():
+        try:
+            scale, zero_point, dtype = float(entry["scale"]), entry["zero_point"], entry["dtype"]
+            if (
+                not (math.isfinite(scale) and 1e-38 < scale < 1e36)
+                or zero_point not in _CODE_RANGES[dtype]
+            ):
+                raise ValueError
+            grids[name] = Grid(scale, int(zero_point), dtype == "int8")
+            if entry.get("shape") is not None:
+                shapes[name] = tuple(int(size) for size in entry["shape"])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise ConfigError(
+                f"{file}: tensor '{name}' needs a positive 'scale', and either "
+                "'dtype' uint8 with a 'zero_point' from 0 to 255, or int8 with 0."
+            ) from None
+    return Scales(grids, shapes)

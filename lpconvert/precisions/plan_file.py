@@ -1,0 +1,121 @@
+"""Plans on disk: a team reviews one, commits it, and replays it on a retrained model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import xxhash
+
+from lpconvert.errors import ConfigError, suggestion
+from lpconvert.graph.constants import stored_tensor
+from lpconvert.graph.walk import all_nodes, op_name
+from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.settings.files import read_json
+from lpconvert.settings.policy import check_version
+
+PLAN_VERSION = 1
+_FORMAT = "lpconvert-plan"
+# The weights may have changed, so a saved plan cannot rule in what a fresh look rules out.
+_BINDING = {
+    Reason.EXCLUDED,
+    Reason.SCHEMA,
+    Reason.TARGET,
+    Reason.SEQUENCE,
+    Reason.UNKNOWN_TYPE,
+    Reason.NO_INTEGER_FORM,
+    Reason.CONSTANT_RANGE,
+    Reason.OVERFLOW,
+    Reason.MASK,
+    Reason.NOT_MEASURED,
+    Reason.NOT_FLOAT,
+    Reason.PREQUANTIZED,
+    Reason.WEIGHTS_ONLY,
+}
+
+
+def structure_hash(model: ir.Model) -> str:
+    """Covers the nodes, their wiring and their weights' shapes, and no weight's name or values."""
+
+    def source(value: ir.Value | None) -> Any:
+        if value is None:
+            return None
+        if (tensor := stored_tensor(value)) is not None:
+            return tensor.shape.numpy()
+        producer = value.producer()
+        return value.name if producer is None else (producer.name, value.index())
+
+    nodes = [(n.name, op_name(n), [source(x) for x in n.inputs]) for n in all_nodes(model.graph)]
+    return f"xxh3:{xxhash.xxh3_64_hexdigest(json.dumps(nodes).encode())}"
+
+
+def plan_text(plan: Plan, precision: Precision, target: str, structure: str) -> str:
+    """JSON with one node to a line, so that a change reads well in a diff."""
+    header = {"format": _FORMAT, "version": PLAN_VERSION}
+    header |= {"precision": precision, "target": target, "structure": structure}
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+    nodes = [
+        f"    {json.dumps(name)}: {json.dumps({k: v for k, v in vars(decision).items() if v})}"
+        for name, decision in plan.decisions.items()
+    ]
+    return "\n".join(["{", *lines, '  "nodes": {', ",\n".join(nodes), "  }", "}", ""])
+
+
+def read_plan(file: Path, precision: Precision, target: str, structure: str) -> Plan:
+    content = read_json(file)
+    if content.get("format") != _FORMAT or not isinstance(content.get("nodes"), dict):
+        raise ConfigError(f"{file} is not a plan. Write one with --save-plan.")
+    check_version(content, file, PLAN_VERSION)
+    for key, wanted in (("precision", precision), ("target", target)):
+        if content.get(key) != wanted:
+            raise ConfigError(f"{file} is a plan for {key} {content.get(key)}, not {wanted}.")
+    if content.get("structure") != structure:
+        raise ConfigError(
+            f"{file} was made for a model with other nodes or shapes. "
+            "Write a new one with --save-plan."
+        )
+    return Plan({name: _decision(x, name, file, precision) for name, x in content["nodes"].items()})
+
+
+def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]]:
+    """The saved decisions that are still safe, and warnings about the rest."""
+    choices, refused = {}, []
+    for name, now in fresh.decisions.items():
+        then = saved.decisions.get(name, now)
+        goes_further = (then.is_lowered and not now.is_lowered) or (
+            then.changes_model and not now.changes_model
+        )
+        if goes_further and now.reason in _BINDING:
+            refused.append(f"{name} ({now.reason})")
+            then = now
+        choices[name] = then
+    warnings = []
+    if refused:
+        shown = ", ".join(refused[:3])
+        warnings.append(f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}.")
+    # Not an error: new weights, or --no-fuse, can change which nodes survive simplification.
+    if unknown := [name for name in saved.decisions if name not in fresh.decisions]:
+        shown, hint = ", ".join(unknown[:3]), suggestion(unknown[0], fresh.decisions)
+        warnings.append(f"The plan names {len(unknown)} nodes that the model lacks: {shown}.{hint}")
+    return choices, warnings
+
+
+def _decision(entry: Any, node: str, file: Path, lowest: Precision) -> Decision:
+    try:
+        storage = entry.get("storage")
+        decision = Decision(
+            Precision(entry["precision"]),
+            Reason(entry.get("reason", Reason.INCLUDED)),
+            str(entry.get("detail", "Set in the plan.")),
+            None if storage is None else Precision(storage),
+        )
+    except (AttributeError, KeyError, ValueError) as error:
+        raise ConfigError(f"{file}: node '{node}' has a malformed entry: {error}") from error
+    storages = {None, lowest, Precision.FP16 if lowest is Precision.INT8 else lowest}
+    if (
+        decision.is_lowered and decision.precision is not lowest
+    ) or decision.storage not in storages:
+        raise ConfigError(
+            f"{file}: node '{node}' has a precision that a {lowest} plan cannot hold."
+        )
+    return decision

@@ -1,0 +1,69 @@
+"""A fusion is checked against the original, and undone if the two disagree."""
+
+import onnx
+import pytest
+
+import lpconvert
+from lpconvert.graph.serde import to_proto
+from lpconvert.passes.fusion.recurrent import fold_linear as linear
+from lpconvert.passes.fusion.recurrent import lstm
+from tests.passes.fusion.recurrent.graphs import Net, random
+from tests.passes.fusion.recurrent.test_cells import STATES
+from tests.passes.fusion.recurrent.test_loops import scan
+
+
+def fuse_file(model, folder, **options):
+    onnx.save(to_proto(model), folder / "model.onnx")
+    return lpconvert.fuse_model(folder / "model.onnx", **options)
+
+
+def layer_and_rnn(net, x="x"):
+    layer = net.op("MatMul", x, net.weight(3, 8))
+    return layer, net.op("RNN", layer, net.weight(1, 5, 8), net.weight(1, 5, 5), hidden_size=5)
+
+
+def statuses(report):
+    return {fusion.node: fusion.status for fusion in report.fusions}
+
+
+@pytest.mark.parametrize("spoilt", [[0], [2], [1, 2]])
+def test_only_the_wrong_fusions_are_undone(spoilt, tmp_path, monkeypatch):
+    net, fold = Net(), linear._folded_weights
+    nodes = [layer_and_rnn(net)[1] for _ in range(3)]
+    wrong = [nodes[index] for index in spoilt]
+
+    def faulty_fold(node, layers):
+        weights, bias = fold(node, layers)
+        return weights, bias + (node.name in wrong)
+
+    monkeypatch.setattr(linear, "_folded_weights", faulty_fold)
+    model, feeds = net.model("float[4, 2, 3] x", *nodes), [{"x": random(4, 2, 3)}]
+    report = fuse_file(model, tmp_path, eval=feeds)
+    assert statuses(report) == {x: "undone" if x in wrong else "verified" for x in nodes}
+    assert report.passed and report.ops["MatMul"]["fp32"] == len(wrong)
+    assert sum("was undone" in warning for warning in report.warnings) == len(wrong)
+
+
+def test_the_step_that_replaces_an_undone_loop_fusion_is_checked_too(tmp_path, monkeypatch):
+    net, store = Net(), lstm.LstmWriter._store
+    monkeypatch.setattr(lstm.LstmWriter, "_store", lambda *given: store(*given[:3], given[3] + 1))
+    report = fuse_file(net.model(f"float[4, N, 3] x, {STATES}", *scan(net)), tmp_path)
+    assert [fusion.status for fusion in report.fusions] == ["undone", "undone"]
+    assert not report.changed and "LSTM" not in report.ops
+
+
+def test_an_excluded_node_is_absorbed_neither_over_the_sequence_nor_step_by_step(tmp_path):
+    net = Net()
+    model = net.model(f"float[4, N, 3] x, {STATES}", *scan(net))
+    onnx.save(to_proto(model), tmp_path / "model.onnx")
+    report = lpconvert.to_fp16(tmp_path / "model.onnx", exclude_ops=["Tanh"])
+    assert {fusion.reason for fusion in report.fusions} == {"excluded"}
+    assert "LSTM" not in report.ops
+
+
+def test_a_random_model_keeps_its_fusion_unverified_and_says_why(tmp_path):
+    net = Net()
+    _, node = layer_and_rnn(net, net.op("Add", "x", net.op("RandomNormalLike", "x", seed=1.0)))
+    report = fuse_file(net.model("float[4, 2, 3] x", node), tmp_path)
+    assert statuses(report) == {node: "not_verified"}
+    assert "two runs of the original itself agree to only" in report.warnings[0]

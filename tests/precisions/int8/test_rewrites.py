@@ -1,0 +1,240 @@
+"""The fp32 rewrites that come before quantization must change no result."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lpconvert.analysis.channel_regions import find_region
+from lpconvert.analysis.layers import find_layers
+from lpconvert.cluster import SerialExecutor
+from lpconvert.graph.inference import check_valid
+from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
+from lpconvert.precisions.base import Context
+from lpconvert.precisions.int8.import_qat import make_gemms_plain
+from lpconvert.precisions.int8.recipe import Int8Recipe
+from lpconvert.runtime import Runtime
+from lpconvert.samples import open_samples
+from lpconvert.samples.options import SampleOptions
+from lpconvert.settings.policy import resolve_policy
+from tests.helpers import op_counts, prepared, run, sqnr_db
+from tests.precisions.int8.support import kernel, normal_feeds, weight
+
+
+def rewritten(model, rewrite, feed):
+    before, copy = run(model, **feed), model.clone()
+    rewrite(copy)
+    check_valid(copy)
+    assert sqnr_db(before["y"], run(copy, **feed)["y"]) > 100
+    assert np.array_equal(before["y"], run(model, **feed)["y"]), "the original changed"
+    return dict(op_counts(copy))
+
+
+def for_cpu(model):
+    return simplify_for_int8(model, (), "cpu")
+
+
+def test_batch_norm_folds_unless_it_is_spared(rng):
+    model = prepared(
+        """g(float[1,3,6,6] x) => (float[1,4,4,4] y) {
+            c = Conv(x, w) y = BatchNormalization(c, a, b, m, v) }""",
+        w=kernel(rng, 4, 3, 3, 3),
+        **{name: rng.uniform(0.5, 2, 4) for name in "abmv"},
+    )
+    feed = normal_feeds(rng, x=(1, 3, 6, 6))[0]
+    assert rewritten(model, lambda m: fold_batch_norms(m, (), None), feed) == {"Conv": 1}
+    assert "BatchNormalization" in rewritten(
+        model, lambda m: fold_batch_norms(m, {"y"}, None), feed
+    )
+
+
+@pytest.mark.parametrize(("pads", "left"), [(0, {"Conv": 1}), (1, {"Mul": 1, "Add": 1, "Conv": 1})])
+def test_a_shift_folds_forward_only_without_padding(rng, pads, left):
+    model = prepared(
+        f"""g(float[1,4,6,6] x) => (float[1,4,h,w] y) {{
+            s = Mul(x, a) t = Add(s, b) c = Conv<group=2, pads={[pads] * 4}>(t, k)
+            d = Sub(b, c) y = Div(d, a) }}""",
+        k=kernel(rng, 4, 2, 3, 3),
+        a=rng.uniform(1, 2, (4, 1, 1)),
+        b=rng.normal(size=(1, 4, 1, 1)),
+    )
+    assert rewritten(model, for_cpu, normal_feeds(rng, x=(1, 4, 6, 6))[0]) == left
+
+
+def test_a_constant_along_the_width_is_not_taken_for_channels(rng):
+    model = prepared(
+        "g(float[1,4,4,4] x) => (float[1,4,4,4] y) { c = Conv(x, k) y = Mul(c, a) }",
+        k=kernel(rng, 4, 4, 1, 1),
+        a=rng.uniform(1, 2, 4),
+    )
+    assert rewritten(model, for_cpu, normal_feeds(rng, x=(1, 4, 4, 4))[0]) == {"Conv": 1, "Mul": 1}
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        (
+            "a = Div(x, root2) b = Erf(a) c = Add(b, one) d = Mul(half, c) y = Mul(x, d)",
+            {"Gelu": 1},
+        ),
+        ("h = Mul(x, half) a = Div(x, root2) b = Erf(a) c = Mul(b, h) y = Add(h, c)", {"Gelu": 1}),
+        (
+            "a = Pow(x, three) b = Mul(a, cubic) c = Add(x, b) d = Mul(c, slope) e = Tanh(d) "
+            "f = Add(e, one) g = Mul(x, f) y = Mul(g, half)",
+            {"FastGelu": 1},
+        ),
+        (
+            "a = Add(x, three) b = Clip(a, zero, six) c = Div(b, six) y = Mul(c, x)",
+            {"HardSigmoid": 1, "Mul": 1},
+        ),
+        ("a = Add(x, one) b = Clip(a, zero, six) y = Mul(b, x)", {"Add": 1, "Clip": 1, "Mul": 1}),
+    ],
+)
+def test_activations_are_known_by_their_values(rng, body, left):
+    constants = {"root2": 2**0.5, "one": 1.0, "half": 0.5, "three": 3.0, "zero": 0.0, "six": 6.0}
+    constants |= {"cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
+    model = prepared(f"g(float[64] x) => (float[64] y) {{ {body} }}", **constants)
+    feed = {"x": np.float32(np.linspace(-7, 7, 64))}
+    assert rewritten(model, for_cpu, feed) == left
+    assert not {"Gelu", "FastGelu"} & set(
+        rewritten(model, lambda m: simplify_for_int8(m, (), "generic"), feed)
+    )
+
+
+@given(
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([1.0, 0.5]),
+    st.sampled_from([1.0, 2.0]),
+    st.sampled_from([(), (5,), (1, 5), (4, 1), (4, 5)]),
+)
+def test_any_gemm_becomes_a_plain_layer(trans_a, trans_b, alpha, beta, bias_shape):
+    rng = np.random.default_rng(0)
+    shape = (3, 4) if trans_a else (4, 3)
+    model = prepared(
+        f"""g(float{list(shape)} x) => (float[4,5] y) {{
+            y = Gemm<transA={int(trans_a)}, transB={int(trans_b)},
+                     alpha={alpha}, beta={beta}>(x, w, c) }}""",
+        w=rng.normal(size=(5, 3) if trans_b else (3, 5)),
+        c=rng.normal(size=bias_shape),
+    )
+    rewritten(model, make_gemms_plain, normal_feeds(rng, x=shape)[0])
+    make_gemms_plain(model)
+    assert find_layers(model)["y"].is_linear
+
+
+@pytest.mark.parametrize(("activation", "is_closed"), [("Relu", True), ("Sigmoid", False)])
+def test_a_region_spans_residuals_and_pools_but_no_curved_function(rng, activation, is_closed):
+    model = prepared(
+        f"""g(float[1,3,8,8] x) => (float[1,2] y) {{
+            a = Conv(x, w1) r = {activation}(a) b = Conv(r, w2) s = Add(b, r)
+            p = GlobalAveragePool(s) f = Flatten(p) y = Gemm(f, w3) }}""",
+        w1=kernel(rng, 4, 3, 1, 1),
+        w2=kernel(rng, 4, 4, 1, 1),
+        w3=weight(rng, 4, 2),
+    )
+    region = find_region(find_layers(model)["b"].data, 4, 2)
+    assert region.is_closed == is_closed
+    assert {layer.name for layer in region.readers} == {"b", "y"}
+
+
+_DENSE_STEPS = [
+    "{out} = MatMul({last}, {w})",
+    "{out}m = MatMul({last}, {w}) {out} = Add({v}, {out}m)",
+    "{out} = Gemm<transB=1>({last}, {w}, {v})",
+    "{out} = Relu({last})",
+    "{out} = Tanh({last})",
+    "{out} = LayerNormalization({last}, {v}, {v})",
+    "{out} = Mul({last}, {v})",
+    "{out} = Add({last}, {v})",
+    "{out} = Add({last}, {earlier})",
+]
+_CONV_STEPS = [
+    "{out} = Conv<pads=[1,1,1,1]>({last}, {k}, {v})",
+    "{out} = Conv({last}, {point})",
+    "{out} = Conv<group=16, pads=[1,1,1,1]>({last}, {depthwise})",
+    "{out} = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({last})",
+    "{out} = Mul({last}, {column})",
+    "{out} = Add({last}, {column})",
+    *_DENSE_STEPS[3:5],
+    _DENSE_STEPS[-1],
+]
+
+
+@given(
+    st.booleans(),
+    st.lists(st.integers(0, 8), min_size=2, max_size=8),
+    st.integers(0, 99),
+    st.sampled_from(["cpu", "tensorrt"]),
+)
+def test_smoothing_is_exact_and_any_rungs_lower_to_a_valid_model(is_conv, steps, seed, target):
+    rng, lines, weights, names = np.random.default_rng(seed), [], {}, ["x"]
+    shapes = {"w": (16, 16), "v": (16,), "k": (16, 16, 3, 3), "point": (16, 16, 1, 1)}
+    shapes |= {"depthwise": (16, 1, 3, 3), "column": (16, 1, 1)}
+    for index, step in enumerate([*steps, 0]):
+        own = {name: f"{name}{index}" for name in shapes}
+        weights |= {own[name]: kernel(rng, *shape) for name, shape in shapes.items()}
+        text = (_CONV_STEPS if is_conv else _DENSE_STEPS)[step]
+        lines.append(text.format(out=f"t{index}", last=names[-1], earlier=rng.choice(names), **own))
+        names.append(f"t{index}")
+    shape = [2, 16, 5, 5] if is_conv else [12, 16]
+    model = prepared(
+        f"g(float{shape} x) => (float{shape} y) {{ {' '.join(lines)} y = Identity({names[-1]}) }}",
+        **weights,
+    )
+    per_channel = rng.lognormal(0, 1.5, (2, 16, 1, 1) if is_conv else (2, 16))
+    feeds = [
+        {"x": np.float32(x["x"] * per_channel[0] + 3 * per_channel[1])}
+        for x in normal_feeds(rng, 6, x=shape)
+    ]
+    policy = resolve_policy("quantize", {"target": target, "ignore_speed": True})
+    recipe = Int8Recipe(
+        model,
+        Context(policy, Runtime(), SerialExecutor(), open_samples(feeds, model, SampleOptions())),
+    )
+    expected = run(model, **feeds[0])["y"]
+    assert sqnr_db(expected, run(recipe.model, **feeds[0])["y"]) > 80
+    rungs = [ladder.rungs[rng.integers(len(ladder.rungs))] for ladder in recipe.ladders()]
+    lowered = recipe.lower(
+        recipe.replan({name: x for rung in rungs for name, x in rung.decisions.items()})
+    )
+    check_valid(lowered)
+    assert (
+        sqnr_db(expected, Runtime().open(lowered, optimise=target == "cpu").run(feeds[0])["y"]) > 15
+    )
+
+
+def _attention(keys="n,2,8,600", values="n,2,600,4", length=512, axis=-1, between=""):
+    model = prepared(
+        f"""g(float[n,2,{length},8] q, float[{keys}] k, float[{values}] v)
+            => (float[n,2,{length},4] y) {{
+            s = MatMul(q, k) {between} p = Softmax<axis={axis}>({"t" if between else "s"})
+            y = MatMul(p, v) }}"""
+    )
+    shapes = {"q": f"n,2,{length},8", "k": keys, "v": values}
+    sizes = {name: [*map(int, x.replace("n", "3").split(","))] for name, x in shapes.items()}
+    return model, normal_feeds(np.random.default_rng(0), 1, **sizes)[0]
+
+
+def test_long_attention_becomes_one_op_on_the_cpu_alone():
+    model, feed = _attention()
+    ops = rewritten(model, for_cpu, feed)
+    assert ops["MultiHeadAttention"] == 1 and not {"MatMul", "Softmax"} & set(ops)
+    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, (), "generic"), feed)
+    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, {"p"}, "cpu"), feed)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"keys": "n,1,8,600"},
+        {"keys": "1,2,8,600"},
+        {"values": "1,2,600,4"},
+        {"axis": 2},
+        {"between": "t = Relu(s)"},
+        {"length": 16},
+    ],
+)
+def test_other_attention_is_left_alone(difference):
+    model, feed = _attention(**difference)
+    assert "MultiHeadAttention" not in rewritten(model, for_cpu, feed)

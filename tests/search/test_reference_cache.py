@@ -1,0 +1,42 @@
+import pickle
+import resource
+
+import numpy as np
+import pytest
+
+from lpconvert.errors import OutputError
+from lpconvert.evaluate.measure import Yardstick
+from lpconvert.runtime import Runtime
+from lpconvert.samples import open_samples
+from lpconvert.samples.options import SampleOptions
+from lpconvert.search.reference_cache import recorded
+from tests.helpers import prepared
+
+
+def _negation(size, count):
+    model = prepared(f"g(float[{size}] x) => (float[{size}] y) {{ y = Neg(x) }}")
+    feeds = [{"x": np.full(size, index, np.float32)} for index in range(count)]
+    return Runtime().open(model), open_samples(feeds, model, SampleOptions())
+
+
+@pytest.mark.parametrize("size", [4, 1 << 18])
+def test_a_recording_replays_whole_or_in_part_from_memory_or_from_disk(size):
+    session, samples = _negation(size, 6)
+    with recorded(session, samples, 5) as bench:
+        parts = [bench, bench.first(2), bench.at([4, 1])]
+        seen = [[-step.outputs["y"][-1] for step in part.reference] for part in parts]
+        assert seen == [[0, 1, 2, 3, 4], [0, 1], [4, 1]]
+        assert all(part.measure(session, Yardstick({})).noise_ratio == 0 for part in parts)
+    assert len(pickle.loads(pickle.dumps(parts[2].reference))) == 2
+
+
+@pytest.mark.parametrize(("size", "count"), [(256, 3000), (1 << 18, 6)])
+def test_a_full_temporary_folder_is_named(size, count):
+    session, samples = _negation(size, count)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5 << 20, before[1]))
+    try:
+        with pytest.raises(OutputError, match="Point TMPDIR"), recorded(session, samples, count):
+            pass
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

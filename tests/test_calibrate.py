@@ -1,0 +1,73 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lpconvert.calibrate import observe_ranges, observe_shapes
+from lpconvert.cluster import SerialExecutor
+from lpconvert.passes.expose_values import add_taps
+from lpconvert.quant.observers import Histogram
+from lpconvert.runtime import Runtime
+from lpconvert.samples import open_samples
+from lpconvert.samples.options import SampleOptions
+from lpconvert.samples.run import hold_out
+from tests.helpers import prepared, run
+
+NESTED = """g(float[n] x, int64 count)
+    => (float[m] y, float[k] sums) <bool go = {1}, int64 one = {1}> {
+    y, sums = Loop(count, go, x) <body = step(int64 i, bool c, float[?] s)
+    => (bool d, float[?] t, float sum) {
+        d = Identity(c) sum = ReduceSum<keepdims=0>(s) second = Equal(i, one)
+        t = If(second) <
+            then_branch = a() => (float[?] doubled) { doubled = Concat<axis=0>(s, s) },
+            else_branch = b() => (float[?] negated) { negated = Neg(s) }>
+    }>
+}"""
+
+
+def nested_samples(model, counts):
+    feeds = [{"x": np.float32([1, 2]), "count": np.array(count)} for count in counts]
+    return open_samples(feeds, model, SampleOptions())
+
+
+@given(st.lists(st.lists(st.floats(width=32), max_size=8), min_size=1, max_size=6), st.randoms())
+def test_statistics_merge_in_any_order(arrays, random):
+    whole, parts = Histogram(), []
+    for index, array in enumerate(map(np.float32, arrays)):
+        parts.append(Histogram())
+        for histogram in (whole, parts[-1]):
+            histogram.observe(array, index)
+    random.shuffle(parts)
+    for part in parts[1:]:
+        parts[0].merge(part)
+    assert parts[0].range == whole.range and np.array_equal(parts[0].counts, whole.counts)
+    assert whole.range.count + whole.range.non_finite == sum(map(len, arrays))
+
+
+def test_taps_give_every_step_of_nested_bodies_and_change_no_output():
+    model, feed = prepared(NESTED), {"x": np.float32([1, 2]), "count": np.array(3)}
+    before = run(model, **feed)
+    taps = add_taps(model, ["negated", "doubled", "sums"])
+    after = run(model, **feed)
+    assert all(np.array_equal(before[name], after[name]) for name in before)
+    assert [x.tolist() for x in taps["negated"].read(after)] == [[-1, -2], [1, 2, 1, 2]]
+    assert [x.tolist() for x in taps["doubled"].read(after)] == [[-1, -2, -1, -2]]
+    assert taps["sums"].read(after)[0].tolist() == [3, -3, -6]
+
+
+def test_a_value_that_no_sample_reaches_is_counted_as_unseen():
+    model = prepared(NESTED)
+    ranges = observe_ranges(model, nested_samples(model, [1]), Runtime(), SerialExecutor())
+    assert (ranges["doubled"].count, ranges["negated"].count, ranges["negated"].low) == (0, 2, -2)
+
+
+def test_later_samples_give_the_shapes_that_the_first_does_not():
+    model = prepared(NESTED)
+    shapes = observe_shapes(model, nested_samples(model, [1, 3]), Runtime())
+    assert (shapes["negated"], shapes["doubled"]) == ((2,), (4,))
+
+
+@given(st.integers(4, 20), st.integers(0, 9))
+def test_held_out_samples_are_not_among_those_fitted_on(count, seed):
+    fitting, held = hold_out(nested_samples(prepared(NESTED), range(count)), seed)
+    assert len(held) == count // 4
+    assert sorted(int(feed["count"]) for feed in (*fitting, *held)) == list(range(count))
