@@ -11,7 +11,7 @@ import onnx_ir as ir
 from lpconvert.cluster import Executor, SerialExecutor
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_values, is_fp32, name_of
-from lpconvert.passes.expose_values import Tap, add_taps
+from lpconvert.passes.expose_values import ExposedValue, expose_values
 from lpconvert.progress import track
 from lpconvert.quant.observers import LargestShape, Range
 from lpconvert.runtime import Runtime
@@ -33,7 +33,7 @@ class _Pass:
 
     model: Skeleton
     runtime: Runtime
-    watches: Mapping[Any, tuple[Tap, Observer]]
+    watches: Mapping[Any, tuple[ExposedValue, Observer]]
     label: str
 
 
@@ -46,10 +46,12 @@ def observe(
     label: str = "Calibrating",
 ) -> dict[Key, Any]:
     """Show each named fp32 value to a copy of its empty observer, and return the copies."""
-    tapped = model.clone()
-    taps = add_taps(tapped, dict.fromkeys(name for name, _ in watches.values()))
-    reachable = {key: (taps[name], empty) for key, (name, empty) in watches.items() if name in taps}
-    work = _Pass(to_skeleton(tapped), runtime, reachable, label)
+    watched = model.clone()
+    exposed = expose_values(watched, dict.fromkeys(name for name, _ in watches.values()))
+    reachable = {
+        key: (exposed[name], empty) for key, (name, empty) in watches.items() if name in exposed
+    }
+    work = _Pass(to_skeleton(watched), runtime, reachable, label)
     shards = _shards(samples, executor.workers)
     results = executor.map(_observe_shard, work, shards)
     totals = next(results)
@@ -99,8 +101,8 @@ def _observe_shard(work: _Pass, shard: tuple[list[int], Samples]) -> dict[Any, O
     session = work.runtime.open(work.model)
     observers = {key: copy.deepcopy(empty) for key, (_, empty) in work.watches.items()}
     for step in track(run_samples(session, samples), work.label, len(samples)):
-        for key, (tap, _) in work.watches.items():
-            for array in tap.read(step.outputs):
+        for key, (exposure, _) in work.watches.items():
+            for array in exposure.read(step.outputs):
                 observers[key].observe(array, places[step.sample])
         step.outputs.clear()  # or two samples' tensors would be held at once
     return observers

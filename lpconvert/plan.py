@@ -95,17 +95,17 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Rung:
+class Level:
     """One way to treat a group of nodes."""
 
     decisions: Mapping[str, Decision]
     cost: float
-    """What it gives up against the lowest rung: a share of run time plus a share of file size."""
+    """What it gives up against the lowest level: a share of run time plus a share of file size."""
 
 
 @dataclass(frozen=True)
-class Ladder:
+class FallbackGroup:
     """The search's choices for one group of nodes, from the planner's own up to plain fp32."""
 
     name: str
-    rungs: tuple[Rung, ...]
+    levels: tuple[Level, ...]

@@ -71,7 +71,7 @@ class Evidence:
     high: float | None = None
     """The range in the fp32 model."""
     headroom: float | None = None
-    """The largest value of the node's format, or of its int8 grid, over the largest seen."""
+    """The largest value of the node's format, or of its int8 range, over the largest seen."""
     overflows: int = 0
     underflows: int = 0
     own_sqnr_db: float | None = None
@@ -108,7 +108,7 @@ class FusionResult:
 
 
 @dataclass(frozen=True)
-class Concession:
+class Fallback:
     """Nodes that the search moved to a higher precision, and what that bought."""
 
     nodes: list[str]
@@ -122,7 +122,7 @@ class SearchResult:
     evaluations: int
     sqnr_db_before: float | None
     sqnr_db_after: float | None
-    kept: list[Concession]
+    kept: list[Fallback]
 
 
 @dataclass(frozen=True, kw_only=True)

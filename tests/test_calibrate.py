@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from lpconvert.calibrate import observe_ranges, observe_shapes
 from lpconvert.cluster import SerialExecutor
-from lpconvert.passes.expose_values import add_taps
+from lpconvert.passes.expose_values import expose_values
 from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
@@ -46,12 +46,12 @@ def test_statistics_merge_in_any_order(arrays, random):
 def test_taps_give_every_step_of_nested_bodies_and_change_no_output():
     model, feed = prepared(NESTED), {"x": np.float32([1, 2]), "count": np.array(3)}
     before = run(model, **feed)
-    taps = add_taps(model, ["negated", "doubled", "sums"])
+    exposed = expose_values(model, ["negated", "doubled", "sums"])
     after = run(model, **feed)
     assert all(np.array_equal(before[name], after[name]) for name in before)
-    assert [x.tolist() for x in taps["negated"].read(after)] == [[-1, -2], [1, 2, 1, 2]]
-    assert [x.tolist() for x in taps["doubled"].read(after)] == [[-1, -2, -1, -2]]
-    assert taps["sums"].read(after)[0].tolist() == [3, -3, -6]
+    assert [x.tolist() for x in exposed["negated"].read(after)] == [[-1, -2], [1, 2, 1, 2]]
+    assert [x.tolist() for x in exposed["doubled"].read(after)] == [[-1, -2, -1, -2]]
+    assert exposed["sums"].read(after)[0].tolist() == [3, -3, -6]
 
 
 def test_a_value_that_no_sample_reaches_is_counted_as_unseen():

@@ -35,8 +35,8 @@ def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
     if is_op(node, "MatMul"):
         return elements(node.outputs[0], shapes) * math.prod(data[-1:])
     if is_op(node, "Gemm"):
-        depth = data[:1] if node.attributes.get_int("transA", 0) else data[-1:]
-        return elements(node.outputs[0], shapes) * math.prod(depth)
+        k = data[:1] if node.attributes.get_int("transA", 0) else data[-1:]
+        return elements(node.outputs[0], shapes) * math.prod(k)
     if is_op(node, "Conv"):
         return elements(node.outputs[0], shapes) * math.prod(weight[1:])
     if is_op(node, "ConvTranspose"):

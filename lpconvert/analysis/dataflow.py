@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.float_formats import Format
+from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.flow import Flow, Values
 from lpconvert.graph.schemas import SHAPE_READERS, float_slots
@@ -33,7 +33,7 @@ MOVES = (
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
-class Hold(NamedTuple):
+class Fp32Constraint(NamedTuple):
     """Why a node stays in fp32."""
 
     node: ir.Node
@@ -43,8 +43,8 @@ class Hold(NamedTuple):
     """Whether its results may not suit 16 bits either, so that the followers stay too."""
 
 
-class Survey:
-    def __init__(self, model: ir.Model, half: Format) -> None:
+class GraphAnalysis:
+    def __init__(self, model: ir.Model, half: HalfFormat) -> None:
         self.model, self.half = model, half
         self.flow = Flow(model.graph)
         self.nodes = self.flow.nodes

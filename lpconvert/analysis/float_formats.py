@@ -10,7 +10,7 @@ from lpconvert.plan import Precision
 
 
 @dataclass(frozen=True)
-class Format:
+class HalfFormat:
     precision: Precision
     dtype: ir.DataType
     first_opset: int
@@ -26,7 +26,7 @@ class Format:
         return float(ml_dtypes.finfo(self.dtype.numpy()).smallest_normal)
 
 
-FORMATS = {
-    Precision.FP16: Format(Precision.FP16, ir.DataType.FLOAT16, first_opset=6),
-    Precision.BF16: Format(Precision.BF16, ir.DataType.BFLOAT16, first_opset=13),
+HALF_FORMATS = {
+    Precision.FP16: HalfFormat(Precision.FP16, ir.DataType.FLOAT16, first_opset=6),
+    Precision.BF16: HalfFormat(Precision.BF16, ir.DataType.BFLOAT16, first_opset=13),
 }

@@ -7,7 +7,13 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import MOVES, PRODUCTS, Hold, Survey, is_large_weight
+from lpconvert.analysis.dataflow import (
+    MOVES,
+    PRODUCTS,
+    Fp32Constraint,
+    GraphAnalysis,
+    is_large_weight,
+)
 from lpconvert.graph.flow import Values
 from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, required_input
 from lpconvert.plan import Reason
@@ -34,49 +40,49 @@ _READS_COUNT = "It reads a size or a position, which may be too large for 16 bit
 
 
 class IndexArithmetic:
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._exact_uses = _uses(survey, _EXACT_SLOTS) + [
-            (node, 0) for node in survey.nodes_of("Cast") if node.outputs[0].dtype in _INDEX_TYPES
+    def __init__(self, analysis: GraphAnalysis) -> None:
+        self._analysis = analysis
+        self._exact_uses = _uses(analysis, _EXACT_SLOTS) + [
+            (node, 0) for node in analysis.nodes_of("Cast") if node.outputs[0].dtype in _INDEX_TYPES
         ]
-        self._position_uses = _uses(survey, _POSITION_SLOTS)
+        self._position_uses = _uses(analysis, _POSITION_SLOTS)
         # Rotary and sinusoidal encodings: an angle of thousands of radians needs all its digits.
         self._position_uses += [
-            (node, 0) for node in survey.nodes_of("Sin", "Cos") if not self._is_learned(node)
+            (node, 0) for node in analysis.nodes_of("Sin", "Cos") if not self._is_learned(node)
         ]
         self.values = self._exact_cone() | self._cone(self._position_uses, whole=False)
         """Every fp32 value that must stay exact."""
 
-    def holds(self) -> Iterator[Hold]:
-        survey = self._survey
+    def constraints(self) -> Iterator[Fp32Constraint]:
+        analysis = self._analysis
         for node, slot in (*self._exact_uses, *self._position_uses):
-            if slot in survey.slots[node].inputs:
-                yield Hold(node, Reason.INDEX_ARITHMETIC, _DETAIL, spreads=False)
+            if slot in analysis.slots[node].inputs:
+                yield Fp32Constraint(node, Reason.INDEX_ARITHMETIC, _DETAIL, spreads=False)
         for value in self.values:
-            if producer := survey.flow.producer(value):
-                yield Hold(producer, Reason.INDEX_ARITHMETIC, _DETAIL)
+            if producer := analysis.flow.producer(value):
+                yield Fp32Constraint(producer, Reason.INDEX_ARITHMETIC, _DETAIL)
         for value in self._counts():
-            for node in survey.converting_readers(value):
-                yield Hold(node, Reason.INDEX_ARITHMETIC, _READS_COUNT, spreads=False)
+            for node in analysis.converting_readers(value):
+                yield Fp32Constraint(node, Reason.INDEX_ARITHMETIC, _READS_COUNT, spreads=False)
 
     def _counts(self) -> Values:
         """Sizes and positions as floats. A probe is far shorter than a real input may be."""
-        survey = self._survey
+        analysis = self._analysis
         casts = [
             node.outputs[0]
-            for node in survey.nodes_of("Cast")
+            for node in analysis.nodes_of("Cast")
             if required_input(node, 0).dtype in _INDEX_TYPES
         ]
-        return survey.flow.downstream(
+        return analysis.flow.downstream(
             casts,
             lambda node: is_op(node, *MOVES),
-            lambda value: is_fp32(value) and value not in survey.activations,
+            lambda value: is_fp32(value) and value not in analysis.activations,
         )
 
     def _exact_cone(self) -> Values:
         """All the way back, unless that is most of the model: then the index is its prediction."""
         cone = self._cone(self._exact_uses, whole=True)
-        products = list(self._survey.nodes_of(*PRODUCTS))
+        products = list(self._analysis.nodes_of(*PRODUCTS))
         inside = [node for node in products if any(x in cone for x in node.outputs)]
         is_costly = any(is_large_weight(x) for node in inside for x in node.inputs)
         if len(inside) == len(products) or (is_costly and 2 * len(inside) > len(products)):
@@ -88,19 +94,21 @@ class IndexArithmetic:
             producer = value.producer()
             is_layer = producer is not None and is_op(producer, *PRODUCTS)
             is_float = value.dtype == ir.DataType.FLOAT  # sequences too
-            return is_float and (whole or not (is_layer and value in self._survey.features))
+            return is_float and (whole or not (is_layer and value in self._analysis.features))
 
         seeds = [value for node, slot in uses if (value := input_at(node, slot)) is not None]
-        return self._survey.flow.upstream(seeds, lambda _: True, belongs)
+        return self._analysis.flow.upstream(seeds, lambda _: True, belongs)
 
     def _is_learned(self, node: ir.Node) -> bool:
-        return node.outputs[0] in self._survey.features
+        return node.outputs[0] in self._analysis.features
 
 
-def _uses(survey: Survey, slots: Mapping[str, tuple[int, ...]]) -> list[tuple[ir.Node, int]]:
+def _uses(
+    analysis: GraphAnalysis, slots: Mapping[str, tuple[int, ...]]
+) -> list[tuple[ir.Node, int]]:
     return [
         (node, slot)
-        for node in survey.nodes_of(*slots)
+        for node in analysis.nodes_of(*slots)
         for slot in slots[op_name(node)]
         if is_fp32(input_at(node, slot))
     ]

@@ -19,10 +19,10 @@ from lpconvert.graph.walk import (
 )
 from lpconvert.quant.layout import Layout
 from lpconvert.quant.moments import Window
-from lpconvert.quant.qparams import Grid
+from lpconvert.quant.qparams import QuantParams
 
-# These only move values, so their results stay on their input's grid.
-KEEP_CODES = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+# These only move values, so their results keep their input's scale and zero point.
+KEEPS_QPARAMS = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 # A table of a few rows, such as token types, saves nothing and puts its error into every token.
 _MIN_TABLE_ELEMENTS, _MIN_TABLE_SIDE = 512, 8
 _MIN_OTHER_ELEMENTS = 4096
@@ -30,7 +30,7 @@ MASK_SIZE = 1e30
 """A value this large stands for minus infinity."""
 
 
-class Kind(Enum):
+class LayerKind(Enum):
     DENSE = auto()
     """Data times a weight matrix."""
     CONV = auto()
@@ -60,7 +60,7 @@ class Weight:
 
     @property
     def key(self) -> tuple[str, Layout]:
-        """Uses with the same key share one set of codes."""
+        """Uses with the same key share one quantized weight."""
         return name_of(self.source), self.layout
 
     @property
@@ -85,7 +85,7 @@ class Weight:
 @dataclass(frozen=True)
 class Layer:
     node: ir.Node
-    kind: Kind
+    kind: LayerKind
     weights: tuple[Weight, ...]
     data_slots: tuple[int, ...] = (0,)
 
@@ -100,11 +100,11 @@ class Layer:
     @property
     def is_linear(self) -> bool:
         """Whether it has one weight, a channel axis on each side, and room for a bias."""
-        return self.kind in (Kind.DENSE, Kind.CONV)
+        return self.kind in (LayerKind.DENSE, LayerKind.CONV)
 
     @property
     def channel_axis(self) -> int:
-        return 1 if self.kind is Kind.CONV else -1
+        return 1 if self.kind is LayerKind.CONV else -1
 
     @property
     def input_channels(self) -> int:
@@ -113,7 +113,9 @@ class Layer:
 
     @property
     def is_depthwise(self) -> bool:
-        return self.kind is Kind.CONV and self.weights[0].layout.groups == self.input_channels > 1
+        return (
+            self.kind is LayerKind.CONV and self.weights[0].layout.groups == self.input_channels > 1
+        )
 
     @property
     def owns_weight(self) -> bool:
@@ -125,7 +127,7 @@ class Layer:
 
     @property
     def window(self) -> Window | None:
-        if self.kind is not Kind.CONV:
+        if self.kind is not LayerKind.CONV:
             return None
         layout, attributes = self.weights[0].layout, self.node.attributes
         kernel = tuple(layout.shape[axis] for axis in layout.order[1:-1])
@@ -182,7 +184,9 @@ def as_layer(node: ir.Node) -> Layer | None:
         for slot, shape in enumerate(shapes)
         if shape and math.prod(shape) >= _MIN_OTHER_ELEMENTS
     ]
-    return Layer(node, Kind.OTHER, tuple(weights), ()) if weights and not _is_bias(node) else None
+    return (
+        Layer(node, LayerKind.OTHER, tuple(weights), ()) if weights and not _is_bias(node) else None
+    )
 
 
 def holds_mask(constant: ir.Value | None) -> bool:
@@ -194,8 +198,8 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
     return [x for x in (node.inputs if is_op(node, "Add", "Concat") else node.inputs[:1]) if x]
 
 
-def carried_grid(value: ir.Value) -> Grid | None:
-    """The grid of a value that the model itself has already quantized."""
+def qat_qparams(value: ir.Value) -> QuantParams | None:
+    """The scale and zero point of a value that the model itself has already quantized."""
     node = value.producer()
     if node is None or not is_op(node, "DequantizeLinear"):
         return None
@@ -203,13 +207,13 @@ def carried_grid(value: ir.Value) -> Grid | None:
     dtype = required_input(node, 0).dtype
     if scale is None or scale.size != 1 or dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
         return None
-    return Grid(
+    return QuantParams(
         scale.item(), 0 if zero_point is None else zero_point.item(), dtype == ir.DataType.INT8
     )
 
 
 def fused_activation(node: ir.Node) -> ir.Node | None:
-    """A Relu or Clip that the grid of a node's result can stand in for."""
+    """A Relu or Clip whose work quantizing the node's result can do."""
     follower = sole_consumer(node.outputs[0])
     if follower is None or follower.graph is not node.graph or not is_op(node, "Conv", "Add"):
         return None
@@ -233,39 +237,44 @@ def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer |
     first, second, third = (*shapes, None, None, None)[:3]
     op, attributes = node.op_type, node.attributes
 
-    def holding(kind: Kind, layout: Layout) -> Layer:
+    def holding(kind: LayerKind, layout: Layout) -> Layer:
         return Layer(node, kind, (_weight(node, 1, layout),))
 
     if op == "Gather" and first and len(first) > 1 and attributes.get_int("axis", 0) == 0:
         layout = Layout.along(first, 0)
         is_large = (
-            math.prod(first) >= _MIN_TABLE_ELEMENTS
-            and min(first[0], layout.depth) >= _MIN_TABLE_SIDE
+            math.prod(first) >= _MIN_TABLE_ELEMENTS and min(first[0], layout.k) >= _MIN_TABLE_SIDE
         )
-        return Layer(node, Kind.TABLE, (_weight(node, 0, layout),), ()) if is_large else None
+        return Layer(node, LayerKind.TABLE, (_weight(node, 0, layout),), ()) if is_large else None
     if op in ("LSTM", "GRU", "RNN") and second and third:
         weights = [
             _weight(node, i, Layout(s, (0, 1, 2), 2, s[0])) for i, s in ((1, second), (2, third))
         ]
-        return Layer(node, Kind.LSTM if op == "LSTM" else Kind.OTHER_RECURRENT, tuple(weights))
+        return Layer(
+            node, LayerKind.LSTM if op == "LSTM" else LayerKind.OTHER_RECURRENT, tuple(weights)
+        )
     if op == "ConvTranspose" and second:
-        return holding(Kind.TRANSPOSED_CONV, Layout.along(second, 1))
+        return holding(LayerKind.TRANSPOSED_CONV, Layout.along(second, 1))
     bias = input_at(node, 2)
     if op == "Conv" and second and (bias is None or (third and not holds_mask(bias))):
         order = (0, *range(2, len(second)), 1)
-        return holding(Kind.CONV, Layout(second, order, groups=attributes.get_int("group", 1)))
+        return holding(LayerKind.CONV, Layout(second, order, groups=attributes.get_int("group", 1)))
     if op == "Gemm" and second and is_plain_gemm(node):
-        return holding(Kind.DENSE, Layout.along(second, 1 - attributes.get_int("transB", 0)))
+        return holding(LayerKind.DENSE, Layout.along(second, 1 - attributes.get_int("transB", 0)))
     if op == "Gemm" and first and not second:
         layout = Layout.along(first, attributes.get_int("transA", 0))
-        return Layer(node, Kind.WEIGHT_FIRST, (_weight(node, 0, layout),), (1,))
+        return Layer(node, LayerKind.WEIGHT_FIRST, (_weight(node, 0, layout),), (1,))
     if op != "MatMul" or not is_fp32(node.outputs[0]):
         return None
     if second and len(second) > 1:
-        return holding(Kind.DENSE if len(second) == 2 else Kind.BATCHED, Layout.along(second, -1))
+        return holding(
+            LayerKind.DENSE if len(second) == 2 else LayerKind.BATCHED, Layout.along(second, -1)
+        )
     if first and len(first) > 1:
-        return Layer(node, Kind.WEIGHT_FIRST, (_weight(node, 0, Layout.along(first, -2)),), (1,))
-    return Layer(node, Kind.PRODUCT, (), (0, 1)) if first is None and second is None else None
+        return Layer(
+            node, LayerKind.WEIGHT_FIRST, (_weight(node, 0, Layout.along(first, -2)),), (1,)
+        )
+    return Layer(node, LayerKind.PRODUCT, (), (0, 1)) if first is None and second is None else None
 
 
 def is_plain_gemm(node: ir.Node) -> bool:

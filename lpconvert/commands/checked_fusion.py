@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lpconvert.commands.reference_model import Subject
+from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import LpconvertError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
-from lpconvert.evaluate.measure import Yardstick
+from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, name_of, op_name
 from lpconvert.passes.fusion.recurrent import Fusion, fuse_recurrent, may_fuse
@@ -37,16 +37,16 @@ class Fused:
     changed: bool
 
 
-def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) -> Fused:
+def fuse_checked(reference: ReferenceModel, policy: Policy, simplify: Simplify | None) -> Fused:
     if not policy.settings.fuse:
-        return Fused(subject.model, [], [], changed=False)
+        return Fused(reference.model, [], [], changed=False)
     spared = {
         name_of(node)
-        for node in all_nodes(subject.model.graph)
+        for node in all_nodes(reference.model.graph)
         if policy.override(name_of(node), op_name(node)) is Override.EXCLUDE
     }
     model, results = (
-        _fuse_recurrent(subject, spared) if may_fuse(subject.model) else (subject.model, [])
+        _fuse_recurrent(reference, spared) if may_fuse(reference.model) else (reference.model, [])
     )
     notes = [
         f"The fusion into {result.node} changed the outputs and was undone."
@@ -55,7 +55,7 @@ def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) ->
     ]
     changed = any(result.status in ("verified", "not_verified") for result in results)
     if simplify is not None and simplify(simpler := model.clone(), spared, policy.settings.target):
-        if _agrees(subject, simpler, _SAMPLES_FOR_ALGEBRA) is False:
+        if _agrees(reference, simpler, _SAMPLES_FOR_ALGEBRA) is False:
             notes.append(
                 "Folding scales, shifts and activations changed the outputs and was undone."
             )
@@ -65,22 +65,22 @@ def fuse_checked(subject: Subject, policy: Policy, simplify: Simplify | None) ->
 
 
 def _fuse_recurrent(
-    subject: Subject, spared: Collection[str]
+    reference: ReferenceModel, spared: Collection[str]
 ) -> tuple[ir.Model, list[FusionResult]]:
     """Start afresh after each rejection: a narrower fusion may take a rejected one's place."""
     rejected: dict[str, FusionResult] = {}
     for attempt in itertools.count():
-        model = subject.model.clone()
+        model = reference.model.clone()
         fusions = fuse_recurrent(model, skip=rejected)
         applied = [fusion for fusion in fusions if fusion.applied]
         if excluded := [x for x in applied if any(name in spared for name in x.absorbed)]:
             why = "refused", "excluded", "It would absorb an excluded node."
             rejected |= {x.key: _result(x, *why) for x in excluded}
             continue
-        agrees = _agrees(subject, model) if applied else None
+        agrees = _agrees(reference, model) if applied else None
         if agrees is not False:
             break
-        undone = [_first_wrong(subject, applied)] if attempt < _MAX_SEARCHES else applied
+        undone = [_first_wrong(reference, applied)] if attempt < _MAX_SEARCHES else applied
         why = "undone", "disagrees", "It changed the model's outputs."
         rejected |= {x.key: _result(x, *why) for x in undone}
     status = "verified" if agrees else "not_verified"
@@ -89,7 +89,7 @@ def _fuse_recurrent(
         for x in fusions
         if x.key not in rejected
     ]
-    return model if applied else subject.model, [*results, *rejected.values()]
+    return model if applied else reference.model, [*results, *rejected.values()]
 
 
 @dataclass(frozen=True)
@@ -100,13 +100,13 @@ class _AllBut:
         return key not in self.keys
 
 
-def _first_wrong(subject: Subject, applied: Sequence[Fusion]) -> Fusion:
+def _first_wrong(reference: ReferenceModel, applied: Sequence[Fusion]) -> Fusion:
     """A fusion builds only on those before it, so any first few can be tried by themselves."""
 
     def spoils(last: int) -> bool:
-        model = subject.model.clone()
+        model = reference.model.clone()
         fuse_recurrent(model, skip=_AllBut({fusion.key for fusion in applied[: last + 1]}))
-        return _agrees(subject, model) is False
+        return _agrees(reference, model) is False
 
     return applied[bisect.bisect_left(range(len(applied) - 1), True, key=spoils)]
 
@@ -115,19 +115,21 @@ def _result(fusion: Fusion, status: str, reason: str, detail: str) -> FusionResu
     return FusionResult(fusion.kind, fusion.node, list(fusion.absorbed), status, reason, detail)
 
 
-def _agrees(subject: Subject, fused: ir.Model, count: int = _SAMPLES_FOR_FUSION) -> bool | None:
+def _agrees(
+    reference: ReferenceModel, fused: ir.Model, count: int = _SAMPLES_FOR_FUSION
+) -> bool | None:
     """None where nothing can be run or repeated. Evaluation samples never inform a decision."""
-    samples = subject.probes if subject.calib is None else subject.calib
-    if subject.session is None or samples is None:
+    samples = reference.probes if reference.calib is None else reference.calib
+    if reference.session is None or samples is None:
         return None
     samples = first_samples(samples, count)
-    reference = list(run_samples(subject.session, samples))
+    expected = list(run_samples(reference.session, samples))
     try:
         check_valid(fused)
-        session = subject.open_alike(fused)
-        measurement = Yardstick({}).measure(reference, session, samples)
+        session = reference.open_alike(fused)
+        measurement = MetricSettings({}).measure(expected, session, samples)
     except LpconvertError:
         return False
     if measurement.noise_ratio <= _TOLERATED_NOISE:
         return True
-    return None if measurement.noise_ratio <= _NOISE_MARGIN * subject.own_noise else False
+    return None if measurement.noise_ratio <= _NOISE_MARGIN * reference.own_noise else False

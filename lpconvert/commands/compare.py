@@ -14,10 +14,10 @@ from lpconvert.commands.destinations import (
     write_reports,
 )
 from lpconvert.commands.final_check import Verdict, add_evidence, judge, not_measured
-from lpconvert.commands.reference_model import Subject, open_subject
+from lpconvert.commands.reference_model import ReferenceModel, open_reference
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
-from lpconvert.evaluate.measure import Yardstick
+from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
 from lpconvert.graph.inference import check_valid, infer_types
 from lpconvert.graph.walk import name_of, opset_of
@@ -56,9 +56,9 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
         raise ConfigError("compare needs samples: add --eval DATA.")
     if not converted.is_file():
         load_model(converted)  # raises the error that says what is there instead
-    subject = open_subject(original, settings, loader_is_eval=True)
+    reference = open_reference(original, settings, loader_is_eval=True)
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
-    inputs = [*subject.file.files, converted, *input_files(policy)]
+    inputs = [*reference.file.files, converted, *input_files(policy)]
     ops, nodes = {}, list[NodeResult]()
     try:
         file = load_model(converted)
@@ -67,21 +67,21 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
         _infer_what_can_be(typed)
         ops, nodes = count_ops(typed), describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
-        is_copy = file.digest == subject.file.digest
-        verdict = _measure(subject, file.model, nodes, policy, is_copy=is_copy)
+        is_copy = file.digest == reference.file.digest
+        verdict = _measure(reference, file.model, nodes, policy, is_copy=is_copy)
     except (ModelError, RunError) as error:
         check_destinations(settings.report, inputs)
-        verdict = not_measured(subject, "The converted model is invalid.")
+        verdict = not_measured(reference, "The converted model is invalid.")
         verdict.checks = [_invalid(error)]
-    ratio = described.size_bytes / subject.file.size
+    ratio = described.size_bytes / reference.file.size
     if settings.max_size is not None:
         verdict.checks.append(size_check(ratio, settings.max_size))
     findings = verdict.findings
     report = Report(
         command="compare",
         passed=verdict.passed,
-        changed=described.hash != subject.file.digest,
-        original=subject.describe(),
+        changed=described.hash != reference.file.digest,
+        original=reference.describe(),
         model=described,
         size_ratio=ratio,
         measured=verdict.measured,
@@ -100,31 +100,36 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
 
 
 def _measure(
-    subject: Subject, model: ir.Model, nodes: list[NodeResult], policy: Policy, *, is_copy: bool
+    reference: ReferenceModel,
+    model: ir.Model,
+    nodes: list[NodeResult],
+    policy: Policy,
+    *,
+    is_copy: bool,
 ) -> Verdict:
-    assert subject.eval is not None
+    assert reference.eval is not None
     present = {node.precision for node in nodes} | {node.storage for node in nodes}
     lowest = next(
         (precision for precision in _NARROWEST_FIRST if precision in present), Precision.FP32
     )
     budget = Budget.from_settings(policy.settings, lowest)
-    yardstick = Yardstick.for_model(subject.model, policy.settings)
+    metrics = MetricSettings.for_model(reference.model, policy.settings)
     # These checks come before prepare, which would repair faults that a runtime will not.
     disorder = _check_any_order(model)
     if Precision.BF16 not in present:
-        subject.runtime.open(model)
+        reference.runtime.open(model)
     prepare(model)
     for side in ("inputs", "outputs"):
-        wanted, found = ({*map(name_of, getattr(m.graph, side))} for m in (subject.model, model))
+        wanted, found = ({*map(name_of, getattr(m.graph, side))} for m in (reference.model, model))
         missing = found - wanted if side == "inputs" else wanted - found
         if missing:
             raise ModelError(
                 f"the two models differ in their {side}: {', '.join(sorted(missing))}."
             )
     if not is_copy:  # a copy has the same quirks, and must equal its original
-        subject.unfuse_quantizers()
-    verdict = judge(subject, model, subject.eval, "eval", budget, yardstick)
-    add_evidence(verdict, subject, subject.model, model, subject.eval)
+        reference.unfuse_quantizers()
+    verdict = judge(reference, model, reference.eval, "eval", budget, metrics)
+    add_evidence(verdict, reference, reference.model, model, reference.eval)
     if disorder is not None:
         verdict.checks.append(_invalid(disorder))
     return verdict

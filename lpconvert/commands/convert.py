@@ -21,10 +21,10 @@ from lpconvert.commands.destinations import (
     write_reports,
 )
 from lpconvert.commands.final_check import SYNTHETIC, Verdict, add_evidence, judge, not_measured
-from lpconvert.commands.reference_model import Subject, open_subject
+from lpconvert.commands.reference_model import ReferenceModel, open_reference
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
-from lpconvert.evaluate.measure import Yardstick, measure_speedup, open_faithfully
+from lpconvert.evaluate.measure import MetricSettings, measure_speedup, open_faithfully
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
 from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.inference import check_valid
@@ -48,7 +48,7 @@ from lpconvert.version import versions
 
 
 @dataclass(frozen=True)
-class _Command:
+class _Conversion:
     precision: Precision
     ending: str
     default_target: str | None
@@ -59,18 +59,18 @@ class _Command:
 
 # Timings move by a few percent, so a model at the same speed draws no warning.
 _SLOWER = 0.97
-_COMMANDS = {
-    "fp16": _Command(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms, spare_cost=0.5),
-    "bf16": _Command(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms, spare_cost=0.1),
-    "quantize": _Command(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.05),
-    "fuse": _Command(Precision.FP32, "fused.onnx", None, None),
+_CONVERSIONS = {
+    "fp16": _Conversion(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms, spare_cost=0.5),
+    "bf16": _Conversion(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms, spare_cost=0.1),
+    "quantize": _Conversion(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.05),
+    "fuse": _Conversion(Precision.FP32, "fused.onnx", None, None),
 }
 
 
 @dataclass
 class _Lowered:
     model: ir.Model
-    reference: ir.Model
+    fp32: ir.Model
     """The fp32 model whose inner values correspond to `model`'s."""
     plan: Plan | None = None
     recipe: Recipe | None = None
@@ -80,14 +80,14 @@ class _Lowered:
 
 
 def convert(command: str, path: Path, policy: Policy) -> Report:
-    conversion = _Conversion(command, path, policy)
-    with collecting_in_step_with(conversion.subject.model):
+    conversion = _Pipeline(command, path, policy)
+    with collecting_in_step_with(conversion.reference.model):
         return conversion.run()
 
 
-class _Conversion:
+class _Pipeline:
     def __init__(self, command: str, path: Path, policy: Policy) -> None:
-        self.name, self.command = command, _COMMANDS[command]
+        self.name, self.command = command, _CONVERSIONS[command]
         self.settings = replace(
             policy.settings, target=policy.settings.target or self.command.default_target
         )
@@ -95,22 +95,22 @@ class _Conversion:
         self.budget = Budget.from_settings(self.settings, self.command.precision)
         self.destination = Destination.for_input(path, self.command.ending, self.settings.output)
         self._check_settings()
-        self.subject: Subject = open_subject(path, self.settings)
-        self.yardstick = Yardstick.for_model(self.subject.model, self.settings)
+        self.reference: ReferenceModel = open_reference(path, self.settings)
+        self.metrics = MetricSettings.for_model(self.reference.model, self.settings)
 
     def run(self) -> Report:
         self._check_destinations()
-        as_deployed = self.subject.session
+        as_deployed = self.reference.session
         if self.name != "fuse":
-            self.subject.unfuse_quantizers()
-        fused = fuse_checked(self.subject, self.policy, self.command.simplify)
-        nodes = [*all_nodes(self.subject.model.graph), *all_nodes(fused.model.graph)]
+            self.reference.unfuse_quantizers()
+        fused = fuse_checked(self.reference, self.policy, self.command.simplify)
+        nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
         lowered = (
             _Lowered(fused.model, fused.model) if self.name == "fuse" else self._lower(fused.model)
         )
         if lowered.recipe is None:  # nothing was lowered, so both sides have the same quirks
-            self.subject.session = as_deployed
+            self.reference.session = as_deployed
         self._check_loads(lowered.model)
         return self._save(fused, lowered, self._judge(lowered))
 
@@ -131,29 +131,31 @@ class _Conversion:
             results = [to.model, to.report, to.failed_report, settings.save_plan]
             results += [to.failed_model] * settings.keep_failed
             results += [path for path in settings.report if path.resolve() != to.report.resolve()]
-            check_destinations(results, [*self.subject.file.files, *input_files(self.policy)])
+            check_destinations(results, [*self.reference.file.files, *input_files(self.policy)])
 
     def _lower(self, model: ir.Model) -> _Lowered:
-        subject, settings, precision = self.subject, self.settings, self.command.precision
+        reference, settings, precision = self.reference, self.settings, self.command.precision
         saved = settings.plan and read_plan(settings.plan, precision, *self._plan_identity())
-        fitting, held_out = subject.calib if settings.verify else None, None
+        fitting, held_out = reference.calib if settings.verify else None, None
         if precision is Precision.INT8 and fitting is not None:
             fitting, held_out = hold_out(fitting, settings.seed)
         with open_executor(settings.jobs, settings.scheduler) as executor:
-            context = Context(self.policy, subject.runtime, executor, fitting, subject.probes)
+            context = Context(self.policy, reference.runtime, executor, fitting, reference.probes)
             recipe = self._recipe(model, context)
             plan, search, notes = recipe.plan, None, list(recipe.notes)
             if saved:
                 choices, refusals = replayable(saved, plan)
                 plan, notes = recipe.replan(choices), notes + refusals
-            elif settings.search and fitting is not None and subject.session and plan.changes_model:
+            elif (
+                settings.search and fitting is not None and reference.session and plan.changes_model
+            ):
                 sets = [fitting] if held_out is None else [held_out, fitting]
                 plan, search, met = meet_budget(
                     recipe,
                     context,
                     self.budget,
-                    self.yardstick,
-                    subject.session,
+                    self.metrics,
+                    reference.session,
                     sets,
                     self.command.spare_cost,
                 )
@@ -169,21 +171,21 @@ class _Conversion:
             return HalfRecipe(model, self.command.precision, context)
         file = self.settings.scales
         return int8_recipe(
-            model, context, read_scales(file, self.subject.file.digest) if file else None
+            model, context, read_scales(file, self.reference.file.digest) if file else None
         )
 
     def _plan_identity(self) -> tuple[str, str]:
-        return str(self.settings.target), structure_hash(self.subject.model)
+        return str(self.settings.target), structure_hash(self.reference.model)
 
     def _check_loads(self, model: ir.Model) -> None:
         """A failure here is lpconvert's own. Measuring then loads the emulated form, if any."""
         has_bf16 = any(value.dtype == ir.DataType.BFLOAT16 for value in all_values(model.graph))
-        runtime = self.subject.runtime
+        runtime = self.reference.runtime
         try:
             check_valid(model)
-            if self.subject.session is not None and not has_bf16:
+            if self.reference.session is not None and not has_bf16:
                 runtime.open(model)
-            elif self.subject.session is not None and self._verdict_samples(None) is None:
+            elif self.reference.session is not None and self._verdict_samples(None) is None:
                 open_faithfully(model, runtime)
         except (ModelError, RunError) as error:
             raise LpconvertError(
@@ -192,28 +194,28 @@ class _Conversion:
             ) from error
 
     def _verdict_samples(self, held_out: Samples | None) -> tuple[Samples, str] | None:
-        subject = self.subject
+        reference = self.reference
         ranked = {
-            "eval": subject.eval,
+            "eval": reference.eval,
             # A single stream is replayed whole, and fitting saw most of it.
-            "held-out": None if held_out is subject.calib else held_out,
-            "calib": subject.calib,
-            SYNTHETIC: subject.probes,
+            "held-out": None if held_out is reference.calib else held_out,
+            "calib": reference.calib,
+            SYNTHETIC: reference.probes,
         }
         found = [(samples, role) for role, samples in ranked.items() if samples is not None]
-        return found[0] if found and subject.session is not None else None
+        return found[0] if found and reference.session is not None else None
 
     def _judge(self, lowered: _Lowered) -> Verdict:
-        subject, chosen = self.subject, self._verdict_samples(lowered.held_out)
+        reference, chosen = self.reference, self._verdict_samples(lowered.held_out)
         if chosen is None:
-            return not_measured(subject, subject.not_measured)
+            return not_measured(reference, reference.not_measured)
         samples, role = chosen
-        yardstick = replace(self.yardstick, metric=None) if role == SYNTHETIC else self.yardstick
-        verdict = judge(subject, lowered.model, samples, role, self.budget, yardstick)
+        metrics = replace(self.metrics, metric=None) if role == SYNTHETIC else self.metrics
+        verdict = judge(reference, lowered.model, samples, role, self.budget, metrics)
         if lowered.recipe is not None:
-            add_evidence(verdict, subject, lowered.reference, lowered.model, samples)
+            add_evidence(verdict, reference, lowered.fp32, lowered.model, samples)
         if self._runs_int8_here(lowered) and verdict.outputs:
-            speedup = measure_speedup(subject.model, lowered.model, samples[0], subject.runtime)
+            speedup = measure_speedup(reference.model, lowered.model, samples[0], reference.runtime)
             verdict.measured = replace(verdict.measured, speedup=round(speedup, 2))
             if speedup < _SLOWER:
                 verdict.warnings.append(
@@ -223,13 +225,13 @@ class _Conversion:
 
     def _runs_int8_here(self, lowered: _Lowered) -> bool:
         wanted = self.name == "quantize" and self.settings.target == self.settings.provider == "cpu"
-        return wanted and lowered.recipe is not None and self.subject.session is not None
+        return wanted and lowered.recipe is not None and self.reference.session is not None
 
     def _nodes(self, lowered: _Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
         scales = recipe.scales(plan) if recipe is not None and plan is not None else {}
         kernels = (
-            integer_kernels(lowered.model, self.subject.runtime)
+            integer_kernels(lowered.model, self.reference.runtime)
             if self._runs_int8_here(lowered)
             else {}
         )
@@ -244,10 +246,10 @@ class _Conversion:
         ]
 
     def _save(self, fused: Fused, lowered: _Lowered, verdict: Verdict) -> Report:
-        settings, to, source = self.settings, self.destination, self.subject.file
+        settings, to, source = self.settings, self.destination, self.reference.file
         nodes = self._nodes(lowered, verdict)
         changed = fused.changed or lowered.recipe is not None
-        warnings = [*self.subject.notes, *fused.notes, *lowered.notes, *verdict.warnings]
+        warnings = [*self.reference.notes, *fused.notes, *lowered.notes, *verdict.warnings]
         if self.name == "fuse" and not changed:
             warnings.append("There was nothing to fuse.")
         with ExitStack() as stack:
@@ -270,7 +272,7 @@ class _Conversion:
                 command=self.name,
                 passed=verdict.passed,
                 changed=changed,
-                original=self.subject.describe(),
+                original=self.reference.describe(),
                 model=ModelFile(str(path), staged.size, staged.digest, opset_of(lowered.model)),
                 written=not settings.dry_run and (settings.keep_failed or not failed),
                 size_ratio=ratio,

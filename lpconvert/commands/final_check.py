@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from lpconvert.commands.reference_model import Subject
+from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
-from lpconvert.evaluate.measure import Measurement, Yardstick, needs_emulation, open_faithfully
+from lpconvert.evaluate.measure import Measurement, MetricSettings, needs_emulation, open_faithfully
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.per_node import Findings, gather_evidence
 from lpconvert.progress import track
@@ -41,51 +41,55 @@ class Verdict:
         return all(check.passed for check in self.checks) if self.checks else None
 
 
-def not_measured(subject: Subject, why: str) -> Verdict:
-    return Verdict(HowMeasured("none", 0, "none", subject.runtime.provider, why))
+def not_measured(reference: ReferenceModel, why: str) -> Verdict:
+    return Verdict(HowMeasured("none", 0, "none", reference.runtime.provider, why))
 
 
 def judge(
-    subject: Subject,
+    reference: ReferenceModel,
     converted: ir.Model,
     samples: Samples,
     role: str,
     budget: Budget,
-    yardstick: Yardstick,
+    metrics: MetricSettings,
 ) -> Verdict:
     """`role` says what the samples are: eval, calib, held-out or synthetic."""
-    assert subject.session is not None
-    emulated = needs_emulation(converted, subject.runtime)
-    session = open_faithfully(converted, subject.runtime)
-    reference = track(run_samples(subject.session, samples), "Measuring", len(samples))
+    assert reference.session is not None
+    emulated = needs_emulation(converted, reference.runtime)
+    session = open_faithfully(converted, reference.runtime)
+    expected = track(run_samples(reference.session, samples), "Measuring", len(samples))
     try:
-        measurement = yardstick.measure(reference, session, samples)
+        measurement = metrics.measure(expected, session, samples)
     except SampleError as error:
-        for _ in run_samples(subject.session, samples):  # raises if the sample itself is at fault
+        for _ in run_samples(reference.session, samples):  # raises if the sample itself is at fault
             pass
-        verdict = not_measured(subject, f"Only the original runs on {error}")
+        verdict = not_measured(reference, f"Only the original runs on {error}")
         if role != SYNTHETIC:
             verdict.checks.append(Check("valid", None, None, None, False, verdict.measured.detail))
         return verdict
     detail = f"Measured on {len(samples)} {_DATA_PHRASES[role]}"
     detail += ", with 16-bit rounding emulated between nodes." if emulated else "."
-    method, provider = "emulated" if emulated else "native", subject.runtime.provider
+    method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(
         HowMeasured(role, len(samples), method, provider, detail, measurement.metric),
-        [meter.result() for meter in measurement.meters],
+        [accumulator.result() for accumulator in measurement.accumulators],
         worst_sample=measurement.worst_sample,
     )
     if role != SYNTHETIC:
         budget.require_measurable(measurement)
         verdict.checks = budget.checks(measurement)
-    verdict.warnings = _warnings(measurement, yardstick, budget, role)
-    if subject.own_noise:
-        verdict.warnings.insert(0, _randomness_warning(subject.own_noise))
+    verdict.warnings = _warnings(measurement, metrics, budget, role)
+    if reference.own_noise:
+        verdict.warnings.insert(0, _randomness_warning(reference.own_noise))
     return verdict
 
 
 def add_evidence(
-    verdict: Verdict, subject: Subject, reference: ir.Model, converted: ir.Model, samples: Samples
+    verdict: Verdict,
+    reference: ReferenceModel,
+    fp32: ir.Model,
+    converted: ir.Model,
+    samples: Samples,
 ) -> None:
     if verdict.outputs:
         if verdict.worst_sample is not None and not samples.state:  # only a few samples are traced
@@ -93,7 +97,7 @@ def add_evidence(
                 [index] for index in range(min(len(samples), 16)) if index != verdict.worst_sample
             ]
             samples = samples.select([[verdict.worst_sample], *others])
-        verdict.findings = gather_evidence(reference, converted, samples, subject.runtime)
+        verdict.findings = gather_evidence(fp32, converted, samples, reference.runtime)
         verdict.warnings += verdict.findings.notes
 
 
@@ -106,14 +110,16 @@ def _randomness_warning(noise: float) -> str:
 
 
 def _warnings(
-    measurement: Measurement, yardstick: Yardstick, budget: Budget, role: str
+    measurement: Measurement, metrics: MetricSettings, budget: Budget, role: str
 ) -> list[str]:
     warnings = []
-    if yardstick.mask is not None and not any(meter.masked_samples for meter in measurement.meters):
+    if metrics.mask is not None and not any(
+        accumulator.masked_samples for accumulator in measurement.accumulators
+    ):
         warnings.append(
-            f"No output's leading axes match --mask {yardstick.mask}, so it had no effect."
+            f"No output's leading axes match --mask {metrics.mask}, so it had no effect."
         )
-    for output in (meter.result() for meter in measurement.meters):
+    for output in (accumulator.result() for accumulator in measurement.accumulators):
         if role == SYNTHETIC:
             if output.new_non_finite:
                 warnings.append(

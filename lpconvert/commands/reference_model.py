@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
-from lpconvert.evaluate.measure import Yardstick, needs_emulation, open_faithfully
+from lpconvert.evaluate.measure import MetricSettings, needs_emulation, open_faithfully
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, is_op, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
@@ -28,7 +28,7 @@ _RANDOM_OPS = (
 
 
 @dataclass
-class Subject:
+class ReferenceModel:
     file: LoadedModel
     model: ir.Model
     """Prepared. No later stage changes it."""
@@ -66,7 +66,9 @@ def locate(model: str | os.PathLike[str] | None) -> Path:
     return find_model(Path()) if model is None else Path(model)
 
 
-def open_subject(path: Path, settings: Settings, *, loader_is_eval: bool = False) -> Subject:
+def open_reference(
+    path: Path, settings: Settings, *, loader_is_eval: bool = False
+) -> ReferenceModel:
     runtime = Runtime(settings.provider, settings.custom_ops)
     file = load_model(path)
     try:
@@ -74,22 +76,22 @@ def open_subject(path: Path, settings: Settings, *, loader_is_eval: bool = False
         check_valid(file.model)
     except ModelError as error:
         raise ModelError(f"{path} is not a valid model: {error}") from error
-    subject = Subject(file, file.model, runtime, notes)
+    reference = ReferenceModel(file, file.model, runtime, notes)
     sources = {"calib": settings.calib, "eval": settings.eval}
     if (loader := settings.loader) is not None:
         role = "eval" if loader_is_eval else "calib"
         if sources[role] is not None:
             raise ConfigError(f"give either --{role} or --loader, not both.")
         sources[role] = loader_source(loader) if isinstance(loader, str) else loader
-    subject.calib, subject.eval = (_samples(x, file.model, settings) for x in sources.values())
-    if settings.state and subject.calib is None and subject.eval is None:
+    reference.calib, reference.eval = (_samples(x, file.model, settings) for x in sources.values())
+    if settings.state and reference.calib is None and reference.eval is None:
         raise ConfigError("--state needs samples: add --calib or --eval.")
     if settings.verify:
         runtime.check_available()
-        _start(subject, settings)
+        _start(reference, settings)
     else:
-        subject.not_measured = "--no-verify was given."
-    return subject
+        reference.not_measured = "--no-verify was given."
+    return reference
 
 
 def _samples(source: Any, model: ir.Model, settings: Settings) -> Samples | None:
@@ -107,49 +109,53 @@ def _samples(source: Any, model: ir.Model, settings: Settings) -> Samples | None
     return open_samples(source, model, options)
 
 
-def _start(subject: Subject, settings: Settings) -> None:
+def _start(reference: ReferenceModel, settings: Settings) -> None:
     """Load the model and try a sample, so that a misfit shows before the long work."""
     try:
-        subject.session = open_faithfully(subject.model, subject.runtime)
+        reference.session = open_faithfully(reference.model, reference.runtime)
     except RunError as error:
         hint = "" if settings.custom_ops else " If it holds custom ops, add --custom-ops LIB."
-        if subject.calib is not None or subject.eval is not None:
-            raise RunError(f"{subject.file.path}: {error}{hint}") from error
-        subject.not_measured = f"{error}{hint}"
+        if reference.calib is not None or reference.eval is not None:
+            raise RunError(f"{reference.file.path}: {error}{hint}") from error
+        reference.not_measured = f"{error}{hint}"
         return
-    for samples in (subject.calib, subject.eval):
+    for samples in (reference.calib, reference.eval):
         if samples is not None:
-            next(run_samples(subject.session, first_samples(samples, 1)))
-    if subject.calib is None:
-        _find_probes(subject, subject.session, settings.seed)
-    if any(map(_may_be_random, all_nodes(subject.model.graph))):
-        subject.own_noise = _own_noise(subject, subject.session)
+            next(run_samples(reference.session, first_samples(samples, 1)))
+    if reference.calib is None:
+        _find_probes(reference, reference.session, settings.seed)
+    if any(map(_may_be_random, all_nodes(reference.model.graph))):
+        reference.own_noise = _own_noise(reference, reference.session)
 
 
 def _may_be_random(node: ir.Node) -> bool:
     return is_op(node, *_RANDOM_OPS) or (is_op(node, "Dropout") and len(node.inputs) > 2)
 
 
-def _own_noise(subject: Subject, session: Session) -> float:
-    for samples in (subject.calib, subject.eval, subject.probes):
+def _own_noise(reference: ReferenceModel, session: Session) -> float:
+    for samples in (reference.calib, reference.eval, reference.probes):
         if samples is not None:
             few = first_samples(samples, 2)
-            return Yardstick({}).measure(list(run_samples(session, few)), session, few).noise_ratio
+            return (
+                MetricSettings({})
+                .measure(list(run_samples(session, few)), session, few)
+                .noise_ratio
+            )
     return 0.0
 
 
-def _find_probes(subject: Subject, session: Session, seed: int) -> None:
+def _find_probes(reference: ReferenceModel, session: Session, seed: int) -> None:
     failure = "none could be made."
     try:
-        for feeds in probe_candidates(subject.model, seed):
+        for feeds in probe_candidates(reference.model, seed):
             try:
                 for feed in feeds:
                     session.run(feed)
             except RunError as error:
                 failure = str(error)
                 continue
-            subject.probes = open_samples(feeds, subject.model, SampleOptions())
+            reference.probes = open_samples(feeds, reference.model, SampleOptions())
             return
     except SampleError as error:
         failure = str(error)
-    subject.not_measured = f"There are no samples, and no synthetic input ran: {failure}"
+    reference.not_measured = f"There are no samples, and no synthetic input ran: {failure}"

@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Kind, Layer
+from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.calibrate import observe, observe_shapes
 from lpconvert.cluster import open_executor
 from lpconvert.commands.checked_fusion import fuse_checked
 from lpconvert.commands.destinations import Destination, check_destinations, input_files
-from lpconvert.commands.reference_model import open_subject
+from lpconvert.commands.reference_model import open_reference
 from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import name_of
 from lpconvert.model_io import write_text
 from lpconvert.passes.fusion.fold_affine import simplify_for_int8
 from lpconvert.plan import Decision, Precision, Reason
-from lpconvert.precisions.int8.fit_qparams import choose_grid, is_mask
-from lpconvert.precisions.int8.planner import Draft
+from lpconvert.precisions.int8.fit_qparams import choose_qparams, is_mask
+from lpconvert.precisions.int8.planner import Int8Graph
 from lpconvert.precisions.int8.prepare import check_int8_settings, int8_form
 from lpconvert.precisions.int8.scales_file import SCALES_FORMAT, SCALES_VERSION, scales_text
-from lpconvert.quant.gptq import CodeLimits
+from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.observers import Histogram
-from lpconvert.quant.quantized_weight import Codes
+from lpconvert.quant.quantized_weight import QuantizedWeight
 from lpconvert.settings.policy import Policy
 from lpconvert.version import __version__
 
@@ -41,56 +41,58 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
         raise ConfigError("calibrate needs samples: add --calib DATA.")
     check_int8_settings(settings)
     destination = Destination.for_input(path, "scales.json", settings.output).model
-    subject, policy = open_subject(path, settings), replace(policy, settings=settings)
-    assert subject.calib is not None
+    reference, policy = open_reference(path, settings), replace(policy, settings=settings)
+    assert reference.calib is not None
     if not settings.dry_run:
-        check_destinations([destination], [*subject.file.files, *input_files(policy)])
-    model, _ = int8_form(fuse_checked(subject, policy, simplify_for_int8).model, settings)
-    draft = Draft(model, replace(policy, settings=replace(settings, target="generic")))
+        check_destinations([destination], [*reference.file.files, *input_files(policy)])
+    model, _ = int8_form(fuse_checked(reference, policy, simplify_for_int8).model, settings)
+    draft = Int8Graph(model, replace(policy, settings=replace(settings, target="generic")))
     values = _candidates(draft)
     with open_executor(settings.jobs, settings.scheduler) as executor:
         watches = {name: (name, Histogram()) for name in values}
-        histograms = observe(model, subject.calib, watches, subject.runtime, executor)
-    shapes = observe_shapes(model, subject.calib, subject.runtime)
+        histograms = observe(model, reference.calib, watches, reference.runtime, executor)
+    shapes = observe_shapes(model, reference.calib, reference.runtime)
     tensors, skipped = {}, {}
     for name, histogram in histograms.items():
         if not histogram.range.count or is_mask(histogram):
             skipped[name] = str(Reason.MASK if is_mask(histogram) else Reason.NOT_MEASURED)
             continue
-        grid = choose_grid(values[name], histogram, settings)
+        qparams = choose_qparams(values[name], histogram, settings)
         tensors[name] = {
             "min": histogram.range.low,
             "max": histogram.range.high,
-            "scale": grid.scale,
-            "zero_point": grid.zero_point,
-            "dtype": np.dtype(grid.dtype).name,
+            "scale": qparams.scale,
+            "zero_point": qparams.zero_point,
+            "dtype": np.dtype(qparams.dtype).name,
             "shape": list(shapes[name]) if name in shapes else None,
         }
-    limits = CodeLimits(peak=64 if settings.reduce_range else 127)
-    recurrent = [x for x in draft.layers.values() if x.kind in (Kind.LSTM, Kind.OTHER_RECURRENT)]
+    limits = WeightLimits(peak=64 if settings.reduce_range else 127)
+    recurrent = [
+        x for x in draft.layers.values() if x.kind in (LayerKind.LSTM, LayerKind.OTHER_RECURRENT)
+    ]
     content = {
         "format": SCALES_FORMAT,
         "version": SCALES_VERSION,
         "lpconvert": __version__,
         "model": path.name,
-        "model_hash": subject.file.digest,
+        "model_hash": reference.file.digest,
         "target": settings.target,
         "method": settings.method,
-        "samples": len(subject.calib),
+        "samples": len(reference.calib),
         "tensors": tensors,
         "skipped": skipped,
         "recurrent": {layer.name: _recurrent_scales(layer, tensors, limits) for layer in recurrent},
     }
     if not settings.dry_run:
         write_text(destination, scales_text(content))
-    summary = f"Calibrated {len(tensors)} tensors on {len(subject.calib)} samples"
+    summary = f"Calibrated {len(tensors)} tensors on {len(reference.calib)} samples"
     summary += f"; {len(skipped)} are masks or were never reached. " if skipped else ". "
     return WrittenScales(
         content, summary + ("Wrote nothing." if settings.dry_run else f"Wrote {destination}")
     )
 
 
-def _candidates(draft: Draft) -> dict[str, ir.Value]:
+def _candidates(draft: Int8Graph) -> dict[str, ir.Value]:
     """The file must serve any target and any overrides, so every layer counts as quantized."""
     quantized = Decision(Precision.INT8, Reason.ALLOW, "")
     values = draft.quantized_values(draft.plan(dict.fromkeys(draft.layers, quantized)))
@@ -104,10 +106,12 @@ def _candidates(draft: Draft) -> dict[str, ir.Value]:
     return values | {name_of(value): value for value in results}
 
 
-def _recurrent_scales(layer: Layer, tensors: dict[str, Any], limits: CodeLimits) -> dict[str, Any]:
+def _recurrent_scales(
+    layer: Layer, tensors: dict[str, Any], limits: WeightLimits
+) -> dict[str, Any]:
     """One scale for each direction and gate unit. oneDNN-style kernels need W and R to share it."""
     of_w, of_r = (
-        Codes.rounded(w.array(), w.layout, limits).scales.reshape(w.layout.groups, -1)
+        QuantizedWeight.rounded(w.array(), w.layout, limits).scales.reshape(w.layout.groups, -1)
         for w in layer.weights
     )
     return {

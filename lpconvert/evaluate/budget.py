@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lpconvert.errors import ConfigError
 from lpconvert.evaluate.measure import Measurement
-from lpconvert.evaluate.metrics import Meter
+from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.plan import Precision
 from lpconvert.results import Check
 from lpconvert.settings.options import Settings, flag_of
@@ -37,7 +37,11 @@ class Budget:
         return cls(min_sqnr, settings.min_cosine, settings.min_top1, settings.min_metric, explicit)
 
     def checks(self, measurement: Measurement) -> list[Check]:
-        checks = [check for meter in measurement.meters for check in self._output_checks(meter)]
+        checks = [
+            check
+            for accumulator in measurement.accumulators
+            for check in self._output_checks(accumulator)
+        ]
         if self.min_metric is not None:
             checks.append(
                 _at_least("min_metric", None, "The metric", measurement.metric, self.min_metric)
@@ -57,42 +61,50 @@ class Budget:
         passed = all(check.passed for check in self.checks(measurement))
         return passed and (not with_margin or self.excess(measurement) <= 1)
 
-    def excess(self, measurement: Measurement, *, with_doubt: bool = False) -> float:
+    def excess(self, measurement: Measurement, *, with_standard_error: bool = False) -> float:
         """Noise power as a multiple of what the continuous limits allow, margin included.
 
-        Doubt adds one standard error, of at most a doubling.
+        The standard error at most doubles it.
         """
         excess = 0.0
-        for meter in measurement.meters:
-            if meter.others:
+        for accumulator in measurement.accumulators:
+            if accumulator.others:
                 continue
-            used = [meter.tolerance_used**2]
+            used = [accumulator.tolerance_used**2]
             if self.min_sqnr is not None:
-                used.append(meter.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
+                used.append(accumulator.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
             if self.min_cosine is not None:
-                used.append((1 - (meter.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15))
-            doubt = 1 + min(meter.relative_standard_error, 1) if with_doubt else 1
-            excess = max(excess, max(used) * doubt * 10 ** (_MARGIN_DB / 10))
+                used.append(
+                    (1 - (accumulator.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15)
+                )
+            error_factor = (
+                1 + min(accumulator.relative_standard_error, 1) if with_standard_error else 1
+            )
+            excess = max(excess, max(used) * error_factor * 10 ** (_MARGIN_DB / 10))
         return excess
 
-    def _output_checks(self, meter: Meter) -> Iterator[Check]:
-        result, name = meter.result(), meter.name
-        if count := meter.new_non_finite:
+    def _output_checks(self, accumulator: ErrorAccumulator) -> Iterator[Check]:
+        result, name = accumulator.result(), accumulator.name
+        if count := accumulator.new_non_finite:
             detail = f"{name} has {count} NaN or infinite values that the original does not have."
             yield Check("finite", name, 0, count, False, detail)
-        if count := meter.shape_mismatches:
+        if count := accumulator.shape_mismatches:
             yield Check("shape", name, 0, count, False, f"{name} changes shape on {count} samples.")
-        if self.min_sqnr is not None and not meter.others and meter.noise_ratio + meter.floats:
+        if (
+            self.min_sqnr is not None
+            and not accumulator.others
+            and accumulator.noise_ratio + accumulator.floats
+        ):
             yield _at_least(
                 "min_sqnr", name, f"SQNR of {name}", result.sqnr_db, self.min_sqnr, " dB"
             )
-        if self.min_cosine is not None and meter.floats:
+        if self.min_cosine is not None and accumulator.floats:
             yield _at_least("min_cosine", name, f"Cosine of {name}", result.cosine, self.min_cosine)
-        agreement = result.equal_share if meter.others else result.top1_agreement
+        agreement = result.equal_share if accumulator.others else result.top1_agreement
         if self.min_top1 is not None and agreement is not None:
             yield _at_least("min_top1", name, f"Agreement of {name}", agreement, self.min_top1)
-        if meter.tolerance is not None:
-            used = meter.tolerance_used
+        if accumulator.tolerance is not None:
+            used = accumulator.tolerance_used
             detail = f"The worst error in {name} is {used:.3g} times what --atol and --rtol allow."
             yield Check("tolerance", name, 1, used, used <= 1, detail)
 

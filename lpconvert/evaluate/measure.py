@@ -10,13 +10,13 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, brief, suggestion
-from lpconvert.evaluate.metrics import Meter
+from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.graph.constants import is_constant
 from lpconvert.graph.walk import all_values, is_op, is_tensor_of, name_of, rank_of
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
-from lpconvert.samples.run import Step, run_samples
+from lpconvert.samples.run import SampleResult, run_samples
 from lpconvert.settings.options import Settings
 from lpconvert.settings.user_code import load_function
 
@@ -27,7 +27,7 @@ _TIMING_SECONDS, _MIN_TIMINGS = 0.5, 3
 
 @dataclass(frozen=True)
 class Measurement:
-    meters: tuple[Meter, ...]
+    accumulators: tuple[ErrorAccumulator, ...]
     samples: int
     metric: float | None = None
     worst_sample: int | None = None
@@ -35,25 +35,31 @@ class Measurement:
     @property
     def noise_ratio(self) -> float:
         """The worst output's."""
-        return max((meter.noise_ratio for meter in self._decisive), default=0.0)
+        return max((accumulator.noise_ratio for accumulator in self._decisive), default=0.0)
 
     @property
     def cautious_noise_ratio(self) -> float:
-        return max((meter.cautious_noise_ratio for meter in self._decisive), default=0.0)
+        return max(
+            (accumulator.cautious_noise_ratio for accumulator in self._decisive), default=0.0
+        )
 
     def noisiest_samples(self) -> list[int]:
         """All the samples, by what they add to the worst output's noise."""
-        noises = max(self._decisive, key=lambda meter: meter.cautious_noise_ratio).sample_noises
+        noises = max(
+            self._decisive, key=lambda accumulator: accumulator.cautious_noise_ratio
+        ).sample_noises
         return sorted(range(len(noises)), key=lambda index: -noises[index])
 
     @property
-    def _decisive(self) -> list[Meter]:
+    def _decisive(self) -> list[ErrorAccumulator]:
         """The float outputs, if there are any."""
-        return [meter for meter in self.meters if not meter.others] or list(self.meters)
+        return [accumulator for accumulator in self.accumulators if not accumulator.others] or list(
+            self.accumulators
+        )
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class MetricSettings:
     """What to measure at a model's outputs."""
 
     class_axes: Mapping[str, int]
@@ -62,7 +68,7 @@ class Yardstick:
     metric: str | Callable[..., float] | None = None
 
     @classmethod
-    def for_model(cls, model: ir.Model, settings: Settings) -> "Yardstick":
+    def for_model(cls, model: ir.Model, settings: Settings) -> "MetricSettings":
         inputs = [name_of(value) for value in model.graph.inputs]
         if settings.mask is not None and settings.mask not in inputs:
             hint = suggestion(settings.mask, inputs)
@@ -78,25 +84,29 @@ class Yardstick:
         return cls(class_axes, settings.mask, tolerance, settings.metric)
 
     def measure(
-        self, reference: Iterable[Step], candidate: Session, samples: Samples
+        self, reference: Iterable[SampleResult], candidate: Session, samples: Samples
     ) -> Measurement:
         """`reference` is the original's steps over `samples`. Each model carries its own state."""
-        meters: dict[str, Meter] = {}
-        kept: list[tuple[Step, Step]] = []
+        accumulators: dict[str, ErrorAccumulator] = {}
+        kept: list[tuple[SampleResult, SampleResult]] = []
         worst = (0.0, 0)
         for want, got in zip(reference, run_samples(candidate, samples), strict=True):
             mask = None if self.mask is None else want.feed[self.mask]
             for name, expected in want.outputs.items():
-                if name not in meters:
+                if name not in accumulators:
                     axis = self.class_axes.get(name)
-                    meters[name] = Meter(name, axis, self.tolerance, bool(samples.state))
-                noise = meters[name].add(expected, got.outputs[name], mask, want.position)
+                    accumulators[name] = ErrorAccumulator(
+                        name, axis, self.tolerance, bool(samples.state)
+                    )
+                noise = accumulators[name].add(expected, got.outputs[name], mask, want.position)
                 worst = max(worst, (noise, want.sample))
             if self.metric is not None:
                 kept.append((want, got))
-        return Measurement(tuple(meters.values()), len(samples), self._own_metric(kept), worst[1])
+        return Measurement(
+            tuple(accumulators.values()), len(samples), self._own_metric(kept), worst[1]
+        )
 
-    def _own_metric(self, steps: list[tuple[Step, Step]]) -> float | None:
+    def _own_metric(self, steps: list[tuple[SampleResult, SampleResult]]) -> float | None:
         if self.metric is None:
             return None
         function = load_function(self.metric) if isinstance(self.metric, str) else self.metric

@@ -25,7 +25,7 @@ def sqnr_db(signal: float, noise: float) -> float | None:
 
 
 @dataclass
-class Meter:
+class ErrorAccumulator:
     name: str
     class_axis: int | None = None
     """The axis over which the output holds class scores, if it does."""
@@ -104,12 +104,12 @@ class Meter:
         return max(self.noise_ratio, float(expected / signal))
 
     @property
-    def fragility(self) -> float:
+    def outlier_ratio(self) -> float:
         """If one sample of many holds much of the noise, its multiple of the mean; else 1."""
         noises = [noise for noise in self.sample_noises if math.isfinite(noise)]
         share = max(noises, default=0.0) / (sum(noises) or 1.0)
-        is_fragile = len(noises) >= _MANY_SAMPLES and share >= _DOMINANT_SHARE
-        return share * len(noises) if is_fragile else 1.0
+        has_outlier = len(noises) >= _MANY_SAMPLES and share >= _DOMINANT_SHARE
+        return share * len(noises) if has_outlier else 1.0
 
     @property
     def relative_standard_error(self) -> float:

@@ -21,15 +21,15 @@ def scale_outputs(layer: Layer, factors: np.ndarray) -> None:
 def scale_inputs(layer: Layer, factors: np.ndarray) -> None:
     """Act as though each input channel had been multiplied."""
     weight = layer.weights[0]
-    scaled = weight.matrices() * _along_depth(layer, factors).astype(np.float32)[:, :, None]
+    scaled = weight.matrices() * _along_k(layer, factors).astype(np.float32)[:, :, None]
     _set_weight(layer, weight.layout.from_matrices(scaled))
 
 
 def response_to(layer: Layer, offsets: np.ndarray) -> np.ndarray:
     """What a constant offset in each input channel adds to each output channel."""
-    return np.einsum(
-        "gk,gkn->gn", _along_depth(layer, offsets), layer.weights[0].matrices()
-    ).reshape(-1)
+    return np.einsum("gk,gkn->gn", _along_k(layer, offsets), layer.weights[0].matrices()).reshape(
+        -1
+    )
 
 
 def set_bias(layer: Layer, bias: np.ndarray, editor: Editor) -> None:
@@ -61,10 +61,10 @@ def append_op(
     return result
 
 
-def _along_depth(layer: Layer, per_channel: np.ndarray) -> np.ndarray:
+def _along_k(layer: Layer, per_channel: np.ndarray) -> np.ndarray:
     layout = layer.weights[0].layout
     by_group = per_channel.reshape(layout.groups, -1)
-    return np.tile(by_group, (1, layout.depth // by_group.shape[1]))
+    return np.tile(by_group, (1, layout.k // by_group.shape[1]))
 
 
 def _set_weight(layer: Layer, array: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """Expose inner values as outputs, those inside If, Loop and Scan bodies included.
 
 A value in a body may be computed never or many times, each time with another shape. It therefore
-leaves as two flat tensors, its data and its shapes, which `Tap.read` cuts apart again.
+leaves as two flat tensors, its data and its shapes, which `ExposedValue.read` cuts apart again.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ _INT64 = ir.DataType.INT64
 
 
 @dataclass(frozen=True)
-class Tap:
+class ExposedValue:
     data: str
     shapes: str | None = None
 
@@ -38,26 +38,26 @@ class Tap:
         return arrays
 
 
-def add_taps(model: ir.Model, names: Iterable[str]) -> dict[str, Tap]:
-    """Add outputs for the named fp32 values, in place. Those out of reach get no tap."""
+def expose_values(model: ir.Model, names: Iterable[str]) -> dict[str, ExposedValue]:
+    """Add outputs for the named fp32 values, in place. Those out of reach are left out."""
     editor = Editor(model)
     owners = {body: node for node in all_nodes(model.graph) for body in bodies(node)}
     values = {name_of(value): value for value in all_values(model.graph)}
-    taps, inner = {}, {}
+    exposed, inner = {}, {}
     for name in names:
         value = values[name]
         if value.graph is model.graph:
             if not value.is_graph_output():
                 model.graph.outputs.append(value)
-            taps[name] = Tap(name)
+            exposed[name] = ExposedValue(name)
         elif opset_of(model) >= _MIN_OPSET_FOR_BODIES and _is_reachable(value, owners):
             inner[name] = _flatten(value, editor)
     # Carrying moves a Loop's outputs, so it starts only when every value has been found.
     for name, parts in inner.items():
         data, shapes = (_carry_out(flat, owners, editor) for flat in parts)
         model.graph.outputs.extend([data, shapes])
-        taps[name] = Tap(name_of(data), name_of(shapes))
-    return taps
+        exposed[name] = ExposedValue(name_of(data), name_of(shapes))
+    return exposed
 
 
 def _is_reachable(value: ir.Value, owners: Mapping[ir.Graph, ir.Node]) -> bool:
@@ -74,14 +74,14 @@ def _is_reachable(value: ir.Value, owners: Mapping[ir.Graph, ir.Node]) -> bool:
 def _append(
     graph: ir.Graph, op: str, inputs: list[ir.Value], dtype: Any, editor: Editor, **attributes: Any
 ) -> ir.Value:
-    node = editor.node(op, inputs, "tap", [dtype], **attributes)
+    node = editor.node(op, inputs, "exposed", [dtype], **attributes)
     graph.append(node)
     node.outputs[0].shape = ir.Shape([None])
     return node.outputs[0]
 
 
 def _as_vector(value: ir.Value, graph: ir.Graph, editor: Editor) -> ir.Value:
-    any_length = editor.constant("tap_shape", np.array([-1], np.int64), graph)
+    any_length = editor.constant("exposed_shape", np.array([-1], np.int64), graph)
     return _append(graph, "Reshape", [value, any_length], value.dtype, editor)
 
 
@@ -100,12 +100,14 @@ def _carry_out(flat: ir.Value, owners: Mapping[ir.Graph, ir.Node], editor: Edito
         assert owner.graph is not None and flat.dtype is not None
         empty = np.zeros(0, flat.dtype.numpy())
         if is_op(owner, "Loop"):
-            flat = _gather_over_loop(flat, body, owner, editor.constant("tap", empty, None), editor)
+            flat = _gather_over_loop(
+                flat, body, owner, editor.constant("exposed", empty, None), editor
+            )
             continue
         for branch in bodies(owner):
             result = flat
             if branch is not body:
-                nothing = editor.constant("tap", empty, branch)
+                nothing = editor.constant("exposed", empty, branch)
                 result = _append(branch, "Identity", [nothing], flat.dtype, editor)
             branch.outputs.append(result)
         flat = _new_output(owner, flat.dtype, editor)
@@ -120,7 +122,7 @@ def _carry_out(flat: ir.Value, owners: Mapping[ir.Graph, ir.Node], editor: Edito
 def _new_output(node: ir.Node, dtype: Any, editor: Editor) -> ir.Value:
     node.resize_outputs(len(node.outputs) + 1)
     output = node.outputs[-1]
-    output.name, output.type = editor.fresh_name("tap"), ir.TensorType(dtype)
+    output.name, output.type = editor.fresh_name("exposed"), ir.TensorType(dtype)
     return output
 
 
@@ -129,7 +131,7 @@ def _gather_over_loop(
 ) -> ir.Value:
     """Add a carried value that grows by `flat` at each step."""
     carried = len(body.inputs) - 2
-    so_far = ir.Value(name=editor.fresh_name("tap"), type=flat.type, shape=ir.Shape([None]))
+    so_far = ir.Value(name=editor.fresh_name("exposed"), type=flat.type, shape=ir.Shape([None]))
     body.inputs.append(so_far)
     body.outputs.insert(
         1 + carried, _append(body, "Concat", [so_far, flat], flat.dtype, editor, axis=0)
@@ -141,5 +143,5 @@ def _gather_over_loop(
         free.type = moved.type
         editor.substitute(moved, free)
         moved.shape, free = None, moved
-    free.name, free.type = editor.fresh_name("tap"), flat.type
+    free.name, free.type = editor.fresh_name("exposed"), flat.type
     return free

@@ -2,7 +2,8 @@
 
     x W + b  =  x' W + b + x[..., c] W[c]      where x' is x with the channels c set to zero
 
-The layer's grid then need not cover those channels, and nor need its weight's scales.
+This is outlier decomposition (LLM.int8(), Dettmers et al. 2022). Neither the input's scale nor
+the weight's need cover those channels.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from lpconvert.graph.walk import name_of
 from lpconvert.passes.edit_layers import append_op, scale_inputs
 
 
-def bypass_channels(readers: Sequence[Layer], channels: np.ndarray, editor: Editor) -> None:
+def split_outlier_channels(readers: Sequence[Layer], channels: np.ndarray, editor: Editor) -> None:
     """`readers` are dense layers that read one value. The caller zeroes its `channels`."""
     first = readers[0]
     hint = f"{first.name}/outliers"

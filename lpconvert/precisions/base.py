@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from lpconvert.cluster import Executor
-from lpconvert.plan import Decision, Ladder, Plan
+from lpconvert.plan import Decision, FallbackGroup, Plan
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
 from lpconvert.settings.policy import Policy
@@ -36,13 +36,13 @@ class Recipe(Protocol):
     def model(self) -> ir.Model:
         """The fp32 model that plans refer to. Its opset may have been raised."""
 
-    def ladders(self) -> Sequence[Ladder]:
-        """What the search may change, in graph order. No node is on two ladders."""
+    def fallback_groups(self) -> Sequence[FallbackGroup]:
+        """What the search may change, in graph order. No node is in two groups."""
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         """`plan` with these decisions, and with the nodes that follow them settled again.
 
-        The choices come from ladders, or from a saved plan, which names every node.
+        The choices come from fallback groups, or from a saved plan, which names every node.
         """
 
     def lower(self, plan: Plan) -> ir.Model:

@@ -21,34 +21,34 @@ _MIN_SCALE = 1e-12
 
 
 @dataclass(frozen=True)
-class CodeLimits:
+class WeightLimits:
     peak: int = 127
     pairs: bool = False
-    """Keep the sum of each pair of neighbours along the depth from saturating."""
+    """Keep the sum of each pair of neighbours along K from saturating."""
 
     def allow(self, matrices: np.ndarray) -> bool:
-        """Whether codes of [groups, depth, channels] that were rounded elsewhere are safe."""
-        codes = matrices.astype(np.int16)
-        if self.pairs and np.abs(_pair_sums(codes)).max(initial=0) > _PAIR_LIMIT:
+        """Whether integers of [groups, K, channels] that were rounded elsewhere are safe."""
+        integers = matrices.astype(np.int16)
+        if self.pairs and np.abs(_pair_sums(integers)).max(initial=0) > _PAIR_LIMIT:
             return False
-        # The default peak only keeps the grid symmetric, so -128 does no harm there.
-        return self.peak == CodeLimits.peak or bool(np.abs(codes).max() <= self.peak)
+        # The default peak only keeps the range symmetric, so -128 does no harm there.
+        return self.peak == WeightLimits.peak or bool(np.abs(integers).max() <= self.peak)
 
 
 def round_weights(
     matrices: np.ndarray,
-    limits: CodeLimits,
+    limits: WeightLimits,
     moments: np.ndarray | None = None,
     min_scales: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Codes of [groups, depth, channels] and scales of [groups, channels].
+    """Integers of [groups, K, channels] and scales of [groups, channels].
 
-    `moments` is [groups, depth, depth] and positive definite.
+    `moments` is [groups, K, K] and positive definite.
     """
     matrices = np.asarray(matrices, np.float32)
     importance = None if moments is None else np.diagonal(moments, axis1=1, axis2=2)
-    groups, depth, channels = matrices.shape
-    width = max(_COLUMN_ELEMENTS // (groups * depth), 1)
+    groups, k, channels = matrices.shape
+    width = max(_COLUMN_ELEMENTS // (groups * k), 1)
     columns = [slice(start, start + width) for start in range(0, channels, width)]
     scales = np.concatenate(
         [_scales(matrices[..., c], limits, importance) for c in columns], axis=1
@@ -59,15 +59,17 @@ def round_weights(
     scales = scales.astype(np.float32)
     if moments is not None:
         return _compensated(matrices / scales[:, None], limits, moments), scales
-    codes = [_nearest(matrices[..., c] / scales[:, None, c], limits) for c in columns]
-    return np.concatenate(codes, axis=2), scales
+    integers = [_nearest(matrices[..., c] / scales[:, None, c], limits) for c in columns]
+    return np.concatenate(integers, axis=2), scales
 
 
 def _pair_sums(matrices: np.ndarray) -> np.ndarray:
     return matrices[:, :-1:2] + matrices[:, 1::2]
 
 
-def _scales(matrices: np.ndarray, limits: CodeLimits, importance: np.ndarray | None) -> np.ndarray:
+def _scales(
+    matrices: np.ndarray, limits: WeightLimits, importance: np.ndarray | None
+) -> np.ndarray:
     """The step with the least expected error. Clipping a few weights refines all the others."""
     sizes = np.abs(matrices)
     widest = sizes.max(axis=1) / limits.peak
@@ -88,19 +90,19 @@ def _scales(matrices: np.ndarray, limits: CodeLimits, importance: np.ndarray | N
     return widest * np.array(_SHRINKS, np.float32)[best]
 
 
-def _nearest(steps: np.ndarray, limits: CodeLimits) -> np.ndarray:
-    codes = np.clip(np.rint(steps), -limits.peak, limits.peak)
+def _nearest(steps: np.ndarray, limits: WeightLimits) -> np.ndarray:
+    integers = np.clip(np.rint(steps), -limits.peak, limits.peak)
     if limits.pairs:
-        codes[:, 1::2] = _beside(codes[:, 1::2], codes[:, :-1:2])
-    return codes.astype(np.int8)
+        integers[:, 1::2] = _beside(integers[:, 1::2], integers[:, :-1:2])
+    return integers.astype(np.int8)
 
 
-def _beside(codes: np.ndarray, partners: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(codes, -_PAIR_LIMIT - partners), _PAIR_LIMIT - partners)
+def _beside(integers: np.ndarray, partners: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(integers, -_PAIR_LIMIT - partners), _PAIR_LIMIT - partners)
 
 
-def _compensated(steps: np.ndarray, limits: CodeLimits, moments: np.ndarray) -> np.ndarray:
-    depth = steps.shape[1]
+def _compensated(steps: np.ndarray, limits: WeightLimits, moments: np.ndarray) -> np.ndarray:
+    k = steps.shape[1]
     importance = np.diagonal(moments, axis1=1, axis2=2)
     # The inputs that matter most go first, while many weights are still free to make up for them.
     order = np.argsort(
@@ -108,19 +110,19 @@ def _compensated(steps: np.ndarray, limits: CodeLimits, moments: np.ndarray) -> 
     )
     feedback = _feedback(moments, order)
     steps, place = np.ascontiguousarray(steps[:, order]), np.argsort(order)
-    codes, errors = np.empty_like(steps), np.empty_like(steps)
-    for start in range(0, depth, _BLOCK):
-        end = min(start + _BLOCK, depth)
+    integers, errors = np.empty_like(steps), np.empty_like(steps)
+    for start in range(0, k, _BLOCK):
+        end = min(start + _BLOCK, k)
         targets = steps[:, start:end] + feedback[:, start:end, :start] @ errors[:, :start]
         for row in range(start, end):
             target = targets[:, row - start]
             target += (feedback[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
-            code = np.minimum(np.maximum(np.rint(target), -limits.peak), limits.peak)
+            integer = np.minimum(np.maximum(np.rint(target), -limits.peak), limits.peak)
             partner = order[row] ^ 1
-            if limits.pairs and partner < depth and place[partner] < row:
-                code = _beside(code, codes[:, place[partner]])
-            codes[:, row], errors[:, row] = code, steps[:, row] - code
-    return codes.astype(np.int8)[:, place]
+            if limits.pairs and partner < k and place[partner] < row:
+                integer = _beside(integer, integers[:, place[partner]])
+            integers[:, row], errors[:, row] = integer, steps[:, row] - integer
+    return integers.astype(np.int8)[:, place]
 
 
 def _feedback(moments: np.ndarray, order: np.ndarray) -> np.ndarray:

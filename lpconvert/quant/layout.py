@@ -1,4 +1,4 @@
-"""See a weight of any rank as matrices of [groups, depth, output channels]."""
+"""See a weight of any rank as matrices of [groups, K, output channels], summed over K."""
 
 import math
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ class Layout:
         return math.prod(self.channel_shape)
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return math.prod(self.shape) // max(self.channels, 1)
 
     def to_matrices(self, weight: np.ndarray) -> np.ndarray:
-        return weight.transpose(self.order).reshape(self.groups, -1, self.depth).swapaxes(1, 2)
+        return weight.transpose(self.order).reshape(self.groups, -1, self.k).swapaxes(1, 2)
 
     def from_matrices(self, matrices: np.ndarray) -> np.ndarray:
         ordered = matrices.swapaxes(1, 2).reshape([self.shape[axis] for axis in self.order])

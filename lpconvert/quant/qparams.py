@@ -1,4 +1,4 @@
-"""The 256 values that an activation may take: real = scale * (code - zero_point)."""
+"""An activation's quantization parameters: real = scale * (integer - zero_point)."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ _MIN_SCALE = 1e-20
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     scale: float
     zero_point: int
     signed: bool
 
     @classmethod
-    def covering(cls, low: float, high: float, *, symmetric: bool) -> "Grid":
-        """Symmetric int8, or uint8. Zero is always on the grid, since padding must be exact."""
+    def covering(cls, low: float, high: float, *, symmetric: bool) -> "QuantParams":
+        """Symmetric int8, or uint8. Zero is always representable, since padding must be exact."""
         low, high = min(low, 0.0), max(high, 0.0)
         step = max(-low, high) / 127 if symmetric else (high - low) / 255
         scale = float(np.float32(max(step, _MIN_SCALE) if step else _EMPTY_SCALE))

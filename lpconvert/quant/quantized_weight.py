@@ -1,12 +1,12 @@
-"""What fitting produces and lowering writes."""
+"""What calibration produces and lowering writes."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from lpconvert.quant.gptq import CodeLimits, round_weights
+from lpconvert.quant.gptq import WeightLimits, round_weights
 from lpconvert.quant.layout import Layout
-from lpconvert.quant.qparams import Grid
+from lpconvert.quant.qparams import QuantParams
 
 WeightKey = tuple[str, Layout]
 """A stored weight's name, and the way in which it is read."""
@@ -16,7 +16,7 @@ BIAS_LIMIT = 2**30
 
 
 @dataclass(frozen=True)
-class Codes:
+class QuantizedWeight:
     """A weight as `values * scales`. The scales broadcast against the values."""
 
     values: np.ndarray
@@ -27,19 +27,19 @@ class Codes:
         cls,
         weight: np.ndarray,
         layout: Layout,
-        limits: CodeLimits,
+        limits: WeightLimits,
         moments: np.ndarray | None = None,
         min_scales: np.ndarray | None = None,
-    ) -> "Codes":
+    ) -> "QuantizedWeight":
         floor = None if min_scales is None else min_scales.reshape(layout.groups, -1)
         values, scales = round_weights(layout.to_matrices(weight), limits, moments, floor)
         return cls(layout.from_matrices(values), scales.reshape(layout.channel_shape))
 
 
 @dataclass
-class Fit:
-    grids: dict[str, Grid] = field(default_factory=dict)
+class CalibrationResult:
+    activations: dict[str, QuantParams] = field(default_factory=dict)
     """By value name."""
-    codes: dict[WeightKey, Codes] = field(default_factory=dict)
+    weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict)
     bias_corrections: dict[str, np.ndarray] = field(default_factory=dict)
     """By node name: the mean error that rounding the weight leaves in each output channel."""

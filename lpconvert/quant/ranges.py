@@ -1,4 +1,4 @@
-"""Choose the range that a tensor's grid covers, from its histogram."""
+"""Choose the range that a tensor is quantized over, from its histogram."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def choose_range(
     left, right, counts = histogram.bins()
     if method == "percentile":
         return _percentile(left, right, counts, percentile)
-    # Exact zeros cost nothing on any grid. After a Relu they would swamp everything else.
+    # Exact zeros cost nothing at any scale. After a Relu they would swamp everything else.
     counts = np.where(np.maximum(-left, right) < 1e-38, 0, counts)
     if method == "entropy":
         return _least_divergence(left, right, counts, seen)

@@ -1,4 +1,4 @@
-"""Choose a scale and a shift for each channel, so that one grid suits them all.
+"""Choose a scale and a shift for each channel, so that one quantization range suits them all.
 
     y = x W + b = ((x - shift) / scale) (scale W) + (b + shift W)
 
@@ -50,21 +50,23 @@ class Reader:
     """For each channel, how much of its error power reaches the reader's output."""
     peaks: np.ndarray | None = None
     """[channels, outputs]: weight magnitudes, where all channels share each output's scale."""
-    taps: int = 1
-    bypassed: float = 0.0
+    kernel_positions: int = 1
+    outlier_signal: float = 0.0
     """The signal power that reaches the output without being quantized."""
 
     @property
     def signal(self) -> float:
         """Each reader's error counts as a share of its own output's spread."""
         spread = self.stats.variance + 0.01 * self.stats.mean**2
-        return float(self.gains @ spread) + self.bypassed or 1.0
+        return float(self.gains @ spread) + self.outlier_signal or 1.0
 
     def without(self, channels: np.ndarray) -> "Reader":
         is_kept = ~np.isin(np.arange(self.stats.channels), channels)
         peaks = None if self.peaks is None else self.peaks * is_kept[:, None]
-        rest = Reader(self.stats.masked(is_kept), self.gains * is_kept, peaks, self.taps)
-        return replace(rest, bypassed=self.signal - rest.signal)
+        rest = Reader(
+            self.stats.masked(is_kept), self.gains * is_kept, peaks, self.kernel_positions
+        )
+        return replace(rest, outlier_signal=self.signal - rest.signal)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Smoothing:
     scale: np.ndarray
     shift: np.ndarray | None
     headroom: float
-    """How much wider than the observed range the grid should be."""
+    """How much wider than the observed range the quantization range should be."""
     error: float
 
 
@@ -152,7 +154,7 @@ def _weight_error(reader: Reader, scale: np.ndarray) -> float:
     if reader.peaks is None:
         return 0.0
     steps = (reader.peaks * scale.astype(np.float32)[:, None]).max(axis=0) / 127
-    spread = reader.taps * np.sum(reader.stats.variance / scale**2)
+    spread = reader.kernel_positions * np.sum(reader.stats.variance / scale**2)
     return (
         _WEIGHT_ERROR_EMPHASIS
         * float(np.sum(steps.astype(np.float64) ** 2) / 12 * spread)

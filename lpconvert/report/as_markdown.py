@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from lpconvert.report import summary
-from lpconvert.report.summary import Grid
+from lpconvert.report.summary import TextTable
 from lpconvert.report.text import NOTHING, exclude_flag, markdown_text
 from lpconvert.results import Report
 
@@ -17,8 +17,8 @@ def to_markdown(report: Report) -> str:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    word, _, subject = summary.verdict(report)
-    yield f"### {word.capitalize()}: {markdown_text(subject)}"
+    word, _, files = summary.headline(report)
+    yield f"### {word.capitalize()}: {markdown_text(files)}"
     overflow = summary.first_overflow(report)
     facts = [
         ("Missed", summary.failures(report)),
@@ -27,19 +27,19 @@ def _blocks(report: Report) -> Iterator[str]:
         ("Warning", report.warnings),
     ]
     yield "\n".join(_bullet(label, lines) for label, lines in facts if lines)
-    for grid in (
-        summary.output_grid(report),
-        summary.fp32_grid(report),
-        summary.worst_grid(report),
+    for content in (
+        summary.output_table(report),
+        summary.fp32_table(report),
+        summary.worst_table(report),
     ):
-        if grid.rows:
-            yield _table(grid, _MOST_ROWS)
+        if content.rows:
+            yield _table(content, _MOST_ROWS)
     if report.worst_nodes:
         yield "To keep them in fp32, convert with:"
         yield _code_block(" \\\n".join(map(exclude_flag, report.worst_nodes)))
     if report.ops:
         yield "<details><summary>Precision by op</summary>"
-        yield _table(summary.op_grid(report.ops))
+        yield _table(summary.op_table(report.ops))
         yield "</details>"
 
 
@@ -50,12 +50,12 @@ def _bullet(label: str, lines: list[str]) -> str:
     return f"- **{label}:** " + "\n  - ".join(shown)
 
 
-def _table(grid: Grid, most: int | None = None) -> str:
-    rule = ["--:" if index in grid.numeric else "---" for index in range(len(grid.header))]
-    rows = [[x if x == NOTHING else markdown_text(x) for x in row] for row in grid.rows[:most]]
-    if left_out := len(grid.rows) - len(rows):
+def _table(content: TextTable, most: int | None = None) -> str:
+    rule = ["--:" if index in content.numeric else "---" for index in range(len(content.header))]
+    rows = [[x if x == NOTHING else markdown_text(x) for x in row] for row in content.rows[:most]]
+    if left_out := len(content.rows) - len(rows):
         rows.append([f"and {left_out:,} more"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in (grid.header, rule, *rows))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (content.header, rule, *rows))
 
 
 def _code_block(code: str) -> str:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lpconvert.report import summary
-from lpconvert.report.summary import Fact, Grid
+from lpconvert.report.summary import Fact, TextTable
 from lpconvert.report.text import NOTHING, counted, exclude_flag, plain
 from lpconvert.results import Report
 
@@ -19,8 +19,8 @@ _OP_ROWS, _OUTPUT_ROWS, _REASON_ROWS, _WORST_ROWS, _FACT_LINES = 14, 5, 6, 3, 4
 
 
 def terminal(report: Report, *, low_only: bool = False, verbose: bool = False) -> RenderableType:
-    word, tone, subject = summary.verdict(report)
-    parts: list[RenderableType] = [Text.assemble((word, _TONES[tone]), "  ", plain(subject))]
+    word, tone, files = summary.headline(report)
+    parts: list[RenderableType] = [Text.assemble((word, _TONES[tone]), "  ", plain(files))]
     for section in _sections(report, low_only, verbose):
         parts += [Text(), section]
     return Group(*parts)
@@ -31,8 +31,8 @@ def _sections(report: Report, low_only: bool, verbose: bool) -> Iterator[Rendera
         yield _ops(report, low_only, may_fold=not verbose and report.original is not None)
     yield _facts(summary.facts(report), None if verbose else _FACT_LINES)
     if report.outputs:
-        yield _table(summary.output_grid(report), None if verbose else _OUTPUT_ROWS)
-    if (kept := summary.fp32_grid(report)).rows:
+        yield _table(summary.output_table(report), None if verbose else _OUTPUT_ROWS)
+    if (kept := summary.fp32_table(report)).rows:
         yield _reasons(kept, verbose)
     if report.worst_nodes:
         yield _worst(report, None if verbose else _WORST_ROWS)
@@ -55,42 +55,42 @@ def _ops(report: Report, low_only: bool, may_fold: bool) -> RenderableType:
         folded = {
             op: row["other"] for op, row in shown.items() if sum(row.values()) == row["other"]
         }
-    grid = summary.op_grid({op: shown[op] for op in shown if op not in folded}, report.ops)
+    content = summary.op_table({op: shown[op] for op in shown if op not in folded}, report.ops)
     if folded:
         label = f"({counted(len(folded), 'op')}, no floats)"
-        grid.rows.insert(-1, [label, *[NOTHING] * 4, f"{sum(folded.values()):,}"])
-    table = _table(grid)
+        content.rows.insert(-1, [label, *[NOTHING] * 4, f"{sum(folded.values()):,}"])
+    table = _table(content)
     table.rows[-1].style = "bold"
     return table
 
 
-def _table(grid: Grid, most: int | None = None) -> Table:
+def _table(content: TextTable, most: int | None = None) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for index, title in enumerate(grid.header):
-        if index in grid.numeric:
+    for index, title in enumerate(content.header):
+        if index in content.numeric:
             table.add_column(Text(title), justify="right", no_wrap=True)
         else:
             table.add_column(Text(title), overflow="fold")
-    for row in grid.rows[:most]:
+    for row in content.rows[:most]:
         table.add_row(*(Text(plain(cell), "dim" if cell == NOTHING else "") for cell in row))
-    if left_out := len(grid.rows) - table.row_count:
+    if left_out := len(content.rows) - table.row_count:
         table.add_row(Text(f"{left_out:,} more with -v", "dim"))
     return table
 
 
-def _reasons(grid: Grid, verbose: bool) -> Table:
-    rows = [[reason, count, f"{ops}: {why}"] for reason, count, ops, why in grid.rows]
-    grid = replace(grid, header=[*grid.header[:2], "Why"], rows=rows)
-    table = _table(grid, None if verbose else _REASON_ROWS)
+def _reasons(content: TextTable, verbose: bool) -> Table:
+    rows = [[reason, count, f"{ops}: {why}"] for reason, count, ops, why in content.rows]
+    content = replace(content, header=[*content.header[:2], "Why"], rows=rows)
+    table = _table(content, None if verbose else _REASON_ROWS)
     table.columns[0].no_wrap = True
     return table
 
 
 def _worst(report: Report, most: int | None) -> RenderableType:
-    grid = summary.worst_grid(report)
+    content = summary.worst_table(report)
     flags = " \\\n".join(f"  {exclude_flag(name)}" for name in report.worst_nodes[:most])
     return Group(
-        _table(replace(grid, rows=grid.rows[:most])),
+        _table(replace(content, rows=content.rows[:most])),
         Text("To keep them in fp32, convert with:", "dim"),
         Text(flags, "cyan", overflow="fold"),
     )

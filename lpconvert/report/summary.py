@@ -22,11 +22,11 @@ _DATA = {
 _NO_DECISION = {Reason.ADAPTER, Reason.NOT_FLOAT, Reason.UNCHANGED}
 
 
-class Verdict(NamedTuple):
+class Headline(NamedTuple):
     word: str
     tone: str
     """good, bad or neutral."""
-    subject: str
+    files: str
 
 
 class Fact(NamedTuple):
@@ -35,33 +35,35 @@ class Fact(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class TextTable:
     header: list[str]
     rows: list[list[str]]
     numeric: range = range(0)
     """The columns that align to the right."""
 
 
-def verdict(report: Report) -> Verdict:
+def headline(report: Report) -> Headline:
     if report.original is None:
-        return Verdict("MODEL", "neutral", report.model.path)
-    subject = f"{report.original.path} -> {report.model.path}"
+        return Headline("MODEL", "neutral", report.model.path)
+    files = f"{report.original.path} -> {report.model.path}"
     if not report.written and report.command != "compare":
-        subject += " (not written)"
+        files += " (not written)"
     if report.passed is False:
-        return Verdict("FAILED", "bad", subject)
+        return Headline("FAILED", "bad", files)
     if not report.changed and report.command != "compare":
-        return Verdict("UNCHANGED", "neutral", subject)
+        return Headline("UNCHANGED", "neutral", files)
     if report.passed is None:
-        return Verdict("NOT GATED", "neutral", subject)
-    return Verdict("PASSED", "good", subject)
+        return Headline("NOT GATED", "neutral", files)
+    return Headline("PASSED", "good", files)
 
 
 def failures(report: Report) -> list[str]:
     return [check.detail for check in report.checks if not check.passed]
 
 
-def op_grid(ops: dict[str, dict[str, int]], total: dict[str, dict[str, int]] | None = None) -> Grid:
+def op_table(
+    ops: dict[str, dict[str, int]], total: dict[str, dict[str, int]] | None = None
+) -> TextTable:
     """Lowered ops first, then float ones, each by count. The last row is the total."""
 
     def rank(op: str) -> tuple[int, int, int, str]:
@@ -73,14 +75,14 @@ def op_grid(ops: dict[str, dict[str, int]], total: dict[str, dict[str, int]] | N
 
     rows = [[op, *cells(ops[op].get(x, 0) for x in PRECISIONS)] for op in sorted(ops, key=rank)]
     sums = (sum(row.get(x, 0) for row in (total or ops).values()) for x in PRECISIONS)
-    return Grid(["Op", *PRECISIONS], [*rows, ["All nodes", *cells(sums)]], range(1, 6))
+    return TextTable(["Op", *PRECISIONS], [*rows, ["All nodes", *cells(sums)]], range(1, 6))
 
 
 def lowered_count(counts: dict[str, int]) -> int:
     return sum(counts.get(precision, 0) for precision in LOW_PRECISIONS)
 
 
-def output_grid(report: Report) -> Grid:
+def output_table(report: Report) -> TextTable:
     """One row for each output, the worst first, without the metrics that none of them has."""
     failed = {check.output for check in report.checks if not check.passed}
     outputs = sorted(
@@ -88,7 +90,7 @@ def output_grid(report: Report) -> Grid:
     )
     rows = [_output_cells(output) for output in outputs]
     header = [key for key in (rows[0] if rows else ()) if any(x[key] != NOTHING for x in rows)]
-    return Grid(header, [[row[key] for key in header] for row in rows], range(1, len(header)))
+    return TextTable(header, [[row[key] for key in header] for row in rows], range(1, len(header)))
 
 
 def _output_cells(output: OutputResult) -> dict[str, str]:
@@ -204,7 +206,7 @@ def _search(report: Report) -> list[str]:
     return lines
 
 
-def fp32_grid(report: Report) -> Grid:
+def fp32_table(report: Report) -> TextTable:
     """What stayed in fp32, grouped by reason, with the group's commonest explanation."""
     groups: dict[str, list[NodeResult]] = {}
     for node in report.nodes:
@@ -219,7 +221,7 @@ def fp32_grid(report: Report) -> Grid:
         ]
         for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1]))
     ]
-    return Grid(["Stayed in fp32", "Nodes", "Ops", "Why"], rows, range(1, 2))
+    return TextTable(["Stayed in fp32", "Nodes", "Ops", "Why"], rows, range(1, 2))
 
 
 def _op_list(nodes: list[NodeResult], most: int = 3) -> str:
@@ -227,7 +229,7 @@ def _op_list(nodes: list[NodeResult], most: int = 3) -> str:
     return ", ".join(ops[:most]) + (f" +{len(ops) - most}" if len(ops) > most else "")
 
 
-def worst_grid(report: Report) -> Grid:
+def worst_table(report: Report) -> TextTable:
     by_name = {(x.evidence and x.evidence.original_node) or x.name: x for x in report.nodes}
     rows = []
     for name in report.worst_nodes:
@@ -238,7 +240,7 @@ def worst_grid(report: Report) -> Grid:
             for value in (seen.own_sqnr_db, seen.accumulated_sqnr_db)
         ]
         rows.append([name, node.op_type if node else NOTHING, *errors])
-    return Grid(["Adds the most error", "Op", "By itself", "Accumulated"], rows, range(2, 4))
+    return TextTable(["Adds the most error", "Op", "By itself", "Accumulated"], rows, range(2, 4))
 
 
 def first_overflow(report: Report) -> str | None:

@@ -11,7 +11,7 @@ from lpconvert.samples import Feed, Samples
 _MIN_TO_HOLD_OUT, _MAX_HELD_OUT = 4, 64
 
 
-class Step(NamedTuple):
+class SampleResult(NamedTuple):
     sample: int
     """The sample's place in `samples`."""
     position: float
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     outputs: dict[str, Any]
 
 
-def run_samples(session: Session, samples: Samples) -> Iterator[Step]:
+def run_samples(session: Session, samples: Samples) -> Iterator[SampleResult]:
     for stream in samples.streams:
         state: Feed = {}
         for step, index in enumerate(stream):
@@ -32,7 +32,7 @@ def run_samples(session: Session, samples: Samples) -> Iterator[Step]:
                 where = f", with --state {fed_back}" if state else ""
                 raise SampleError(f"{samples.label(index)}{where}: {error}") from error
             state = {name: outputs[source] for name, source in samples.state}
-            yield Step(index, step / len(stream), feed, outputs)
+            yield SampleResult(index, step / len(stream), feed, outputs)
 
 
 def first_samples(samples: Samples, count: int) -> Samples:

@@ -1,9 +1,8 @@
 """Find the cheapest set of nodes to keep in a higher precision so that a budget holds.
 
 Rounding errors from different nodes are close to independent, so their powers add at the outputs.
-The search measures each ladder's share with that ladder alone lowered, orders the possible steps
-up by noise removed per unit of cost, and confirms on the whole model how many steps are needed.
-It knows plans and ladders, and nothing about any one precision.
+The search measures each fallback group's share with that group alone lowered, orders the possible
+promotions by noise removed per unit of cost, and confirms on the whole model how many are needed.
 """
 
 import heapq
@@ -12,19 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from lpconvert.plan import Ladder
+from lpconvert.plan import FallbackGroup
 
 MAX_RANKING_TRIALS = 64
-MAX_RUNG_TRIALS = 32
+MAX_LEVEL_TRIALS = 32
 MAX_CONFIRMATIONS = 14
-MAX_INSURING_STEPS = 3
-_FIRST_GROUPS = 16
+MAX_MARGIN_STEPS = 3
+_FIRST_SPANS = 16
 _BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
-_UNMEASURED_RUNG_GAIN = 4.0
+_UNMEASURED_LEVEL_GAIN = 4.0
 _MIN_COST = 1e-6
 
-Heights = Mapping[int, int]
-"""The rung of each ladder, by the ladder's index. A ladder that is left out is on rung 0."""
+Levels = Mapping[int, int]
+"""The level of each fallback group, by the group's index. One that is left out is at level 0."""
 
 
 class Outcome(NamedTuple):
@@ -35,144 +34,141 @@ class Outcome(NamedTuple):
     excess: float
     """Noise as a multiple of what the budget allows; 0 where the budget cannot be put that way."""
     noise: float
-    doubt: float = 1.0
-    """How many times `excess` may be too low, for want of more samples."""
-    fragility: float = 1.0
+    error_factor: float = 1.0
+    """How many times larger `excess` is with one standard error added."""
+    outlier_ratio: float = 1.0
     """Where one sample holds much of the noise, its multiple of the mean."""
 
 
 class Trials(Protocol):
-    def noises(self, trials: Sequence[Heights]) -> list[float]:
+    def noises(self, trials: Sequence[Levels]) -> list[float]:
         """The noise-to-signal ratio at the outputs, measured quickly."""
 
-    def confirm(self, heights: Heights) -> Outcome: ...
+    def confirm(self, levels: Levels) -> Outcome: ...
 
 
-class Move(NamedTuple):
-    ladder: int
-    rung: int
+class Promotion(NamedTuple):
+    group: int
+    level: int
     gain: float
     cost: float
 
 
 @dataclass(frozen=True)
 class Found:
-    moves: tuple[Move, ...]
+    promotions: tuple[Promotion, ...]
     """In the order taken. Empty if the budget held at once, or if no lowered model meets it."""
     before: Outcome
     after: Outcome
 
     @property
-    def heights(self) -> Heights:
-        return _heights(self.moves)
+    def levels(self) -> Levels:
+        return _levels(self.promotions)
 
 
-def search(ladders: Sequence[Ladder], trials: Trials, spare_cost: float = 0.0) -> Found:
+def search(groups: Sequence[FallbackGroup], trials: Trials, spare_cost: float = 0.0) -> Found:
     """`spare_cost` is the most that may be spent beyond need, against what new data may bring."""
     before = trials.confirm({})
-    if (before.holds_with_margin and before.excess * before.doubt <= 1) or not ladders:
+    if (before.holds_with_margin and before.excess * before.error_factor <= 1) or not groups:
         return Found((), before, before)
-    noises = _lowest_rung_noises(ladders, trials)
-    untouched = {index: len(ladder.rungs) - 1 for index, ladder in enumerate(ladders)}
-    path = _Path(_best_moves(ladders, noises, trials), sum(noises), trials, before, untouched)
+    noises = _lowest_level_noises(groups, trials)
+    untouched = {index: len(group.levels) - 1 for index, group in enumerate(groups)}
+    path = _Path(_best_promotions(groups, noises, trials), sum(noises), trials, before, untouched)
     found = path.shortest_that_holds()
     if found is None:
         return Found((), before, before)
-    return path.insured(path.pruned(found), spare_cost)
+    return path.with_safety_margin(path.pruned(found), spare_cost)
 
 
-def _cost(moves: Sequence[Move]) -> float:
-    return sum(move.cost for move in moves)
+def _cost(promotions: Sequence[Promotion]) -> float:
+    return sum(promotion.cost for promotion in promotions)
 
 
-def _heights(moves: Sequence[Move]) -> dict[int, int]:
-    return {move.ladder: move.rung for move in moves}
+def _levels(promotions: Sequence[Promotion]) -> dict[int, int]:
+    return {promotion.group: promotion.level for promotion in promotions}
 
 
-def _only(ladders: Sequence[Ladder], lowered: Heights) -> Heights:
-    return {index: len(ladder.rungs) - 1 for index, ladder in enumerate(ladders)} | dict(lowered)
+def _only(groups: Sequence[FallbackGroup], lowered: Levels) -> Levels:
+    return {index: len(group.levels) - 1 for index, group in enumerate(groups)} | dict(lowered)
 
 
-def _lowest_rung_noises(ladders: Sequence[Ladder], trials: Trials) -> list[float]:
-    """Each ladder's noise. With too many to try singly, the noisiest groups are halved."""
-    count = len(ladders)
-    parts = count if count <= MAX_RANKING_TRIALS else _FIRST_GROUPS
+def _lowest_level_noises(groups: Sequence[FallbackGroup], trials: Trials) -> list[float]:
+    """Each group's noise. With too many to try singly, the noisiest spans of them are halved."""
+    count = len(groups)
+    parts = count if count <= MAX_RANKING_TRIALS else _FIRST_SPANS
     pending = [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
-    groups: dict[range, float] = {}
+    spans: dict[range, float] = {}
     spent = 0
     while pending and spent + len(pending) <= MAX_RANKING_TRIALS:
-        results = trials.noises([_only(ladders, dict.fromkeys(group, 0)) for group in pending])
-        groups |= {
-            group: min(noise, _BROKEN) for group, noise in zip(pending, results, strict=True)
-        }
+        results = trials.noises([_only(groups, dict.fromkeys(span, 0)) for span in pending])
+        spans |= {span: min(noise, _BROKEN) for span, noise in zip(pending, results, strict=True)}
         spent += len(pending)
-        worst = max(
-            (group for group in groups if len(group) > 1), key=groups.__getitem__, default=None
-        )
+        worst = max((span for span in spans if len(span) > 1), key=spans.__getitem__, default=None)
         pending = [worst[: len(worst) // 2], worst[len(worst) // 2 :]] if worst else []
         if worst and spent + 2 <= MAX_RANKING_TRIALS:
-            del groups[worst]
+            del spans[worst]
     noises = [0.0] * count
-    for group, noise in groups.items():
-        for index in group:
-            noises[index] = noise / len(group)
+    for span, noise in spans.items():
+        for index in span:
+            noises[index] = noise / len(span)
     return noises
 
 
-def _best_moves(
-    ladders: Sequence[Ladder], noises: Sequence[float], trials: Trials
-) -> Iterator[Move]:
-    """Steps up, best value first. A rung is measured only once it might be the best step."""
+def _best_promotions(
+    groups: Sequence[FallbackGroup], noises: Sequence[float], trials: Trials
+) -> Iterator[Promotion]:
+    """Best value first. A level is measured only once it might be the best."""
     known = [
-        {0: noise, len(ladder.rungs) - 1: 0.0}
-        for ladder, noise in zip(ladders, noises, strict=True)
+        {0: noise, len(group.levels) - 1: 0.0} for group, noise in zip(groups, noises, strict=True)
     ]
-    heights, spent = [0] * len(ladders), 0
+    levels, spent = [0] * len(groups), 0
 
-    def best_from(index: int) -> tuple[float, Move]:
-        rungs, now = ladders[index].rungs, heights[index]
-        moves = [
-            Move(
+    def best_from(index: int) -> tuple[float, Promotion]:
+        options, now = groups[index].levels, levels[index]
+        promotions = [
+            Promotion(
                 index,
-                rung,
-                known[index][now] - known[index].get(rung, 0.0),
-                max(rungs[rung].cost - rungs[now].cost, _MIN_COST),
+                level,
+                known[index][now] - known[index].get(level, 0.0),
+                max(options[level].cost - options[now].cost, _MIN_COST),
             )
-            for rung in range(now + 1, len(rungs))
+            for level in range(now + 1, len(options))
         ]
-        return min((-move.gain / move.cost, move) for move in moves)
+        return min((-promotion.gain / promotion.cost, promotion) for promotion in promotions)
 
-    queue = [best_from(index) for index, ladder in enumerate(ladders) if len(ladder.rungs) > 1]
+    queue = [best_from(index) for index, group in enumerate(groups) if len(group.levels) > 1]
     heapq.heapify(queue)
     while queue:
-        _, move = heapq.heappop(queue)
-        index = move.ladder
-        if move.rung in known[index]:
-            heights[index] = move.rung
-            yield move
-        elif spent < MAX_RUNG_TRIALS:
+        _, promotion = heapq.heappop(queue)
+        index = promotion.group
+        if promotion.level in known[index]:
+            levels[index] = promotion.level
+            yield promotion
+        elif spent < MAX_LEVEL_TRIALS:
             spent += 1
-            noise = trials.noises([_only(ladders, {index: move.rung})])[0]
-            known[index][move.rung] = min(noise, _BROKEN)
+            noise = trials.noises([_only(groups, {index: promotion.level})])[0]
+            known[index][promotion.level] = min(noise, _BROKEN)
         else:
-            known[index][move.rung] = known[index][0] / _UNMEASURED_RUNG_GAIN**move.rung
-        if heights[index] < len(ladders[index].rungs) - 1:
+            known[index][promotion.level] = (
+                known[index][0] / _UNMEASURED_LEVEL_GAIN**promotion.level
+            )
+        if levels[index] < len(groups[index].levels) - 1:
             heapq.heappush(queue, best_from(index))
 
 
 class _Path:
-    """The models that result from taking the first n moves, confirmed as they are needed."""
+    """The models that result from taking the first n promotions, confirmed as they are needed."""
 
     def __init__(
         self,
-        moves: Iterator[Move],
+        promotions: Iterator[Promotion],
         noise: float,
         trials: Trials,
         start: Outcome,
-        untouched: Heights,
+        untouched: Levels,
     ) -> None:
-        self._source, self._trials, self._untouched = moves, trials, untouched
-        self._moves: list[Move] = []
+        self._source, self._trials, self._untouched = promotions, trials, untouched
+        self._promotions: list[Promotion] = []
         self._predicted = [noise]
         self._outcomes = {0: start}
         self._confirmations = 0
@@ -186,10 +182,10 @@ class _Path:
             )
             if length in (failing, holding):
                 break
-            if _heights(self._moves[:length]) == self._untouched:
+            if _levels(self._promotions[:length]) == self._untouched:
                 holding = length
                 continue
-            self._outcomes[length] = self._confirm(self._moves[:length])
+            self._outcomes[length] = self._confirm(self._promotions[:length])
             if self._outcomes[length].holds_with_margin:
                 holding = length
             else:
@@ -200,57 +196,63 @@ class _Path:
             )
         if holding is None:
             return None
-        return Found(tuple(self._moves[:holding]), self._outcomes[0], self._outcomes[holding])
+        return Found(tuple(self._promotions[:holding]), self._outcomes[0], self._outcomes[holding])
 
     def pruned(self, found: Found) -> Found:
-        """The last move may overshoot, and make earlier ones needless."""
-        for move in sorted(found.moves[:-1], key=lambda move: -move.cost):
-            remaining = self._remaining(found.moves)
-            fits = (remaining + move.gain) * found.after.excess <= remaining
-            if not fits or found.heights[move.ladder] != move.rung:
+        """The last promotion may overshoot, and make earlier ones needless."""
+        for promotion in sorted(found.promotions[:-1], key=lambda promotion: -promotion.cost):
+            remaining = self._remaining(found.promotions)
+            fits = (remaining + promotion.gain) * found.after.excess <= remaining
+            if not fits or found.levels[promotion.group] != promotion.level:
                 continue
             if self._confirmations >= MAX_CONFIRMATIONS:
                 break
-            fewer = tuple(kept for kept in found.moves if kept != move)
+            fewer = tuple(kept for kept in found.promotions if kept != promotion)
             if (outcome := self._confirm(fewer)).holds_with_margin:
                 found = Found(fewer, found.before, outcome)
         return found
 
-    def insured(self, found: Found, spare_cost: float) -> Found:
+    def with_safety_margin(self, found: Found, spare_cost: float) -> Found:
         """Go on, while it is cheap, until the budget would hold on less kind samples too.
 
-        The moves so far cure the outliers that were seen. New data will bring others.
+        The promotions so far cure the outliers that were seen. New data will bring others.
         """
-        moves, outcome, limit = found.moves, found.after, _cost(found.moves) + spare_cost
-        for _ in range(MAX_INSURING_STEPS):
-            risk = outcome.excess * outcome.doubt * found.before.fragility
-            longer = self._lengthened(moves, self._remaining(moves) / max(risk, 1), limit)
-            if longer == moves:
+        promotions, outcome, limit = (
+            found.promotions,
+            found.after,
+            _cost(found.promotions) + spare_cost,
+        )
+        for _ in range(MAX_MARGIN_STEPS):
+            risk = outcome.excess * outcome.error_factor * found.before.outlier_ratio
+            longer = self._lengthened(promotions, self._remaining(promotions) / max(risk, 1), limit)
+            if longer == promotions:
                 break
-            moves, outcome = longer, self._confirm(longer)
+            promotions, outcome = longer, self._confirm(longer)
             if outcome.holds and outcome.excess < found.after.excess:
-                found = Found(moves, found.before, outcome)
+                found = Found(promotions, found.before, outcome)
         return found
 
-    def _lengthened(self, moves: tuple[Move, ...], goal: float, limit: float) -> tuple[Move, ...]:
-        """With the best of the other moves, until the predicted noise is down to `goal`."""
-        taken, length = set(moves), 0
-        while self._remaining(moves) > goal and self._extend(length := length + 1):
-            if (move := self._moves[length - 1]) not in taken:
-                longer = (*moves, move)
-                if _cost(longer) > limit or _heights(longer) == self._untouched:
+    def _lengthened(
+        self, promotions: tuple[Promotion, ...], goal: float, limit: float
+    ) -> tuple[Promotion, ...]:
+        """With the best of the other promotions, until the predicted noise is down to `goal`."""
+        taken, length = set(promotions), 0
+        while self._remaining(promotions) > goal and self._extend(length := length + 1):
+            if (promotion := self._promotions[length - 1]) not in taken:
+                longer = (*promotions, promotion)
+                if _cost(longer) > limit or _levels(longer) == self._untouched:
                     break
-                moves = longer
-        return moves
+                promotions = longer
+        return promotions
 
-    def _remaining(self, moves: Sequence[Move]) -> float:
-        return max(self._predicted[0] - sum(move.gain for move in moves), 0.0)
+    def _remaining(self, promotions: Sequence[Promotion]) -> float:
+        return max(self._predicted[0] - sum(promotion.gain for promotion in promotions), 0.0)
 
-    def _confirm(self, moves: Sequence[Move]) -> Outcome:
+    def _confirm(self, promotions: Sequence[Promotion]) -> Outcome:
         self._confirmations += 1
-        heights = _heights(moves)
-        if (key := frozenset(heights.items())) not in self._confirmed:
-            self._confirmed[key] = self._trials.confirm(heights)
+        levels = _levels(promotions)
+        if (key := frozenset(levels.items())) not in self._confirmed:
+            self._confirmed[key] = self._trials.confirm(levels)
         return self._confirmed[key]
 
     def _next_guess(self, failing: int) -> int:
@@ -273,7 +275,7 @@ class _Path:
         )
 
     def _extend(self, length: int) -> bool:
-        if length > len(self._moves) and (move := next(self._source, None)) is not None:
-            self._moves.append(move)
-            self._predicted.append(max(self._predicted[-1] - move.gain, 0.0))
-        return length <= len(self._moves)
+        if length > len(self._promotions) and (promotion := next(self._source, None)) is not None:
+            self._promotions.append(promotion)
+            self._predicted.append(max(self._predicted[-1] - promotion.gain, 0.0))
+        return length <= len(self._promotions)

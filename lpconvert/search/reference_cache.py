@@ -9,30 +9,34 @@ from tempfile import SpooledTemporaryFile, gettempdir
 from typing import IO
 
 from lpconvert.errors import OutputError
-from lpconvert.evaluate.measure import Measurement, Yardstick
+from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
-from lpconvert.samples.run import Step, first_samples, run_samples
+from lpconvert.samples.run import SampleResult, first_samples, run_samples
 
 _MAX_BYTES_IN_MEMORY, _MAX_BYTES = 4 << 20, 256 << 20
 
 
 @dataclass(frozen=True)
-class Bench:
+class ReferenceOutputs:
     samples: Samples
-    reference: Iterable[Step]
+    results: Iterable[SampleResult]
 
-    def first(self, count: int) -> "Bench":
+    def first(self, count: int) -> "ReferenceOutputs":
         """A part that is held in memory, and so can be sent to a worker."""
-        return Bench(first_samples(self.samples, count), list(islice(self.reference, count)))
+        return ReferenceOutputs(
+            first_samples(self.samples, count), list(islice(self.results, count))
+        )
 
-    def at(self, indices: Sequence[int]) -> "Bench":
+    def at(self, indices: Sequence[int]) -> "ReferenceOutputs":
         """The same, for samples that are not a stream."""
-        steps = {index: step for index, step in enumerate(self.reference) if index in indices}
-        return Bench(self.samples.select([x] for x in indices), [steps[x] for x in indices])
+        steps = {index: step for index, step in enumerate(self.results) if index in indices}
+        return ReferenceOutputs(
+            self.samples.select([x] for x in indices), [steps[x] for x in indices]
+        )
 
-    def measure(self, session: Session, yardstick: Yardstick) -> Measurement:
-        return yardstick.measure(self.reference, session, self.samples)
+    def measure(self, session: Session, metrics: MetricSettings) -> Measurement:
+        return metrics.measure(self.results, session, self.samples)
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,14 @@ class _Recording:
     file: IO[bytes]
     starts: Sequence[int]
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[SampleResult]:
         for start in self.starts:
             self.file.seek(start)
             yield pickle.load(self.file)
 
 
 @contextmanager
-def recorded(original: Session, samples: Samples, limit: int) -> Iterator[Bench]:
+def recorded(original: Session, samples: Samples, limit: int) -> Iterator[ReferenceOutputs]:
     """At most `limit` samples. Large outputs go to disk, so that memory does not grow with them."""
     with SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY, prefix="lpconvert-") as file:
         starts = []
@@ -58,10 +62,10 @@ def recorded(original: Session, samples: Samples, limit: int) -> Iterator[Bench]
             _write(step, file)
             if file.tell() > _MAX_BYTES:
                 break
-        yield Bench(first_samples(samples, len(starts)), _Recording(file, starts))
+        yield ReferenceOutputs(first_samples(samples, len(starts)), _Recording(file, starts))
 
 
-def _write(step: Step, file: IO[bytes]) -> None:
+def _write(step: SampleResult, file: IO[bytes]) -> None:
     try:
         pickle.dump(step, file, pickle.HIGHEST_PROTOCOL)
         file.flush()

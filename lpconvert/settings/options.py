@@ -25,7 +25,7 @@ REPORT_SUFFIXES = (".json", ".md", ".html", ".csv", ".xml")
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptionType:
     """How an option's value is read. `parse` takes the value and the folder it is relative to."""
 
     parse: Callable[[Any, Path], Any]
@@ -100,7 +100,7 @@ def _pair(value: Any, _: Path) -> tuple[str, str]:
     return str(parts[0]), str(parts[1])
 
 
-def _number(low: float = -math.inf, high: float = math.inf, *, whole: bool = False) -> Kind:
+def _number(low: float = -math.inf, high: float = math.inf, *, whole: bool = False) -> OptionType:
     expected = "a whole number" if whole else "a number"
     if low > -math.inf:
         expected += f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}"
@@ -114,19 +114,19 @@ def _number(low: float = -math.inf, high: float = math.inf, *, whole: bool = Fal
             raise ValueError(expected)
         return number
 
-    return Kind(parse, "N" if whole else "X")
+    return OptionType(parse, "N" if whole else "X")
 
 
-def _choice(*choices: str) -> Kind:
+def _choice(*choices: str) -> OptionType:
     def parse(value: Any, _: Path) -> str:
         if value not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
         return str(value)
 
-    return Kind(parse, choices=choices)
+    return OptionType(parse, choices=choices)
 
 
-def _several(item: Kind, *, commas: bool = False) -> Kind:
+def _several(item: OptionType, *, commas: bool = False) -> OptionType:
     def parse(value: Any, base: Path) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
             if item.parse is not _pair:
@@ -137,7 +137,7 @@ def _several(item: Kind, *, commas: bool = False) -> Kind:
             values = [part.strip() for text in values for part in str(text).split(",")]
         return tuple(item.parse(one, base) for one in values)
 
-    return Kind(parse, item.metavar, repeats=True, is_path=item.is_path)
+    return OptionType(parse, item.metavar, repeats=True, is_path=item.is_path)
 
 
 def _image_size(value: Any, base: Path) -> tuple[int, int]:
@@ -148,17 +148,19 @@ def _image_size(value: Any, base: Path) -> tuple[int, int]:
     return sizes[0], sizes[-1]
 
 
-_FLAG = Kind(_flag)
-_FILE = Kind(_path, "FILE", is_path=True)
-_DATA = Kind(_data, "DATA", is_path=True)
-_FUNCTION = Kind(_function, "FILE.py:FUNC")
-_OPS = _several(Kind(_text, "OPS"), commas=True)
-_GLOBS = _several(Kind(_text, "GLOB"))
+_FLAG = OptionType(_flag)
+_FILE = OptionType(_path, "FILE", is_path=True)
+_DATA = OptionType(_data, "DATA", is_path=True)
+_FUNCTION = OptionType(_function, "FILE.py:FUNC")
+_OPS = _several(OptionType(_text, "OPS"), commas=True)
+_GLOBS = _several(OptionType(_text, "GLOB"))
 _NUMBERS = _several(_number(), commas=True)
 _SAMPLED = (*CONVERTING, "calibrate")
 
 
-def _option(default: Any, kind: Kind, commands: tuple[str, ...], group: str, text: str) -> Any:
+def _option(
+    default: Any, kind: OptionType, commands: tuple[str, ...], group: str, text: str
+) -> Any:
     metadata = {"kind": kind, "commands": commands, "group": group, "help": text}
     return field(default=default, metadata=metadata)
 
@@ -175,11 +177,12 @@ class Settings:
     loader: Any = _option(None, _FUNCTION, RUNNING, "Samples",
         "A function that yields feeds, in place of --calib (in compare, of --eval).")
     state: tuple[tuple[str, str], ...] = _option(
-        (), _several(Kind(_pair, "INPUT=OUTPUT")), RUNNING, "Samples",
+        (), _several(OptionType(_pair, "INPUT=OUTPUT")), RUNNING, "Samples",
         "Treat samples as a stream, and feed OUTPUT into INPUT at the next step.")
     batch_size: int | None = _option(None, _number(1, whole=True), RUNNING, "Samples",
         "Split stacked arrays into batches of this size.")
-    image_size: tuple[int, int] | None = _option(None, Kind(_image_size, "HxW"), RUNNING, "Samples",
+    image_size: tuple[int, int] | None = _option(
+        None, OptionType(_image_size, "HxW"), RUNNING, "Samples",
         "Resize images to this size.")
     image_mean: tuple[float, ...] = _option((), _NUMBERS, RUNNING, "Samples",
         "Subtract from images: one value, or one per channel. On a scale of 0..1, or of 0..255 "
@@ -209,11 +212,11 @@ class Settings:
         "Least value of --metric.")
     max_size: float | None = _option(None, _number(0), GATING, "Budget",
         "Largest size, as a share of the input's.")
-    mask: str | None = _option(None, Kind(_text, "INPUT"), GATING, "Budget",
+    mask: str | None = _option(None, OptionType(_text, "INPUT"), GATING, "Budget",
         "Leave positions where this input is zero out of the metrics.")
 
     config: str | Path | None = _option(
-        None, Kind(_config, "NAME_OR_FILE", is_path=True), RUNNING, "Decisions",
+        None, OptionType(_config, "NAME_OR_FILE", is_path=True), RUNNING, "Decisions",
         "A preset or a YAML file. Flags beat the file.")
     target: str | None = _option(None, _choice(*TARGETS), (*LOWERING, "calibrate"), "Decisions",
         "The runtime you deploy on. Default: cuda for 16 bits, cpu for int8.")
@@ -250,10 +253,10 @@ class Settings:
         "Quantize even ops that the target runs slower in int8.")
 
     output: Path | str | None = _option(
-        None, Kind(_output, "PATH", is_path=True), _SAMPLED, "Output",
+        None, OptionType(_output, "PATH", is_path=True), _SAMPLED, "Output",
         "The file or folder/ that the result goes to. Default: beside the input.")
     report: tuple[Path, ...] = _option(
-        (), _several(Kind(_report, "FILE", is_path=True)), (*GATING, "inspect"), "Output",
+        (), _several(OptionType(_report, "FILE", is_path=True)), (*GATING, "inspect"), "Output",
         "Also write a .json, .md, .html, .csv or .xml (JUnit) report.")
     save_plan: Path | None = _option(None, _FILE, LOWERING, "Output",
         "Write the decisions to this file, for review and --plan.")
@@ -269,12 +272,12 @@ class Settings:
     provider: str = _option("cpu", _choice("cpu", "cuda"), RUNNING, "Running",
         "Where lpconvert itself runs models.")
     custom_ops: tuple[Path, ...] = _option(
-        (), _several(Kind(_library, "LIB", is_path=True)), RUNNING, "Running",
+        (), _several(OptionType(_library, "LIB", is_path=True)), RUNNING, "Running",
         "Load this ONNX Runtime custom op library.")
     jobs: int = _option(1, _number(1, whole=True), (*LOWERING, "calibrate"), "Running",
         "Calibrate and search in this many processes.")
     scheduler: str | None = _option(
-        None, Kind(_text, "ADDRESS"), (*LOWERING, "calibrate"), "Running",
+        None, OptionType(_text, "ADDRESS"), (*LOWERING, "calibrate"), "Running",
         "Calibrate and search on this Dask cluster.")
 # fmt: on
 

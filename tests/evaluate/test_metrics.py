@@ -8,23 +8,25 @@ from hypothesis import strategies as st
 from lpconvert.errors import ConfigError
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import Measurement
-from lpconvert.evaluate.metrics import Meter
+from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.plan import Precision
 from lpconvert.settings.options import Settings
 from tests.helpers import sqnr_db
 
 
 def metered(*pairs, mask=None, **options):
-    meter = Meter("y", **options)
+    accumulator = ErrorAccumulator("y", **options)
     for want, got in pairs:
-        meter.add(want, got, mask, 0.0)
-    return meter
+        accumulator.add(want, got, mask, 0.0)
+    return accumulator
 
 
-def failures(meter, **settings):
+def failures(accumulator, **settings):
     budget = Budget.from_settings(Settings(**settings), Precision.FP16)
     return [
-        check.limit_name for check in budget.checks(Measurement((meter,), 1)) if not check.passed
+        check.limit_name
+        for check in budget.checks(Measurement((accumulator,), 1))
+        if not check.passed
     ]
 
 
@@ -59,17 +61,17 @@ def test_only_new_non_finite_values_fail_and_they_fail_any_budget():
 
 
 def test_a_changed_shape_fails():
-    meter = metered((np.ones(3), np.ones(4)))
-    assert "shape" in failures(meter) and meter.noise_ratio == math.inf
+    accumulator = metered((np.ones(3), np.ones(4)))
+    assert "shape" in failures(accumulator) and accumulator.noise_ratio == math.inf
 
 
 def test_integers_are_reported_by_their_share_of_equal_values():
-    meter = metered((np.arange(4), np.array([0, 1, 2, 9])))
-    assert (meter.result().equal_share, meter.result().sqnr_db) == (0.75, None)
-    assert failures(meter) == [] and failures(meter, min_top1=0.8) == ["min_top1"]
+    accumulator = metered((np.arange(4), np.array([0, 1, 2, 9])))
+    assert (accumulator.result().equal_share, accumulator.result().sqnr_db) == (0.75, None)
+    assert failures(accumulator) == [] and failures(accumulator, min_top1=0.8) == ["min_top1"]
     with pytest.raises(ConfigError, match="--min-sqnr applies to none"):
         Budget.from_settings(Settings(min_sqnr=9), Precision.FP16).require_measurable(
-            Measurement((meter,), 1)
+            Measurement((accumulator,), 1)
         )
 
 
@@ -83,16 +85,18 @@ def test_a_mask_leaves_padding_out_and_maps_are_compared_by_value():
 
 def test_confident_probabilities_do_not_hide_an_error_in_their_logits():
     logits = np.array([[12.0, 0.0]])
-    meter = metered((softmax(logits), softmax(logits + np.array([0.5, 0]))))
+    accumulator = metered((softmax(logits), softmax(logits + np.array([0.5, 0]))))
     tie_error = 2 * (softmax(np.array([0.5, 0]))[0] - 0.5) ** 2
-    assert meter.noise_ratio < 1e-10
-    assert meter.cautious_noise_ratio == pytest.approx(tie_error, rel=0.1)
+    assert accumulator.noise_ratio < 1e-10
+    assert accumulator.cautious_noise_ratio == pytest.approx(tie_error, rel=0.1)
 
 
 def test_one_dominant_sample_makes_a_model_fragile():
     even = [(np.ones(2), np.full(2, 1.01))] * 31
-    assert metered(*even).fragility == 1
-    assert metered(*even, (np.ones(2), np.full(2, 2.0))).fragility == pytest.approx(32, rel=0.01)
+    assert metered(*even).outlier_ratio == 1
+    assert metered(*even, (np.ones(2), np.full(2, 2.0))).outlier_ratio == pytest.approx(
+        32, rel=0.01
+    )
 
 
 def test_samples_are_ranked_by_their_share_of_the_noise_and_broken_ones_first():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpconvert.evaluate.per_node import gather_evidence
-from lpconvert.evaluate.per_node.partial_run import Stepper, Wiring
+from lpconvert.evaluate.per_node.partial_run import GraphIndex, PartialRun
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
 from lpconvert.samples.options import SampleOptions
@@ -254,7 +254,7 @@ def test_stepping_in_any_order_gives_what_one_run_gives(data):
     model = prepared(f"g(float[3] v0) => ({outputs}) {{ {'  '.join(lines)} }}", k=np.int64(1))
     feeds = [{"v0": np.float32([1, 2, 3]) * factor} for factor in (1, -5)]
     expected = [run(model, **feed) for feed in feeds]
-    stepper = Stepper(Wiring(model), feeds, Runtime(), names)
+    stepper = PartialRun(GraphIndex(model), feeds, Runtime(), names)
     for name in data.draw(st.permutations(names)):
         for want, got in zip(expected, stepper.compute([name]), strict=True):
             np.testing.assert_array_equal(got[name], want[name])

@@ -9,7 +9,7 @@ from lpconvert.analysis.layers import find_layers
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.inference import check_valid
 from lpconvert.passes.rescale_channels import rescale_input
-from lpconvert.passes.split_outlier_channels import bypass_channels
+from lpconvert.passes.split_outlier_channels import split_outlier_channels
 from tests.helpers import parse, prepared, run, sqnr_db
 from tests.precisions.int8.support import normal_feeds, quantize, weight
 
@@ -36,7 +36,7 @@ def test_a_bypass_is_exact_with_own_and_shared_weights(first, second, other, cha
     feed, channels = normal_feeds(rng, x=(3, 12))[0], np.array(sorted(channels))
     before, layers = run(model, **feed), list(find_layers(model).values())
     editor = Editor(model)
-    bypass_channels(layers, channels, editor)
+    split_outlier_channels(layers, channels, editor)
     rescale_input(layers, np.ones(12), editor, channels)
     check_valid(model)
     assert all(sqnr_db(before[name], x) > 100 for name, x in run(model, **feed).items())

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lpconvert.quant.gptq import CodeLimits, round_weights
+from lpconvert.quant.gptq import WeightLimits, round_weights
 from lpconvert.quant.layout import Layout
 from lpconvert.quant.moments import ChannelStats, Gram, Window
 from lpconvert.quant.observers import Histogram
-from lpconvert.quant.qparams import Grid
+from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.ranges import choose_range
 from lpconvert.quant.smoothquant import Reader, best_smoothing
 from tests.helpers import prepared, run, sqnr_db
@@ -21,35 +21,37 @@ def observed(observer, arrays):
     return observer
 
 
-def correlated_rows(rng, count, depth):
-    return rng.normal(size=(count, 6)) @ rng.normal(size=(6, depth)) + rng.normal(
-        0, 0.1, (count, depth)
-    )
+def correlated_rows(rng, count, k):
+    return rng.normal(size=(count, 6)) @ rng.normal(size=(6, k)) + rng.normal(0, 0.1, (count, k))
 
 
 @given(st.floats(-1e6, 1e6), st.floats(0, 1e6), st.booleans())
 def test_a_grid_covers_its_range_and_zero(low, width, symmetric):
-    grid = Grid.covering(low, low + width, symmetric=symmetric)
-    assert 0 < grid.scale < np.inf and 0 <= grid.zero_point <= 255
-    assert grid.low <= min(low, 0) + grid.scale and grid.high >= max(low + width, 0) - grid.scale
+    qparams = QuantParams.covering(low, low + width, symmetric=symmetric)
+    assert 0 < qparams.scale < np.inf and 0 <= qparams.zero_point <= 255
+    assert (
+        qparams.low <= min(low, 0) + qparams.scale
+        and qparams.high >= max(low + width, 0) - qparams.scale
+    )
 
 
 @given(seeds, st.integers(1, 40), st.integers(1, 3), st.booleans())
-def test_paired_codes_cannot_saturate(seed, depth, groups, compensated):
+def test_paired_codes_cannot_saturate(seed, k, groups, compensated):
     rng = np.random.default_rng(seed)
-    matrices = rng.normal(1, 1, (groups, depth, 5))
-    moments = observed(Gram(), [correlated_rows(rng, 200, depth)]).moments(centred=False)
+    matrices = rng.normal(1, 1, (groups, k, 5))
+    moments = observed(Gram(), [correlated_rows(rng, 200, k)]).moments(centred=False)
     moments = np.repeat(moments, groups, 0) if compensated else None
-    codes, scales = round_weights(matrices, CodeLimits(pairs=True), moments)
-    wide = codes.astype(int)
+    integers, scales = round_weights(matrices, WeightLimits(pairs=True), moments)
+    wide = integers.astype(int)
     assert np.abs(wide[:, :-1:2] + wide[:, 1::2]).max(initial=0) <= 128
-    assert sqnr_db(matrices, codes * scales[:, None]) > 20
+    assert sqnr_db(matrices, integers * scales[:, None]) > 20
 
 
 def test_paired_codes_are_exact_in_the_runtime_and_beat_seven_bits(rng):
     matrices = rng.standard_t(5, (1, 256, 64))
     (paired, scales), (narrow, narrow_scales) = (
-        round_weights(matrices, limits) for limits in (CodeLimits(pairs=True), CodeLimits(peak=64))
+        round_weights(matrices, limits)
+        for limits in (WeightLimits(pairs=True), WeightLimits(peak=64))
     )
     model = prepared(
         "g(uint8[8,256] x) => (int32[8,64] y) { y = MatMulInteger(x, w) }", w=paired[0]
@@ -63,8 +65,10 @@ def test_compensation_lowers_the_error_on_rows_it_never_saw(rng):
     rows, matrices = correlated_rows(rng, 1024, 200), rng.normal(size=(1, 200, 16))
     moments = observed(Gram(), [rows[:512]]).moments(centred=False)
     nearest, compensated = (
-        sqnr_db(rows[512:] @ matrices[0], rows[512:] @ (codes * scales)[0])
-        for codes, scales in (round_weights(matrices, CodeLimits(), x) for x in (None, moments))
+        sqnr_db(rows[512:] @ matrices[0], rows[512:] @ (integers * scales)[0])
+        for integers, scales in (
+            round_weights(matrices, WeightLimits(), x) for x in (None, moments)
+        )
     )
     assert compensated > nearest + 6
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from lpconvert.results import (
     Check,
-    Concession,
     Evidence,
+    Fallback,
     FusionResult,
     HowMeasured,
     ModelFile,
@@ -56,7 +56,7 @@ def full_report(name="/layer/MatMul", **changes):
         warnings=[f"Op {name} is in no list."],
         ops={"MatMul": counts(fp16=1), "Softmax": counts(fp32=2), name: counts(other=1)},
         fusions=[FusionResult("linear_lstm", name, [name], "refused", "shared", f"See {name}.")],
-        search=SearchResult(5, 20.0, 31.25, [Concession([name, "b"], "fp32", "fp16", 11.25)]),
+        search=SearchResult(5, 20.0, 31.25, [Fallback([name, "b"], "fp32", "fp16", 11.25)]),
         first_overflow=name,
         worst_nodes=[name],
         nodes=[

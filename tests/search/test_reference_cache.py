@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lpconvert.errors import OutputError
-from lpconvert.evaluate.measure import Yardstick
+from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
 from lpconvert.samples.options import SampleOptions
@@ -22,11 +22,11 @@ def _negation(size, count):
 @pytest.mark.parametrize("size", [4, 1 << 18])
 def test_a_recording_replays_whole_or_in_part_from_memory_or_from_disk(size):
     session, samples = _negation(size, 6)
-    with recorded(session, samples, 5) as bench:
-        parts = [bench, bench.first(2), bench.at([4, 1])]
+    with recorded(session, samples, 5) as reference:
+        parts = [reference, reference.first(2), reference.at([4, 1])]
         seen = [[-step.outputs["y"][-1] for step in part.reference] for part in parts]
         assert seen == [[0, 1, 2, 3, 4], [0, 1], [4, 1]]
-        assert all(part.measure(session, Yardstick({})).noise_ratio == 0 for part in parts)
+        assert all(part.measure(session, MetricSettings({})).noise_ratio == 0 for part in parts)
     assert len(pickle.loads(pickle.dumps(parts[2].reference))) == 2
 
 

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from lpconvert.errors import RunError, SampleError
 from lpconvert.evaluate.measure import open_faithfully
 from lpconvert.evaluate.op_precisions import describe_nodes, precisions
-from lpconvert.evaluate.per_node.error_stats import Tally
-from lpconvert.evaluate.per_node.formats import IntegerGrid
+from lpconvert.evaluate.per_node.error_stats import ValueStats
+from lpconvert.evaluate.per_node.formats import IntegerFormat
 from lpconvert.evaluate.per_node.pairing import Pair, pair_values
 from lpconvert.evaluate.per_node.rescaling import beside_edited_constants, undone_downstream
-from lpconvert.evaluate.per_node.trace import Survey
+from lpconvert.evaluate.per_node.trace import Trace
 from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Precision
 from lpconvert.results import Evidence
@@ -56,26 +56,26 @@ def gather_evidence(
     unlike = beside_edited_constants(pairs, precision) if is_quantized else set()
     if unlike:
         pairs = pair_values(reference, converted, precision, unlike)
-    survey = Survey(reference, converted, pairs, runtime)
+    trace = Trace(reference, converted, pairs, runtime)
     notes = []
     try:
         with contextlib.closing(_feeds(reference, samples, runtime)) as feeds:
             first = next(feeds)
-            survey.add([first])
-            if is_quantized and (rescaled := undone_downstream(survey.tallies)):
+            trace.add([first])
+            if is_quantized and (rescaled := undone_downstream(trace.stats)):
                 pairs = pair_values(reference, converted, precision, unlike | rescaled)
-                survey = Survey(reference, converted, pairs, runtime)
-                survey.add([first])
-            affordable = (_MOST_WORK - _weight_count(reference)) // max(survey.work, 1) - 1
+                trace = Trace(reference, converted, pairs, runtime)
+                trace.add([first])
+            affordable = (_MOST_WORK - _weight_count(reference)) // max(trace.work, 1) - 1
             others = islice(feeds, max(0, min(affordable, _MOST_SAMPLES - 1)))
-            while more := list(islice(others, survey.samples_at_once)):
-                survey.add(more)
+            while more := list(islice(others, trace.samples_at_once)):
+                trace.add(more)
     except (RunError, SampleError) as error:  # evidence explains a verdict and never changes it
         notes.append(f"Per-node evidence is incomplete: {error}")
     originals = {name_of(node) for node in all_nodes(reference.graph)}
-    by_node = _by_node(survey.tallies, originals, precision)
-    worst = _worst_nodes(survey.tallies, by_node, converted)
-    return Findings(by_node, _first_overflow(survey.tallies), worst, notes)
+    by_node = _by_node(trace.stats, originals, precision)
+    worst = _worst_nodes(trace.stats, by_node, converted)
+    return Findings(by_node, _first_overflow(trace.stats), worst, notes)
 
 
 def _feeds(reference: ir.Model, samples: Samples, runtime: Runtime) -> Generator[Feed, None, None]:
@@ -91,26 +91,26 @@ def _weight_count(model: ir.Model) -> int:
     return sum(tensor.size for tensor in tensors if tensor is not None) // 4
 
 
-def _own_db(tally: Tally) -> float:
+def _own_db(value_stats: ValueStats) -> float:
     """For ranking: a result that is not finite is the worst, and one never seen is the best."""
-    if tally.own.is_broken or (tally.own.noise and not tally.own.signal):
+    if value_stats.own.is_broken or (value_stats.own.noise and not value_stats.own.signal):
         return -math.inf
-    if not tally.own.count and tally.overflows and tally.accumulated.is_broken:
+    if not value_stats.own.count and value_stats.overflows and value_stats.accumulated.is_broken:
         return -math.inf  # in a loop's body
-    return math.inf if tally.own.sqnr_db is None else tally.own.sqnr_db
+    return math.inf if value_stats.own.sqnr_db is None else value_stats.own.sqnr_db
 
 
 def _by_node(
-    tallies: Mapping[Pair, Tally], originals: set[str], precision: Mapping[ir.Node, Precision]
+    stats: Mapping[Pair, ValueStats], originals: set[str], precision: Mapping[ir.Node, Precision]
 ) -> dict[str, Evidence]:
     """A node with several outputs is shown by its worst."""
     found: dict[str, Evidence] = {}
-    for pair in sorted(tallies, key=lambda x: (-tallies[x].overflows, _own_db(tallies[x]))):
-        evidence, name = tallies[pair].evidence(), name_of(pair.owner)
+    for pair in sorted(stats, key=lambda x: (-stats[x].overflows, _own_db(stats[x]))):
+        evidence, name = stats[pair].evidence(), name_of(pair.owner)
         source = pair.reference.producer()
         if source is not None and name not in originals and not pair.is_adapter:
             evidence = replace(evidence, original_node=source.name)
-        if precision[pair.owner] is Precision.INT8 and not isinstance(pair.format, IntegerGrid):
+        if precision[pair.owner] is Precision.INT8 and not isinstance(pair.format, IntegerFormat):
             evidence = replace(evidence, headroom=None)  # its result is a float
         if evidence.low is not None:
             found.setdefault(name, evidence)
@@ -118,14 +118,14 @@ def _by_node(
 
 
 def _worst_nodes(
-    tallies: Mapping[Pair, Tally], by_node: Mapping[str, Evidence], converted: ir.Model
+    stats: Mapping[Pair, ValueStats], by_node: Mapping[str, Evidence], converted: ir.Model
 ) -> list[str]:
     unchanged = (Precision.FP32, Precision.OTHER)
     # An If only hands on its branch's result, and the branch's nodes answer for that.
     nodes = [x for x in describe_nodes(converted, None) if x.name in by_node and x.op_type != "If"]
     lowered = {node.name for node in nodes if node.storage or node.precision not in unchanged}
-    suspects = [pair for pair in tallies if pair.owner.name in lowered and not pair.is_adapter]
-    ranked = [(_own_db(tallies[pair]), name_of(pair.owner)) for pair in suspects]
+    suspects = [pair for pair in stats if pair.owner.name in lowered and not pair.is_adapter]
+    ranked = [(_own_db(stats[pair]), name_of(pair.owner)) for pair in suspects]
     ranked.sort(key=lambda entry: entry[0])  # ties stay in graph order
     worst = next((db for db, _ in ranked if math.isfinite(db)), math.inf)
     limit = min(_NEGLIGIBLE_DB, worst + _FAR_BETTER_DB)
@@ -133,12 +133,12 @@ def _worst_nodes(
     return list(dict.fromkeys(names))[:_WORST_NODES]
 
 
-def _first_overflow(tallies: Mapping[Pair, Tally]) -> str | None:
+def _first_overflow(stats: Mapping[Pair, ValueStats]) -> str | None:
     """A mask that becomes minus infinity is harmless, unless a NaN comes of it."""
     mask = None
-    for pair, tally in tallies.items():
-        error = tally.accumulated
-        if error.infinities or (error.nans and tally.overflows):
+    for pair, value_stats in stats.items():
+        error = value_stats.accumulated
+        if error.infinities or (error.nans and value_stats.overflows):
             return name_of(pair.owner)
         if mask is None and error.infinite_masks:
             mask = name_of(pair.owner)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lpconvert.evaluate.metrics import sqnr_db
-from lpconvert.evaluate.per_node.formats import Format, IntegerGrid
+from lpconvert.evaluate.per_node.formats import IntegerFormat, NumberFormat
 from lpconvert.results import Evidence
 
 # Anything this negative is an attention mask. It means "leave out", so its size is no error.
@@ -17,7 +17,7 @@ _STRIDE_FACTORS = 2 * 3 * 5 * 7
 
 
 @dataclass
-class Error:
+class ErrorStats:
     signal: float = 0.0
     noise: float = 0.0
     count: int = 0
@@ -55,14 +55,14 @@ class Error:
 
 
 @dataclass
-class Tally:
-    format: Format
+class ValueStats:
+    format: NumberFormat
     low: float = math.inf
     high: float = -math.inf
     overflows: int = 0
     underflows: int = 0
-    own: Error = field(default_factory=Error)
-    accumulated: Error = field(default_factory=Error)
+    own: ErrorStats = field(default_factory=ErrorStats)
+    accumulated: ErrorStats = field(default_factory=ErrorStats)
 
     def add_reference(self, array: np.ndarray) -> np.ndarray:
         """Note an exact value, and return it as its readers would get it from a perfect node."""
@@ -81,7 +81,7 @@ class Tally:
         floor, ceiling = self.format.limits
         if is_ordinary and floor <= low and high <= ceiling:
             return rounded
-        if isinstance(self.format, IntegerGrid):
+        if isinstance(self.format, IntegerFormat):
             clipped = ((array < floor) | (array > ceiling)) & _counts(array)
             self.overflows += int(np.count_nonzero(clipped))
             return rounded
@@ -91,7 +91,7 @@ class Tally:
     def add_overflows(self, expected: np.ndarray, results: list[np.ndarray]) -> None:
         """Count the infinities that the value's own size explains, and no inherited ones."""
         broken = [~np.isfinite(result) for result in results if not _is_finite(result)]
-        if broken and not isinstance(self.format, IntegerGrid):
+        if broken and not isinstance(self.format, IntegerFormat):
             is_large = _counts(expected) & (np.abs(expected) > self.format.limits[1] / 2)
             self.overflows += int(np.count_nonzero(np.any(broken, axis=0) & is_large))
 

@@ -29,7 +29,7 @@ class FloatFormat:
 
 
 @dataclass(frozen=True)
-class IntegerGrid:
+class IntegerFormat:
     scale: float
     lowest: int
     highest: int
@@ -37,7 +37,7 @@ class IntegerGrid:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The extremes that round onto the grid without being clipped."""
+        """The extremes that round to an integer without being clipped."""
         return (self.lowest - 0.5) * self.scale, (self.highest + 0.5) * self.scale
 
     def round(self, array: np.ndarray) -> np.ndarray:
@@ -45,18 +45,22 @@ class IntegerGrid:
         return np.asarray(steps * np.float32(self.scale))
 
 
-Format = FloatFormat | IntegerGrid
+NumberFormat = FloatFormat | IntegerFormat
 
 
-def format_of(value: ir.Value) -> Format:
+def format_of(value: ir.Value) -> NumberFormat:
     node = value.producer()
-    if node is not None and node.op_type == "DequantizeLinear" and (grid := _grid(node)):
-        return grid
+    if (
+        node is not None
+        and node.op_type == "DequantizeLinear"
+        and (integers := _integer_format(node))
+    ):
+        return integers
     return FloatFormat(value.dtype if value.dtype in HALVES else ir.DataType.FLOAT)
 
 
-def _grid(dequantize: ir.Node) -> IntegerGrid | None:
-    """None unless the whole tensor shares one constant 8-bit grid."""
+def _integer_format(dequantize: ir.Node) -> IntegerFormat | None:
+    """None unless the whole tensor shares one constant scale and an 8-bit type."""
     data, zero_point = input_at(dequantize, 0), input_at(dequantize, 2)
     scale = constant_array(input_at(dequantize, 1))
     zero = np.zeros(1) if zero_point is None else constant_array(zero_point)
@@ -65,4 +69,4 @@ def _grid(dequantize: ir.Node) -> IntegerGrid | None:
     if scale is None or zero is None or scale.size != 1 or not scale.item() > 0:
         return None
     steps, offset = np.iinfo(data.dtype.numpy()), int(zero.item())
-    return IntegerGrid(float(scale.item()), steps.min - offset, steps.max - offset)
+    return IntegerFormat(float(scale.item()), steps.min - offset, steps.max - offset)

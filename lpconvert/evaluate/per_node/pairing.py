@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lpconvert.evaluate.per_node.formats import HALVES, Format, format_of
+from lpconvert.evaluate.per_node.formats import HALVES, NumberFormat, format_of
 from lpconvert.graph.constants import is_constant
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, is_tensor_of, name_of, sole_consumer
 from lpconvert.plan import Precision
@@ -26,7 +26,7 @@ class Pair:
     converted: ir.Value
     owner: ir.Node
     """The converted node that answers for the value: not the Cast or DQ that hands it over."""
-    format: Format
+    format: NumberFormat
     is_selection: bool = False
     """Whether the owner only selects among computed values."""
     is_adapter: bool = False

@@ -1,6 +1,6 @@
 """Run a model a few nodes at a time, so that inner values are seen without all being held.
 
-Tapping a whole model keeps every tensor alive to the end of the run. Here each part of the graph
+Exposing every value keeps them all alive to the end of the run. Here each part of the graph
 is a model of its own: every node still runs once per sample, and only values that a later node
 will read are kept.
 """
@@ -20,8 +20,8 @@ from lpconvert.runtime import Runtime
 Values = dict[str, Any]
 
 
-class Wiring:
-    """A prepared model's main graph, indexed once for any number of steppers."""
+class GraphIndex:
+    """A prepared model's main graph, indexed once for any number of partial runs."""
 
     def __init__(self, model: ir.Model) -> None:
         self._skeleton = to_skeleton(model)
@@ -33,7 +33,7 @@ class Wiring:
         self._in_scope = {*self.producers, *self._stored, *(value.name for value in graph.input)}
         self.reads = [_names_read(node, self._in_scope) for node in self.nodes]
 
-    def rewired(self, inputs: Mapping[str, str], readers: Container[str]) -> "Wiring":
+    def rewired(self, inputs: Mapping[str, str], readers: Container[str]) -> "GraphIndex":
         """A variant in which the named nodes read new inputs in place of some values."""
         variant = copy.copy(self)
         variant.nodes, variant.reads = list(self.nodes), list(self.reads)
@@ -75,24 +75,28 @@ class Wiring:
         return info
 
 
-class Stepper:
+class PartialRun:
     """One pass over a model, for several samples side by side."""
 
     def __init__(
-        self, wiring: Wiring, feeds: Sequence[Mapping[str, Any]], runtime: Runtime, asks: list[str]
+        self,
+        graph: GraphIndex,
+        feeds: Sequence[Mapping[str, Any]],
+        runtime: Runtime,
+        asks: list[str],
     ) -> None:
         """`asks` names each value once for every time that `compute` will be asked for it."""
-        self._wiring, self._runtime = wiring, runtime
+        self._graph, self._runtime = graph, runtime
         self._held: list[Values] = [dict(feed) for feed in feeds]
         self._done: set[int] = set()
         needed = self._ancestors(asks)
-        self._readers = Counter([*asks, *(x for index in needed for x in wiring.reads[index])])
+        self._readers = Counter([*asks, *(x for index in needed for x in graph.reads[index])])
 
     def compute(self, names: list[str], supplied: Sequence[Values] = ()) -> list[Values]:
         """The named values for each sample. `supplied` adds inputs that were not known before."""
         nodes = self._ancestors(names)
         self._done.update(nodes)
-        read = [*names, *(x for index in nodes for x in self._wiring.reads[index])]
+        read = [*names, *(x for index in nodes for x in self._graph.reads[index])]
         self._readers.subtract(read)
         scopes = [dict(held) for held in self._held]
         for scope, extra in zip(scopes, supplied, strict=False):
@@ -114,10 +118,10 @@ class Stepper:
             raise RunError(f"the samples do not give the input {error}") from error
 
     def _run(self, nodes: list[int], asked: set[str], scopes: list[Values]) -> None:
-        made = (name for index in nodes for name in self._wiring.nodes[index].output)
+        made = (name for index in nodes for name in self._graph.nodes[index].output)
         outputs = [name for name in made if name in asked or self._readers[name] > 0]
         # The optimiser would fuse across the very roundings that are being measured.
-        session = self._runtime.open(self._wiring.part(nodes, outputs, scopes[0]), optimise=False)
+        session = self._runtime.open(self._graph.part(nodes, outputs, scopes[0]), optimise=False)
         for scope in scopes:
             scope.update(session.run(scope))
 
@@ -126,10 +130,10 @@ class Stepper:
         found: set[int] = set()
         pending = list(names)
         while pending:
-            index = self._wiring.producers.get(pending.pop())
+            index = self._graph.producers.get(pending.pop())
             if index is not None and index not in found and index not in self._done:
                 found.add(index)
-                pending.extend(self._wiring.reads[index])
+                pending.extend(self._graph.reads[index])
         return sorted(found)
 
 

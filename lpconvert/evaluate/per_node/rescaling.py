@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.evaluate.per_node.error_stats import Tally
+from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.pairing import Pair
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.walk import is_fp32
@@ -47,18 +47,18 @@ def _differ(first: ir.Value | None, second: ir.Value | None) -> bool:
     return not np.array_equal(new.numpy(), old.numpy(), equal_nan=True)
 
 
-def _misled_by_exact_inputs(tally: Tally) -> bool:
-    own, accumulated = tally.own.sqnr_db, tally.accumulated.sqnr_db
+def _misled_by_exact_inputs(value_stats: ValueStats) -> bool:
+    own, accumulated = value_stats.own.sqnr_db, value_stats.accumulated.sqnr_db
     if own is None or accumulated is None:
         return False
     return own < min(accumulated, 2 * _POOR_DB) - _TELLTALE_DB
 
 
-def undone_downstream(tallies: Mapping[Pair, Tally]) -> set[ir.Value]:
+def undone_downstream(stats: Mapping[Pair, ValueStats]) -> set[ir.Value]:
     """The reference values whose namesakes hold other numbers on purpose."""
-    error = {x.reference: tallies[x].accumulated.sqnr_db for x in tallies if not x.is_adapter}
+    error = {x.reference: stats[x].accumulated.sqnr_db for x in stats if not x.is_adapter}
     passed: set[ir.Value] = set()
-    for pair in filter(lambda x: _misled_by_exact_inputs(tallies[x]), tallies):
+    for pair in filter(lambda x: _misled_by_exact_inputs(stats[x]), stats):
         limit = min((error[pair.reference] or 0) - _WORSE_DB, _POOR_DB)
         pending = [pair.reference]
         while pending:

@@ -1,4 +1,4 @@
-"""Walk three models side by side and tally each pair of values.
+"""Walk three models side by side and compare each pair of values.
 
 The reference gives exact values. The converted model gives accumulated error. Its isolated
 variant, in which the readers of each paired value are fed the reference's, gives own error.
@@ -12,13 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.errors import RunError
-from lpconvert.evaluate.per_node.error_stats import Tally
+from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.pairing import Pair
-from lpconvert.evaluate.per_node.partial_run import Stepper, Values, Wiring
+from lpconvert.evaluate.per_node.partial_run import GraphIndex, PartialRun, Values
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import all_graphs, all_nodes, bodies, is_op, name_of
 from lpconvert.passes.emulate_half import emulate_half, has_half
-from lpconvert.passes.expose_values import Tap, add_taps
+from lpconvert.passes.expose_values import ExposedValue, expose_values
 from lpconvert.progress import advance
 from lpconvert.runtime import Runtime
 
@@ -36,37 +36,37 @@ _LEAST_ELEMENTS = 1 << 13
 class _View:
     """One of the three models, and where each pair's value leaves it."""
 
-    wiring: Wiring
-    taps: dict[Pair, Tap]
+    graph: GraphIndex
+    exposed: dict[Pair, ExposedValue]
 
     def names(self, pairs: Iterable[Pair]) -> list[str]:
-        taps = (self.taps[pair] for pair in pairs if pair in self.taps)
-        return [name for tap in taps for name in (tap.data, tap.shapes) if name]
+        exposed = (self.exposed[pair] for pair in pairs if pair in self.exposed)
+        return [name for exposure in exposed for name in (exposure.data, exposure.shapes) if name]
 
     def read(self, pair: Pair, values: Values | None) -> list[Any]:
-        return self.taps[pair].read(values) if values and pair in self.taps else []
+        return self.exposed[pair].read(values) if values and pair in self.exposed else []
 
 
-class Survey:
+class Trace:
     def __init__(
         self, reference: ir.Model, converted: ir.Model, pairs: list[Pair], runtime: Runtime
     ) -> None:
         self._runtime = runtime
         self._reference = _view(reference, {pair: pair.reference for pair in pairs})
         self._converted = _view(converted, {pair: pair.converted for pair in pairs})
-        pairs = [x for x in pairs if x in self._reference.taps and x in self._converted.taps]
+        pairs = [x for x in pairs if x in self._reference.exposed and x in self._converted.exposed]
         repeated = _repeated_graphs(converted)
         alone = [x for x in pairs if not x.is_adapter and x.converted.graph not in repeated]
         editor = Editor(converted)
         self._fed = {pair: editor.fresh_name(f"{pair.converted.name}/exact") for pair in alone}
-        # The model's own nodes read the fed values. Those added to tap a body must not.
-        wiring = self._converted.wiring.rewired(
+        # The model's own nodes read the fed values. Those added to expose a body's must not.
+        graph = self._converted.graph.rewired(
             {name_of(pair.converted): name for pair, name in self._fed.items()},
             {name_of(node) for node in all_nodes(converted.graph)},
         )
-        self._isolated = _View(wiring, {pair: self._converted.taps[pair] for pair in alone})
+        self._isolated = _View(graph, {pair: self._converted.exposed[pair] for pair in alone})
         self._units = _units(pairs, converted)
-        self.tallies = {pair: Tally(pair.format) for pair in pairs}
+        self.stats = {pair: ValueStats(pair.format) for pair in pairs}
         self.work = 0
         """Elements seen so far, a measure of cost that does not depend on the machine."""
         self._largest = 1
@@ -79,7 +79,7 @@ class Survey:
     def add(self, feeds: Sequence[Mapping[str, Any]]) -> None:
         """One pass over the models with these samples."""
         reference, converted, isolated = (
-            Stepper(view.wiring, feeds, self._runtime, view.names(self.tallies))
+            PartialRun(view.graph, feeds, self._runtime, view.names(self.stats))
             for view in (self._reference, self._converted, self._isolated)
         )
         can_isolate = True
@@ -111,12 +111,12 @@ class Survey:
             advance(_LABEL, len(self._units), len(self._units))
 
     def _add_exact(self, batch: list[Pair], exact: Values) -> Values:
-        """Tally the reference's values, and return them as the isolated model's inputs."""
+        """Record the reference's values, and return them as the isolated model's inputs."""
         fed = {}
         for pair in batch:
             rounded = np.zeros(0, np.float32)  # for a branch that does not run
             for value in self._reference.read(pair, exact):
-                rounded = self.tallies[pair].add_reference(value) if _is_fp32(value) else value
+                rounded = self.stats[pair].add_reference(value) if _is_fp32(value) else value
                 self._largest = max(self._largest, np.size(value) if _is_fp32(value) else 0)
                 self.work += max(value.size if _is_fp32(value) else 0, _LEAST_ELEMENTS)
             if pair in self._fed:
@@ -126,7 +126,7 @@ class Survey:
     def _add_errors(
         self, pair: Pair, exact: Values, fed: Values, own: Values | None, results: Values
     ) -> None:
-        tally = self.tallies[pair]
+        value_stats = self.stats[pair]
         alone = self._isolated.read(pair, own)
         steps = zip(
             self._reference.read(pair, exact), self._converted.read(pair, results), strict=False
@@ -134,15 +134,15 @@ class Survey:
         for expected, result in steps:
             seen = []
             if _is_comparable(expected, result):
-                tally.accumulated.add(expected, result)
+                value_stats.accumulated.add(expected, result)
                 seen.append(result)
             if alone and _is_comparable(expected, alone[0]):
                 # A selection that passes its rounded input on has added nothing.
                 is_exact = pair.is_selection and np.array_equal(alone[0], fed[self._fed[pair]])
-                tally.own.add(expected, expected if is_exact else alone[0])
+                value_stats.own.add(expected, expected if is_exact else alone[0])
                 seen.append(alone[0])
-            if tally.accumulated.is_broken or tally.own.is_broken:
-                tally.add_overflows(expected, seen)
+            if value_stats.accumulated.is_broken or value_stats.own.is_broken:
+                value_stats.add_overflows(expected, seen)
 
 
 def _is_fp32(value: Any) -> bool:
@@ -154,17 +154,21 @@ def _is_comparable(expected: Any, actual: Any) -> bool:
 
 
 def _view(model: ir.Model, values: Mapping[Pair, ir.Value]) -> _View:
-    """A stepper reaches the main graph's values by name. Those in bodies need carrying out."""
-    taps = {name_of(x): Tap(name_of(x)) for x in values.values() if x.graph is model.graph}
-    inner = dict.fromkeys(name_of(x) for x in values.values() if x.name not in taps and x.type)
+    """A partial run reaches the main graph's values by name. Those in bodies need carrying out."""
+    exposed = {
+        name_of(x): ExposedValue(name_of(x)) for x in values.values() if x.graph is model.graph
+    }
+    inner = dict.fromkeys(name_of(x) for x in values.values() if x.name not in exposed and x.type)
     if has_half(model):
         model = emulate_half(model)
     elif inner:
         model = model.clone()
     if inner:
-        taps |= add_taps(model, inner)
-    found = {pair: taps[name_of(value)] for pair, value in values.items() if value.name in taps}
-    return _View(Wiring(model), found)
+        exposed |= expose_values(model, inner)
+    found = {
+        pair: exposed[name_of(value)] for pair, value in values.items() if value.name in exposed
+    }
+    return _View(GraphIndex(model), found)
 
 
 def _units(pairs: list[Pair], model: ir.Model) -> list[list[Pair]]:

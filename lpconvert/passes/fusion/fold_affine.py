@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Kind, Layer, as_layer, holds_mask
+from lpconvert.analysis.layers import Layer, LayerKind, as_layer, holds_mask
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
 from lpconvert.graph.walk import all_nodes, is_op, rank_of, required_input, sole_consumer
@@ -28,7 +28,7 @@ from lpconvert.passes.fusion.activations import shorten_activations
 from lpconvert.passes.fusion.attention import fuse_attention
 
 
-class Affine(NamedTuple):
+class ScaleShift(NamedTuple):
     source: ir.Value
     scale: np.ndarray
     shift: np.ndarray
@@ -59,7 +59,7 @@ def simplify_for_int8(model: ir.Model, spared: Collection[str], target: str | No
         while _fold_follower(layer, spared, editor):
             count += 1
     for layer in layers:
-        while layer.kind is Kind.CONV and _fold_leader(layer, spared, editor):
+        while layer.kind is LayerKind.CONV and _fold_leader(layer, spared, editor):
             count += 1
     remove_unused(model)
     return count
@@ -87,7 +87,7 @@ def _foldable(node: ir.Node | None, spared: Collection[str]) -> Layer | None:
     return layer if layer is not None and layer.is_linear and layer.owns_weight else None
 
 
-def _as_affine(node: ir.Node | None, channels: int, rank: int) -> Affine | None:
+def _as_affine(node: ir.Node | None, channels: int, rank: int) -> ScaleShift | None:
     if node is not None and is_op(node, "BatchNormalization"):
         parts = [constant_array(value) for value in node.inputs[1:]]
         is_inference = len(node.outputs) == 1 and not node.attributes.get_int("training_mode", 0)
@@ -96,7 +96,7 @@ def _as_affine(node: ir.Node | None, channels: int, rank: int) -> Affine | None:
             return None
         gamma, beta, mean, variance = arrays
         scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return Affine(required_input(node, 0), scale, beta - mean * scale)
+        return ScaleShift(required_input(node, 0), scale, beta - mean * scale)
     if node is None or not is_op(node, "Add", "Sub", "Mul", "Div"):
         return None
     slot = 1 if is_constant(node.inputs[1]) else 0
@@ -108,10 +108,14 @@ def _as_affine(node: ir.Node | None, channels: int, rank: int) -> Affine | None:
         return None
     ones, zeros = np.ones(channels), np.zeros(channels)
     if is_op(node, "Div"):
-        return Affine(source, 1 / values, zeros) if slot == 1 and values.all() else None
+        return ScaleShift(source, 1 / values, zeros) if slot == 1 and values.all() else None
     if is_op(node, "Sub"):
-        return Affine(source, ones, -values) if slot == 1 else Affine(source, -ones, values)
-    return Affine(source, values, zeros) if is_op(node, "Mul") else Affine(source, ones, values)
+        return ScaleShift(source, ones, -values) if slot == 1 else ScaleShift(source, -ones, values)
+    return (
+        ScaleShift(source, values, zeros)
+        if is_op(node, "Mul")
+        else ScaleShift(source, ones, values)
+    )
 
 
 def _fold_follower(layer: Layer, spared: Collection[str], editor: Editor) -> bool:

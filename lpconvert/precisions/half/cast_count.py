@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import Survey
+from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.graph.flow import port_links
 from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
 from lpconvert.graph.walk import all_graphs, is_fp32, is_op, name_of, required_input
@@ -16,7 +16,7 @@ INTERFACE = ""
 
 
 @dataclass
-class Wiring:
+class CastGraph:
     reads: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By node: the computed values that it takes in 16 bits if it is lowered."""
     writes: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -63,13 +63,13 @@ class Wiring:
 class CastCount:
     """A set of lowered nodes, which can tell what raising some of them would save."""
 
-    def __init__(self, wiring: Wiring, lowered: Iterable[str]) -> None:
-        self._wiring, self.lowered = wiring, set(lowered)
-        self._half_readers = Counter(x for node in self.lowered for x in wiring.reads[node])
+    def __init__(self, graph: CastGraph, lowered: Iterable[str]) -> None:
+        self._graph, self.lowered = graph, set(lowered)
+        self._half_readers = Counter(x for node in self.lowered for x in graph.reads[node])
 
     def raise_if_cheaper(self, group: Collection[str]) -> bool:
-        wiring = self._wiring
-        values = {x for node in group for x in (*wiring.reads[node], *wiring.writes[node])}
+        graph = self._graph
+        values = {x for node in group for x in (*graph.reads[node], *graph.writes[node])}
         before = sum(map(self._needs_cast, values))
         self._move(group, lower=False)
         if sum(map(self._needs_cast, values)) < before:
@@ -80,58 +80,58 @@ class CastCount:
     def _move(self, group: Collection[str], lower: bool) -> None:
         (self.lowered.update if lower else self.lowered.difference_update)(group)
         for node in group:
-            for value in self._wiring.reads[node]:
+            for value in self._graph.reads[node]:
                 self._half_readers[value] += 1 if lower else -1
 
     def _needs_cast(self, value: str) -> bool:
-        wiring, in_half = self._wiring, self._half_readers[value]
-        if wiring.writer.get(value) not in self.lowered:
+        graph, in_half = self._graph, self._half_readers[value]
+        if graph.writer.get(value) not in self.lowered:
             return in_half > 0
-        return value in wiring.pinned or in_half < len(wiring.readers.get(value, ()))
+        return value in graph.pinned or in_half < len(graph.readers.get(value, ()))
 
 
-def wire(survey: Survey, half_interface: Container[str]) -> Wiring:
-    wiring, graph = Wiring(), survey.model.graph
+def cast_graph(analysis: GraphAnalysis, half_interface: Container[str]) -> CastGraph:
+    graph, main = CastGraph(), analysis.model.graph
     ports: set[ir.Value] = set()
-    for node in survey.nodes:
+    for node in analysis.nodes:
         if is_op(node, *SHAPE_READERS):
             continue
-        reads, writes = _convertible(node, survey)
-        wiring.connect(name_of(node), reads, writes)
+        reads, writes = _convertible(node, analysis)
+        graph.connect(name_of(node), reads, writes)
         if is_op(node, *CONTROL_FLOW):
             ports.update(reads)
             continue
-        slots = survey.slots[node].inputs
+        slots = analysis.slots[node].inputs
         fixed = (x for slot, x in enumerate(node.inputs) if slot not in slots and is_fp32(x))
-        wiring.pinned.update(name_of(value) for value in fixed if value is not None)
+        graph.pinned.update(name_of(value) for value in fixed if value is not None)
         others = (x for x in node.outputs if x not in writes)
         if any(x.uses() or x.is_graph_output() for x in others):
-            wiring.deciders.add(name_of(node))
-    outputs = [value for value in graph.outputs if value.name in half_interface]
-    wiring.connect(INTERFACE, outputs, (x for x in graph.inputs if x.name in half_interface))
+            graph.deciders.add(name_of(node))
+    outputs = [value for value in main.outputs if value.name in half_interface]
+    graph.connect(INTERFACE, outputs, (x for x in main.inputs if x.name in half_interface))
     ports.update(outputs)
-    results = (value for scope in all_graphs(graph) for value in scope.outputs)
-    wiring.pinned.update(name_of(value) for value in results if value not in ports)
-    return wiring
+    results = (value for scope in all_graphs(main) for value in scope.outputs)
+    graph.pinned.update(name_of(value) for value in results if value not in ports)
+    return graph
 
 
-def is_codes(value: ir.Value | None) -> bool:
+def is_quantized(value: ir.Value | None) -> bool:
     """Whether the value is the integers between a QuantizeLinear and its DequantizeLinear."""
     if value is None or not is_op(value.producer(), "QuantizeLinear"):
         return False
     return not value.is_graph_output() and is_op(next(iter(value.uses())).node, "DequantizeLinear")
 
 
-def _convertible(node: ir.Node, survey: Survey) -> tuple[list[ir.Value], list[ir.Value]]:
+def _convertible(node: ir.Node, analysis: GraphAnalysis) -> tuple[list[ir.Value], list[ir.Value]]:
     if is_op(node, *CONTROL_FLOW):
         links = [link for link in port_links(node) if is_fp32(link[0])]
         return [source for source, _ in links], [sink for _, sink in links]
-    slots = survey.slots[node]
+    slots = analysis.slots[node]
     reads = [value for slot in slots.inputs if (value := node.inputs[slot]) is not None]
     writes = [node.outputs[slot] for slot in slots.outputs]
-    # Counting the codes as a float value makes a Q/DQ pair take one side together.
-    if is_op(node, "QuantizeLinear") and is_codes(node.outputs[0]):
+    # Counting the integers as a float value makes a Q/DQ pair take one side together.
+    if is_op(node, "QuantizeLinear") and is_quantized(node.outputs[0]):
         writes.append(node.outputs[0])
-    elif is_op(node, "DequantizeLinear") and is_codes(codes := required_input(node, 0)):
-        reads.append(codes)
+    elif is_op(node, "DequantizeLinear") and is_quantized(integers := required_input(node, 0)):
+        reads.append(integers)
     return reads, writes

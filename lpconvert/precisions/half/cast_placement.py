@@ -6,32 +6,32 @@ have been rounded anyway: all its inputs are 16-bit already, or all its readers 
 
 from collections.abc import Callable, Collection, Iterable
 
-from lpconvert.precisions.half.cast_count import INTERFACE, CastCount, Wiring
+from lpconvert.precisions.half.cast_count import INTERFACE, CastCount, CastGraph
 
 
-def settle(wiring: Wiring, lowered: Collection[str], free: Collection[str]) -> CastCount:
+def settle(graph: CastGraph, lowered: Collection[str], free: Collection[str]) -> CastCount:
     """Lower those of `free` that may be lowered, except where fp32 needs fewer Casts."""
     fixed = {*lowered, INTERFACE}
 
     def has_computed_inputs(node: str) -> bool:
-        return bool(wiring.reads[node]) and all(x in wiring.writer for x in wiring.reads[node])
+        return bool(graph.reads[node]) and all(x in graph.writer for x in graph.reads[node])
 
     def has_free_outputs(node: str) -> bool:
-        is_pinned = any(value in wiring.pinned for value in wiring.writes[node])
-        return bool(wiring.writes[node]) and not is_pinned and node not in wiring.deciders
+        is_pinned = any(value in graph.pinned for value in graph.writes[node])
+        return bool(graph.writes[node]) and not is_pinned and node not in graph.deciders
 
-    after = _closed(filter(has_computed_inputs, free), fixed, wiring.feeders, wiring.fed_by)
-    before = _closed(filter(has_free_outputs, free), fixed, wiring.fed_by, wiring.feeders)
+    after = _closed(filter(has_computed_inputs, free), fixed, graph.feeders, graph.fed_by)
+    before = _closed(filter(has_free_outputs, free), fixed, graph.fed_by, graph.feeders)
     candidates = {node: None for node in free if node in after or node in before}
     attached = {
         node: None
-        for group in wiring.groups(candidates)
-        if any(other in fixed for node in group for other in wiring.neighbours(node))
+        for group in graph.groups(candidates)
+        if any(other in fixed for node in group for other in graph.neighbours(node))
         for node in group
     }
-    count = CastCount(wiring, [*fixed, *attached])
+    count = CastCount(graph, [*fixed, *attached])
     for other_side in (before, after):
-        for group in wiring.groups({node: None for node in attached if node not in other_side}):
+        for group in graph.groups({node: None for node in attached if node not in other_side}):
             count.raise_if_cheaper(group)
     return count
 

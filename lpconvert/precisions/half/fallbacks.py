@@ -8,14 +8,16 @@ import onnx_ir as ir
 from lpconvert.analysis.cost import Shapes, float_time, model_time
 from lpconvert.analysis.dataflow import PRODUCTS
 from lpconvert.graph.walk import all_nodes, all_values, is_op, name_of
-from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason, Rung
-from lpconvert.precisions.half.planner import Draft
+from lpconvert.plan import Decision, FallbackGroup, Level, Plan, Precision, Reason
+from lpconvert.precisions.half.planner import PartialPlan
 
 _KEPT = Decision(Precision.FP32, Reason.BUDGET, "It stays in fp32 to meet the accuracy budget.")
 _WEIGHTS_KEPT = replace(_KEPT, detail="Its weights stay in fp32 to meet the accuracy budget.")
 
 
-def build_ladders(model: ir.Model, draft: Draft, plan: Plan, shapes: Shapes) -> list[Ladder]:
+def half_fallback_groups(
+    model: ir.Model, partial: PartialPlan, plan: Plan, shapes: Shapes
+) -> list[FallbackGroup]:
     total_time = model_time(model, shapes)
     times = {
         name_of(node): float_time(node, shapes) / total_time for node in all_nodes(model.graph)
@@ -34,26 +36,28 @@ def build_ladders(model: ir.Model, draft: Draft, plan: Plan, shapes: Shapes) -> 
             weight: size
             for node, new in decisions.items()
             if not new.changes_model
-            for weight, size in draft.weights.get(node, {}).items()
+            for weight, size in partial.weights.get(node, {}).items()
         }
         return (sum(times[node] for node in raised) + sum(widened.values()) / total_bytes) / 2
 
     return [
-        Ladder(group[0], tuple(Rung(rung, cost(rung)) for rung in _rungs(group, draft, plan)))
-        for group in _groups(draft, plan)
+        FallbackGroup(
+            group[0], tuple(Level(level, cost(level)) for level in _levels(group, partial, plan))
+        )
+        for group in _groups(partial, plan)
     ]
 
 
-def _groups(draft: Draft, plan: Plan) -> list[list[str]]:
+def _groups(partial: PartialPlan, plan: Plan) -> list[list[str]]:
     """A follower joins the latest of the groups that feed it."""
     groups: list[list[str]] = []
     place: dict[str, int] = {}
-    for name, drafted in draft.decisions.items():
+    for name, decided in partial.decisions.items():
         decision = plan[name]
         if not decision.changes_model:
             continue
-        fed_from = [place[feeder] for feeder in draft.wiring.feeders(name) if feeder in place]
-        if drafted is None and name not in draft.weights:
+        fed_from = [place[feeder] for feeder in partial.cast_graph.feeders(name) if feeder in place]
+        if decided is None and name not in partial.weights:
             if fed_from:
                 place[name] = max(fed_from)
         elif decision.reason is Reason.FOLLOW and fed_from:
@@ -66,7 +70,7 @@ def _groups(draft: Draft, plan: Plan) -> list[list[str]]:
     return groups
 
 
-def _rungs(group: list[str], draft: Draft, plan: Plan) -> Iterator[dict[str, Decision]]:
+def _levels(group: list[str], partial: PartialPlan, plan: Plan) -> Iterator[dict[str, Decision]]:
     head, *followers = group
     lowest = {name: plan[name] for name in group}
     yield lowest
@@ -74,8 +78,8 @@ def _rungs(group: list[str], draft: Draft, plan: Plan) -> Iterator[dict[str, Dec
         yield {head: _WEIGHTS_KEPT}
         return
     if followers:
-        yield lowest | {name: draft.stored(name, _KEPT) for name in followers}
-    # For a node that only moves a weight, 16-bit storage is what the rungs below already are.
-    if draft.decisions[head] is not None and any(name in draft.weights for name in group):
-        yield {name: draft.stored(name, _KEPT) for name in group}
+        yield lowest | {name: partial.stored(name, _KEPT) for name in followers}
+    # For a node that only moves a weight, 16-bit storage is what the levels below already are.
+    if partial.decisions[head] is not None and any(name in partial.weights for name in group):
+        yield {name: partial.stored(name, _KEPT) for name in group}
     yield dict.fromkeys(group, _KEPT)

@@ -37,7 +37,7 @@ _MAX_DUPLICATE_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Lowering:
+class HalfLowering:
     """What a plan leaves unsaid, by name."""
 
     dtype: ir.DataType
@@ -57,15 +57,15 @@ class _Use(NamedTuple):
     accepts_rounding: bool = False
 
 
-def lower_half(model: ir.Model, plan: Plan, lowering: Lowering) -> ir.Model:
+def lower_half(model: ir.Model, plan: Plan, lowering: HalfLowering) -> ir.Model:
     """A new model. Nodes and their results keep their names."""
     model = model.clone()
-    _Lowerer(model, plan, lowering).run()
+    _HalfLowerer(model, plan, lowering).run()
     return model
 
 
-class _Lowerer:
-    def __init__(self, model: ir.Model, plan: Plan, lowering: Lowering) -> None:
+class _HalfLowerer:
+    def __init__(self, model: ir.Model, plan: Plan, lowering: HalfLowering) -> None:
         self.model, self.plan, self.lowering, self.half = model, plan, lowering, lowering.dtype
         self.editor = Editor(model)
         self.uses: dict[ir.Value, list[_Use]] = defaultdict(list)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import PRODUCTS
-from lpconvert.analysis.float_formats import Format
+from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.schemas import float_slots
 from lpconvert.graph.walk import all_nodes, is_op, op_name, opset_of
 from lpconvert.plan import Plan, Reason
@@ -18,7 +18,7 @@ _WIDEST_OPSET = 22
 _OLDEST_SUPPORTED = 7
 
 
-def wanted_opsets(model: ir.Model, half: Format, target: Target) -> list[int]:
+def wanted_opsets(model: ir.Model, half: HalfFormat, target: Target) -> list[int]:
     """Highest first. Only the work of matrix products and the like is worth a newer opset."""
     opset = opset_of(model)
     if "" not in model.opset_imports:
@@ -34,7 +34,7 @@ def wanted_opsets(model: ir.Model, half: Format, target: Target) -> list[int]:
     return wanted
 
 
-def target_note(model: ir.Model, plan: Plan, half: Format, target: Target) -> list[str]:
+def target_note(model: ir.Model, plan: Plan, half: HalfFormat, target: Target) -> list[str]:
     """The products that the target leaves in fp32, where another target would lower them."""
     generic = Target("generic")
     ops = {op_name(node) for node in all_nodes(model.graph)}
@@ -54,7 +54,7 @@ def target_note(model: ir.Model, plan: Plan, half: Format, target: Target) -> li
     ]
 
 
-def _can_lower(node: ir.Node, opset: int, half: Format, target: Target) -> bool:
+def _can_lower(node: ir.Node, opset: int, half: HalfFormat, target: Target) -> bool:
     if node.domain:
         return False
     admitted = half.dtype in float_slots(node, {"": opset}).dtypes

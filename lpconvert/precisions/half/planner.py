@@ -17,8 +17,8 @@ import onnx_ir as ir
 from lpconvert.analysis.dataflow import (
     PRODUCTS,
     QUANTIZERS,
-    Hold,
-    Survey,
+    Fp32Constraint,
+    GraphAnalysis,
     is_large_weight,
     outputs_of,
 )
@@ -27,13 +27,19 @@ from lpconvert.errors import ConfigError, suggestion
 from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
 from lpconvert.graph.walk import all_values, is_fp32, is_op, name_of, op_name, opset_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
-from lpconvert.precisions.half.cast_count import INTERFACE, CastCount, Wiring, is_codes, wire
+from lpconvert.precisions.half.cast_count import (
+    INTERFACE,
+    CastCount,
+    CastGraph,
+    cast_graph,
+    is_quantized,
+)
 from lpconvert.precisions.half.cast_placement import settle
 from lpconvert.precisions.half.rules.accumulation import fine_arithmetic
 from lpconvert.precisions.half.rules.constant_range import ConstantRanges
 from lpconvert.precisions.half.rules.legality import illegal_nodes, ports_of
 from lpconvert.precisions.half.rules.normalisation import normalisations
-from lpconvert.precisions.half.rules.observed_range import Observed, out_of_range, range_holds
+from lpconvert.precisions.half.rules.observed_range import Observed, out_of_range, range_constraints
 from lpconvert.settings.policy import OpList, Override, Policy
 from lpconvert.target import Target
 
@@ -49,7 +55,7 @@ _ISLAND = Decision(_FP32, Reason.ISLAND, "Lowering it would add more Casts than 
 
 
 @dataclass(frozen=True)
-class Draft:
+class PartialPlan:
     """The outcome of the first five sweeps. It refers to the model by names alone."""
 
     precision: Precision
@@ -63,7 +69,7 @@ class Draft:
     """Constants that would become infinite if they were simply cast."""
     half_interface: frozenset[str]
     """The model's inputs and outputs that become 16-bit."""
-    wiring: Wiring
+    cast_graph: CastGraph
 
     def plan(self, choices: Mapping[str, Decision]) -> Plan:
         self._check(choices)
@@ -80,7 +86,7 @@ class Draft:
     def count_casts(self, decisions: Mapping[str, Decision | None]) -> CastCount:
         lowered = [name for name, decision in decisions.items() if decision and decision.is_lowered]
         free = {name: None for name, decision in decisions.items() if decision is None}
-        return settle(self.wiring, lowered, free)
+        return settle(self.cast_graph, lowered, free)
 
     def stored(self, node: str, decision: Decision) -> Decision:
         """The decision, with the node's large weights in 16 bits if it stays in fp32."""
@@ -101,15 +107,17 @@ class Draft:
                 raise ConfigError(f"the plan cannot lower '{name}'. {self.refusals[name]}")
 
 
-def draft_plan(survey: Survey, policy: Policy, target: Target, observed: Observed | None) -> Draft:
-    return _Sweeps(survey, policy, target, observed).run()
+def plan_nodes(
+    analysis: GraphAnalysis, policy: Policy, target: Target, observed: Observed | None
+) -> PartialPlan:
+    return _Sweeps(analysis, policy, target, observed).run()
 
 
-def fp32_nodes(survey: Survey) -> list[ir.Node]:
+def fp32_nodes(analysis: GraphAnalysis) -> list[ir.Node]:
     """The nodes about which there is something to decide."""
     return [
         node
-        for node in survey.nodes
+        for node in analysis.nodes
         if not is_op(node, *SHAPE_READERS)
         and any(x.dtype == ir.DataType.FLOAT or x.type is None for x in ports_of(node))
     ]
@@ -117,20 +125,20 @@ def fp32_nodes(survey: Survey) -> list[ir.Node]:
 
 class _Sweeps:
     def __init__(
-        self, survey: Survey, policy: Policy, target: Target, observed: Observed | None
+        self, analysis: GraphAnalysis, policy: Policy, target: Target, observed: Observed | None
     ) -> None:
-        self.survey, self.policy, self.target = survey, policy, target
-        self.precision = survey.half.precision
+        self.analysis, self.policy, self.target = analysis, policy, target
+        self.precision = analysis.half.precision
         self.decided: dict[ir.Node, Decision] = {}
         self.spreading: list[ir.Node] = []
-        self.constants, self.indices = ConstantRanges(survey), IndexArithmetic(survey)
+        self.constants, self.indices = ConstantRanges(analysis), IndexArithmetic(analysis)
         exempt = self.constants.selected_scores
-        self.unfit = out_of_range(survey, observed, exempt) if observed else {}
+        self.unfit = out_of_range(analysis, observed, exempt) if observed else {}
 
-    def run(self) -> Draft:
-        open_nodes = fp32_nodes(self.survey)
+    def run(self) -> PartialPlan:
+        open_nodes = fp32_nodes(self.analysis)
         self._set_aside_others(open_nodes)
-        self._hold(illegal_nodes(self.survey, self.target))
+        self._constrain(illegal_nodes(self.analysis, self.target))
         refusals = {name_of(node): decision.detail for node, decision in self.decided.items()}
         refused = set(self.decided)
         self._apply_overrides(open_nodes, refused)
@@ -138,20 +146,20 @@ class _Sweeps:
         self._apply_lists(open_nodes)
         interface = self._half_interface()
         self._follow(open_nodes, interface, refused)
-        draft = Draft(
+        partial = PartialPlan(
             self.precision,
-            {name_of(node): self.decided.get(node) for node in self.survey.nodes},
+            {name_of(node): self.decided.get(node) for node in self.analysis.nodes},
             refusals,
             self._weights(open_nodes),
             self._saturated(),
             interface,
-            wire(self.survey, interface),
+            cast_graph(self.analysis, interface),
         )
-        decisions = dict(draft.decisions)
+        decisions = dict(partial.decisions)
         if self._uses("island"):
-            decisions |= dict.fromkeys(_islands(draft), _ISLAND)
-        stored = {name: x and draft.stored(name, x) for name, x in decisions.items()}
-        return replace(draft, decisions=stored)
+            decisions |= dict.fromkeys(_islands(partial), _ISLAND)
+        stored = {name: x and partial.stored(name, x) for name, x in decisions.items()}
+        return replace(partial, decisions=stored)
 
     def _uses(self, rule: str) -> bool:
         return rule not in self.policy.skip_rules
@@ -159,15 +167,15 @@ class _Sweeps:
     def _list_of(self, node: ir.Node) -> OpList | None:
         return self.policy.lists.get(op_name(node))
 
-    def _hold(self, holds: Iterable[Hold]) -> None:
-        for node, reason, detail, spreads in holds:
+    def _constrain(self, constraints: Iterable[Fp32Constraint]) -> None:
+        for node, reason, detail, spreads in constraints:
             earlier = self.decided.setdefault(node, Decision(_FP32, reason, detail))
             # Control flow hands each value on by itself, so it adds nothing to what spreads.
             if spreads and not earlier.is_lowered and not is_op(node, *CONTROL_FLOW):
                 self.spreading.append(node)
 
     def _set_aside_others(self, open_nodes: list[ir.Node]) -> None:
-        for node in set(self.survey.nodes).difference(open_nodes):
+        for node in set(self.analysis.nodes).difference(open_nodes):
             has_floats = any(x.dtype and x.dtype.is_floating_point() for x in ports_of(node))
             is_arithmetic = has_floats and not is_op(node, *SHAPE_READERS)
             self.decided[node] = _NOT_FP32 if is_arithmetic else _NOT_FLOAT
@@ -183,27 +191,27 @@ class _Sweeps:
 
     def _apply_safety_rules(self, refused: set[ir.Node]) -> None:
         if self._uses("index_arithmetic"):
-            self._hold(self.indices.holds())
+            self._constrain(self.indices.constraints())
         if self._uses("normalisation"):
-            self._hold(normalisations(self.survey))
+            self._constrain(normalisations(self.analysis))
         if self._uses("constant_range"):
-            self._hold(self.constants.holds())
+            self._constrain(self.constants.constraints())
         if self._uses("fine_arithmetic"):
-            self._hold(fine_arithmetic(self.survey))
+            self._constrain(fine_arithmetic(self.analysis))
         if self._uses("observed_range"):
-            self._hold(range_holds(self.survey, self.unfit))
+            self._constrain(range_constraints(self.analysis, self.unfit))
         if self.target.name == "tensorrt":
-            self._hold(list(self._integer_kernels()))
+            self._constrain(list(self._integer_kernels()))
 
-    def _integer_kernels(self) -> Iterator[Hold]:
+    def _integer_kernels(self) -> Iterator[Fp32Constraint]:
         """TensorRT finds its int8 kernels by a DequantizeLinear that feeds the op directly."""
-        for node in self.survey.nodes_of(*PRODUCTS):
+        for node in self.analysis.nodes_of(*PRODUCTS):
             sources = [value.producer() for value in node.inputs[:2] if value is not None]
             if all(is_op(x, "DequantizeLinear") for x in sources) and any(
                 x in self.decided and not self.decided[x].is_lowered for x in sources
             ):
                 detail = "A Cast after its DequantizeLinear would cost it its int8 kernel."
-                yield Hold(node, Reason.PREQUANTIZED, detail, spreads=False)
+                yield Fp32Constraint(node, Reason.PREQUANTIZED, detail, spreads=False)
 
     def _apply_lists(self, nodes: list[ir.Node]) -> None:
         for node in nodes:
@@ -212,7 +220,7 @@ class _Sweeps:
                 allowed = Decision(self.precision, Reason.ALLOW, f"{op} is on the allow list.")
                 self.decided.setdefault(node, allowed)
             elif op_list is OpList.DENY:
-                self._hold([Hold(node, Reason.DENY, f"{op} is on the deny list.")])
+                self._constrain([Fp32Constraint(node, Reason.DENY, f"{op} is on the deny list.")])
             elif op_list is None:
                 unlisted = Decision(_FP32, Reason.UNLISTED, f"No op list holds {op}.")
                 earlier = self.decided.get(node, unlisted)
@@ -222,7 +230,7 @@ class _Sweeps:
     def _follow(
         self, nodes: list[ir.Node], interface: frozenset[str], refused: set[ir.Node]
     ) -> None:
-        flow, decided = self.survey.flow, self.decided
+        flow, decided = self.analysis.flow, self.decided
 
         def is_open(node: ir.Node) -> bool:  # whether a scale fits is no matter for its neighbours
             return node not in decided or (is_op(node, *QUANTIZERS) and node not in refused)
@@ -232,18 +240,18 @@ class _Sweeps:
         inputs = [value for value in flow.graph.inputs if value.name in interface]
         followers = [x for x in nodes if x not in decided and self._list_of(x) is OpList.FOLLOW]
         for node in followers:
-            if any(node.inputs[slot] in after_fp32 for slot in self.survey.slots[node].inputs):
+            if any(node.inputs[slot] in after_fp32 for slot in self.analysis.slots[node].inputs):
                 decided[node] = _AFTER_FP32
         fed = flow.downstream(
-            [*outputs_of(lowered), *inputs], is_open, lambda x: is_fp32(x) or is_codes(x)
+            [*outputs_of(lowered), *inputs], is_open, lambda x: is_fp32(x) or is_quantized(x)
         )
         follows = Decision(self.precision, Reason.FOLLOW, "A lowered node feeds it.")
         for node in followers:
             decided.setdefault(node, follows if any(x in fed for x in node.inputs) else _NOT_FED)
 
     def _half_interface(self) -> frozenset[str]:
-        model = self.survey.model
-        if self.policy.settings.keep_io_types or opset_of(model) < self.survey.half.first_opset:
+        model = self.analysis.model
+        if self.policy.settings.keep_io_types or opset_of(model) < self.analysis.half.first_opset:
             return frozenset()
         return frozenset(
             name_of(value)
@@ -253,7 +261,7 @@ class _Sweeps:
 
     def _weights(self, nodes: list[ir.Node]) -> dict[str, dict[str, int]]:
         found: dict[str, dict[str, int]] = {}
-        if opset_of(self.survey.model) < self.survey.half.first_opset:
+        if opset_of(self.analysis.model) < self.analysis.half.first_opset:
             return found
         for node in nodes:
             decision = self.decided.get(node)
@@ -267,9 +275,11 @@ class _Sweeps:
         return found
 
     def _saturated(self) -> frozenset[str]:
-        survey = self.survey
-        constants = (x for x in all_values(survey.model.graph) if x.is_initializer() and is_fp32(x))
-        return frozenset(name_of(x) for x in constants if survey.peak(x) > survey.half.largest)
+        analysis = self.analysis
+        constants = (
+            x for x in all_values(analysis.model.graph) if x.is_initializer() and is_fp32(x)
+        )
+        return frozenset(name_of(x) for x in constants if analysis.peak(x) > analysis.half.largest)
 
 
 def _takes_scales(node: ir.Node) -> bool:
@@ -279,12 +289,12 @@ def _takes_scales(node: ir.Node) -> bool:
     )
 
 
-def _islands(draft: Draft) -> Iterator[str]:
+def _islands(partial: PartialPlan) -> Iterator[str]:
     """Followers that ended up cut off from whatever fed them."""
-    count = draft.count_casts(draft.decisions)
-    lowered = {name: None for name in (INTERFACE, *draft.decisions) if name in count.lowered}
-    for group in draft.wiring.groups(lowered):
-        decisions = {name: x for name in group if (x := draft.decisions.get(name))}
+    count = partial.count_casts(partial.decisions)
+    lowered = {name: None for name in (INTERFACE, *partial.decisions) if name in count.lowered}
+    for group in partial.cast_graph.groups(lowered):
+        decisions = {name: x for name in group if (x := partial.decisions.get(name))}
         is_anchored = any(x.reason is not Reason.FOLLOW for x in decisions.values())
         if not is_anchored and INTERFACE not in group and count.raise_if_cheaper(group):
             yield from decisions

@@ -8,7 +8,7 @@ from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op
-from lpconvert.quant.quantized_weight import Codes, WeightKey
+from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 
 
 def make_gemms_plain(model: ir.Model) -> None:
@@ -51,16 +51,16 @@ def _make_plain(node: ir.Node, editor: Editor) -> None:
     append_op(node.outputs[0], "Add", [addend], f"{name}/Add", editor)
 
 
-def adopt_quantized_weights(model: ir.Model) -> dict[WeightKey, Codes]:
-    """Make fake-quantized weights real, and return the codes of those that int8 kernels can take.
+def adopt_quantized_weights(model: ir.Model) -> dict[WeightKey, QuantizedWeight]:
+    """Make fake-quantized weights real, and return those that int8 kernels can take.
 
     Such a weight goes back into the graph as the floats that it stands for, so that its layer is
-    planned like any other. Lowering then writes these very codes and scales.
+    planned like any other. Lowering then writes these very integers and scales.
     """
-    editor, adopted = Editor(model), dict[WeightKey, Codes]()
+    editor, adopted = Editor(model), dict[WeightKey, QuantizedWeight]()
     for node in list(all_nodes(model.graph)):
-        if is_op(node, "QuantizeLinear") and (codes := _quantized_constant(node)) is not None:
-            editor.substitute(node.outputs[0], editor.constant("codes", codes, node.graph))
+        if is_op(node, "QuantizeLinear") and (integers := _quantized_constant(node)) is not None:
+            editor.substitute(node.outputs[0], editor.constant("integers", integers, node.graph))
             remove_node(node)
         elif is_op(node, "DequantizeLinear") and is_fp32(node.outputs[0]):
             adopted |= _adopt(node, editor)
@@ -91,15 +91,15 @@ def _quantized_constant(node: ir.Node) -> np.ndarray | None:
     return np.clip(np.rint(data / scale) + zero, limits.min, limits.max).astype(dtype.numpy())
 
 
-def _adopt(node: ir.Node, editor: Editor) -> dict[WeightKey, Codes]:
+def _adopt(node: ir.Node, editor: Editor) -> dict[WeightKey, QuantizedWeight]:
     found, result = _parameters(node), node.outputs[0]
     if found is None or found[2].any() or found[0].dtype not in (np.int8, np.int32):
         return {}
-    codes, scale, _ = found
-    floats = editor.constant(f"{result.name}/real", codes.astype(np.float32) * scale, node.graph)
+    integers, scale, _ = found
+    floats = editor.constant(f"{result.name}/real", integers.astype(np.float32) * scale, node.graph)
     uses = list(result.uses())
     result.replace_all_uses_with(floats)
-    if codes.dtype == np.int32:  # a bias, which lowering quantizes to the same scale again
+    if integers.dtype == np.int32:  # a bias, which lowering quantizes to the same scale again
         return {}
     readers = [
         x for user, _ in uses for x in (user.successors() if is_op(user, "Transpose") else [user])
@@ -117,5 +117,6 @@ def _adopt(node: ir.Node, editor: Editor) -> dict[WeightKey, Codes]:
         floats.replace_all_uses_with(result)
         return {}
     return {
-        w.key: Codes(codes, np.broadcast_to(scale, w.layout.channel_shape).copy()) for w in fits
+        w.key: QuantizedWeight(integers, np.broadcast_to(scale, w.layout.channel_shape).copy())
+        for w in fits
     }

@@ -4,35 +4,37 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Kind, Layer, carried_grid, data_inputs, find_layers
+from lpconvert.analysis.layers import Layer, LayerKind, data_inputs, find_layers, qat_qparams
 from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.plan import Decision, Plan
-from lpconvert.precisions.int8.rules.propagation import Between
+from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 from lpconvert.settings.policy import Policy
 
 
-class Draft:
+class Int8Graph:
     """It describes the model as it was when the draft was made. After a rewrite, make another."""
 
-    def __init__(self, model: ir.Model, policy: Policy, unfolded: Collection[str] = ()) -> None:
+    def __init__(self, model: ir.Model, policy: Policy, im2col: Collection[str] = ()) -> None:
         self.model, self.target = model, policy.settings.target
         self.layers = find_layers(model)
-        self.between = Between(model, self.layers, policy, unfolded)
+        self.propagation = QdqPropagation(model, self.layers, policy, im2col)
 
     @property
     def has_integer_results(self) -> bool:
         return self.target != "tensorrt"
 
-    def writes_codes(self, layer: Layer) -> bool:
-        return self.has_integer_results and self.between.writes_codes(layer)
+    def has_quantized_result(self, layer: Layer) -> bool:
+        return self.has_integer_results and self.propagation.has_quantized_result(layer)
 
     def plan(
-        self, decisions: Mapping[str, Decision], gridded: Collection[str] | None = None
+        self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None = None
     ) -> Plan:
         """Complete the layers' decisions."""
-        between = self.between
+        propagation = self.propagation
         others = (
-            between.settle(decisions, gridded) if self.has_integer_results else between.in_float()
+            propagation.settle(decisions, calibrated)
+            if self.has_integer_results
+            else propagation.in_float()
         )
         names = map(name_of, all_nodes(self.model.graph))
         return Plan(
@@ -43,7 +45,7 @@ class Draft:
         """The values that need a grid from calibration if `node` runs in int8."""
         layer = self.layers.get(name_of(node))
         if is_op(node, "Relu", "Clip") or (
-            layer and layer.kind is Kind.LSTM and self.target == "cpu"
+            layer and layer.kind is LayerKind.LSTM and self.target == "cpu"
         ):
             return []
         values = (
@@ -51,9 +53,9 @@ class Draft:
             if layer is None
             else [x for x in (node.inputs[i] for i in layer.data_slots) if x]
         )
-        if layer is None or self.writes_codes(layer):
-            values.append(self.between.result(node))
-        return [value for value in values if carried_grid(value) is None]
+        if layer is None or self.has_quantized_result(layer):
+            values.append(self.propagation.result(node))
+        return [value for value in values if qat_qparams(value) is None]
 
     def quantized_values(self, plan: Plan) -> dict[str, ir.Value]:
         nodes = [node for node in all_nodes(self.model.graph) if plan[name_of(node)].is_lowered]

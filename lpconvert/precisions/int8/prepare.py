@@ -7,8 +7,8 @@ from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import all_nodes, op_name, opset_of
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.precisions.int8.import_qat import adopt_quantized_weights, make_gemms_plain
-from lpconvert.quant.gptq import CodeLimits
-from lpconvert.quant.quantized_weight import Codes, WeightKey
+from lpconvert.quant.gptq import WeightLimits
+from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 from lpconvert.runtime import int8_products_saturate
 from lpconvert.settings.options import Settings
 from lpconvert.target import Target
@@ -52,7 +52,9 @@ def idle_options(settings: Settings) -> list[str]:
     return [f"{flag} has no effect {why}." for flag in idle if given[flag]]
 
 
-def int8_form(model: ir.Model, settings: Settings) -> tuple[ir.Model, dict[WeightKey, Codes]]:
+def int8_form(
+    model: ir.Model, settings: Settings
+) -> tuple[ir.Model, dict[WeightKey, QuantizedWeight]]:
     """A copy that is ready to plan, and the codes that it carried from training."""
     ops = {op_name(node) for node in all_nodes(model.graph)}
     if ops & {"Conv", "Gemm", "MatMul"} or find_layers(model):
@@ -65,9 +67,9 @@ def int8_form(model: ir.Model, settings: Settings) -> tuple[ir.Model, dict[Weigh
     return model, adopt_quantized_weights(model)
 
 
-def code_limits(settings: Settings) -> CodeLimits:
+def weight_limits(settings: Settings) -> WeightLimits:
     """What is written must compute here what was measured, so it never saturates here."""
     if settings.reduce_range:
-        return CodeLimits(peak=64)
+        return WeightLimits(peak=64)
     is_paired = settings.target != "tensorrt" and (not settings.verify or int8_products_saturate())
-    return CodeLimits(pairs=is_paired)
+    return WeightLimits(pairs=is_paired)

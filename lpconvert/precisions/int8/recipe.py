@@ -7,31 +7,31 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import model_time
-from lpconvert.analysis.dataflow import Survey
-from lpconvert.analysis.float_formats import FORMATS
+from lpconvert.analysis.dataflow import GraphAnalysis
+from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
-from lpconvert.analysis.layers import Kind, Layer, carried_grid, data_inputs
+from lpconvert.analysis.layers import Layer, LayerKind, data_inputs, qat_qparams
 from lpconvert.calibrate import observe, observe_shapes
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import to_skeleton
 from lpconvert.graph.walk import all_nodes, is_op, name_of, opset_of
-from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason
+from lpconvert.plan import Decision, FallbackGroup, Plan, Precision, Reason
 from lpconvert.precisions.base import Context
-from lpconvert.precisions.int8.fallbacks import int8_ladders
+from lpconvert.precisions.int8.fallbacks import int8_fallback_groups
 from lpconvert.precisions.int8.fit_qparams import Fitter, is_mask
 from lpconvert.precisions.int8.kernel_check import integer_kernels, is_integer_kernel
 from lpconvert.precisions.int8.lower import Dialect, lower_int8
-from lpconvert.precisions.int8.lower.uint8_weights import unsign_weights
-from lpconvert.precisions.int8.planner import Draft
-from lpconvert.precisions.int8.prepare import code_limits, idle_options, int8_form
+from lpconvert.precisions.int8.lower.uint8_weights import store_weights_as_uint8
+from lpconvert.precisions.int8.planner import Int8Graph
+from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
 from lpconvert.precisions.int8.rules.layers import decide_layers, in_float
 from lpconvert.precisions.int8.rules.propagation import refuse_unlike_ranges
-from lpconvert.precisions.int8.rules.speed import convolutions_to_unfold, products_to_join_with_bias
+from lpconvert.precisions.int8.rules.speed import im2col_convolutions, products_to_join_with_bias
 from lpconvert.precisions.int8.scales_file import Scales
 from lpconvert.precisions.int8.smooth import smooth
-from lpconvert.quant.gptq import CodeLimits
+from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.observers import Histogram, Range
-from lpconvert.quant.quantized_weight import Codes, Fit
+from lpconvert.quant.quantized_weight import CalibrationResult, QuantizedWeight
 
 _UNREACHED = "No sample reached it."
 _BYPASS = Decision(
@@ -40,8 +40,8 @@ _BYPASS = Decision(
 
 
 def _index_layers(model: ir.Model) -> dict[str, Decision]:
-    holds = IndexArithmetic(Survey(model, FORMATS[Precision.FP16])).holds()
-    return {name_of(x.node): Decision(Precision.FP32, x.reason, x.detail) for x in holds}
+    constraints = IndexArithmetic(GraphAnalysis(model, HALF_FORMATS[Precision.FP16])).constraints()
+    return {name_of(x.node): Decision(Precision.FP32, x.reason, x.detail) for x in constraints}
 
 
 class Int8Recipe:
@@ -52,7 +52,7 @@ class Int8Recipe:
         if (opset := opset_of(self.model)) != opset_of(model):
             self.notes.append(f"The opset was raised from {opset_of(model)} to {opset} for int8.")
         self._decisions: dict[str, Decision] = {}
-        self._fit = Fit(codes=adopted)
+        self._fit = CalibrationResult(weights=adopted)
         self._dialect = Dialect(settings.target != "tensorrt", settings.target == "cpu")
         self._shapes = dict(saved.shapes) if saved else {}
         self._refresh(context)
@@ -60,7 +60,7 @@ class Int8Recipe:
         self._carried = {
             name for name in layers if any(w.key in adopted for w in layers[name].weights)
         }
-        limits = code_limits(settings)
+        limits = weight_limits(settings)
         self._saturating = {
             name
             for name in self._carried
@@ -69,7 +69,7 @@ class Int8Recipe:
             if not limits.allow(w.layout.to_matrices(adopted[w.key].values))
         }
         if saved is not None:
-            self._fit.grids |= saved.grids(symmetric=not self._dialect.integer_results)
+            self._fit.activations |= saved.qparams(symmetric=not self._dialect.integer_results)
         self._decide(context, is_calibrated=saved is not None or context.samples is not None)
         headrooms: dict[str, float] = {}
         if saved is None and context.samples is not None and not settings.weights_only:
@@ -87,30 +87,32 @@ class Int8Recipe:
             if settings.verify:
                 self._repair_fallbacks(context)
 
-    def ladders(self) -> Sequence[Ladder]:
+    def fallback_groups(self) -> Sequence[FallbackGroup]:
         time = model_time(self.model, self._shapes)
-        return int8_ladders(self._draft.layers, self.plan, self._shapes, time, self._carried)
+        return int8_fallback_groups(
+            self._draft.layers, self.plan, self._shapes, time, self._carried
+        )
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         decisions = self._decisions | dict(choices)
         for name, layer in self._draft.layers.items():
             if decisions[name].is_lowered and self._missing_grid(layer):
                 decisions[name] = self._decisions[name]
-        return self._draft.plan(decisions, self._fit.grids)
+        return self._draft.plan(decisions, self._fit.activations)
 
     def lower(self, plan: Plan) -> ir.Model:
         for name, layer in self._draft.layers.items():
             if Precision.INT8 in (plan[name].precision, plan[name].storage):
                 for weight in (
-                    weight for weight in layer.weights if weight.key not in self._fit.codes
+                    weight for weight in layer.weights if weight.key not in self._fit.weights
                 ):
-                    limits = code_limits(self._policy.settings)
-                    self._fit.codes[weight.key] = Codes.rounded(
+                    limits = weight_limits(self._policy.settings)
+                    self._fit.weights[weight.key] = QuantizedWeight.rounded(
                         weight.array(), weight.layout, limits
                     )
         lowered = lower_int8(self.model, plan, self._fit, self._dialect)
         if saturating := {name for name in self._saturating if plan[name].is_lowered}:
-            unsign_weights(lowered, saturating)
+            store_weights_as_uint8(lowered, saturating)
         infer_types(lowered)
         return lowered
 
@@ -121,10 +123,10 @@ class Int8Recipe:
                 continue
             entry = described.setdefault(name, {})
             if plan[name].is_lowered and layer.data_slots:
-                grid = carried_grid(layer.data) or self._fit.grids.get(name_of(layer.data))
-                if grid is not None:
-                    entry |= {"input_scale": grid.scale, "input_zero_point": grid.zero_point}
-            scales = [self._fit.codes[weight.key].scales for weight in layer.weights]
+                qparams = qat_qparams(layer.data) or self._fit.activations.get(name_of(layer.data))
+                if qparams is not None:
+                    entry |= {"input_scale": qparams.scale, "input_zero_point": qparams.zero_point}
+            scales = [self._fit.weights[weight.key].scales for weight in layer.weights]
             if scales:
                 entry["weight_scale_min"] = float(min(x.min() for x in scales))
                 entry["weight_scale_max"] = float(max(x.max() for x in scales))
@@ -144,8 +146,8 @@ class Int8Recipe:
             self._dialect, explicit=frozenset({*self._dialect.explicit, *names})
         )
 
-    def _new_draft(self) -> Draft:
-        return Draft(self.model, self._policy, unfolded=self._dialect.explicit)
+    def _new_draft(self) -> Int8Graph:
+        return Int8Graph(self.model, self._policy, im2col=self._dialect.explicit)
 
     def _refresh(self, context: Context) -> None:
         """Look at the model anew, after it was rewritten."""
@@ -157,7 +159,7 @@ class Int8Recipe:
         draft, policy = self._draft, self._policy
         pinned = _index_layers(self.model)
         self._decisions = decide_layers(
-            draft.layers, policy, draft.between, self._shapes, pinned, self._carried
+            draft.layers, policy, draft.propagation, self._shapes, pinned, self._carried
         )
         for name, layer in draft.layers.items():
             is_open = (
@@ -170,14 +172,16 @@ class Int8Recipe:
         self._refuse_unlike_concats(context)
         if self._dialect.microsoft_ops:
             plan = draft.plan(self._decisions)
-            self._write_explicitly(convolutions_to_unfold(draft.layers, plan, draft.between))
+            self._write_explicitly(im2col_convolutions(draft.layers, plan, draft.propagation))
             self._draft = self._new_draft()
 
     def _refuse_unlike_concats(self, context: Context) -> None:
         """Before smoothing, which can then even out what such a Concat hands on."""
         plan, nodes = self._draft.plan(self._decisions), all_nodes(self.model.graph)
         concats = [x for x in nodes if is_op(x, "Concat") and plan[name_of(x)].is_lowered]
-        peaks = {name: max(-grid.low, grid.high) for name, grid in self._fit.grids.items()}
+        peaks = {
+            name: max(-qparams.low, qparams.high) for name, qparams in self._fit.activations.items()
+        }
         parts = {name_of(x): [name_of(value) for value in data_inputs(x)] for x in concats}
         watches = {x: (x, Range()) for names in parts.values() for x in names if x not in peaks}
         if watches and context.samples is not None:
@@ -195,24 +199,24 @@ class Int8Recipe:
             if Precision.INT8 in (decisions[name].precision, decisions[name].storage)
         ]
         integer = {name for name in draft.layers if decisions[name].is_lowered}
-        limits = code_limits(settings)
+        limits = weight_limits(settings)
         if (
             integer
             and settings.target == "cpu"
-            and limits == CodeLimits()
+            and limits == WeightLimits()
             and any(draft.layers[x].data_slots for x in integer)
         ):
             self.notes.append(
                 "The weights use all 8 bits. For x86 processors without VNNI, add --reduce-range."
             )
         values = draft.quantized_values(draft.plan(decisions))
-        return Fitter(self.model, stored, context, limits).fit(
+        return Fitter(self.model, stored, context, limits).calibration(
             self._fit, values, headrooms, integer
         )
 
     def _missing_grid(self, layer: Layer) -> str | None:
         names = map(name_of, self._draft.values_of(layer.node))
-        return next((name for name in names if name not in self._fit.grids), None)
+        return next((name for name in names if name not in self._fit.activations), None)
 
     def _withdraw_uncalibrated(self, histograms: Mapping[str, Histogram]) -> None:
         for name, layer in self._draft.layers.items():
@@ -241,7 +245,7 @@ class Int8Recipe:
         for name, layer in self._draft.layers.items():
             if not self.plan[name].is_lowered or is_integer_kernel(kernels.get(name, "Q")):
                 continue
-            if layer.kind is Kind.DENSE:
+            if layer.kind is LayerKind.DENSE:
                 explicit.add(name)
             elif not self._policy.settings.ignore_speed and name not in self._carried:
                 detail = f"ONNX Runtime would run it as a float {kernels[name]}."

@@ -9,27 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from lpconvert.errors import ConfigError
-from lpconvert.quant.qparams import Grid
+from lpconvert.quant.qparams import QuantParams
 from lpconvert.settings.files import read_json
 from lpconvert.settings.policy import check_version
 
 SCALES_VERSION = 1
 SCALES_FORMAT = "lpconvert-scales"
-_CODE_RANGES = {"uint8": range(256), "int8": range(1)}
+_ZERO_POINTS = {"uint8": range(256), "int8": range(1)}
 
 
 @dataclass(frozen=True)
 class Scales:
-    tensors: Mapping[str, Grid]
+    tensors: Mapping[str, QuantParams]
     shapes: Mapping[str, tuple[int, ...]]
 
-    def grids(self, *, symmetric: bool) -> dict[str, Grid]:
-        """For another target than the file's, each grid is redrawn over the same range."""
+    def qparams(self, *, symmetric: bool) -> dict[str, QuantParams]:
+        """For another target than the file's, each scale is chosen again for the same range."""
         return {
-            name: grid
-            if grid.signed == symmetric
-            else Grid.covering(grid.low, grid.high, symmetric=symmetric)
-            for name, grid in self.tensors.items()
+            name: qparams
+            if qparams.signed == symmetric
+            else QuantParams.covering(qparams.low, qparams.high, symmetric=symmetric)
+            for name, qparams in self.tensors.items()
         }
 
 
@@ -52,16 +52,16 @@ def read_scales(file: Path, model_hash: str) -> Scales:
             f"(hash {content.get('model_hash')}, not {model_hash}). "
             "Run lpconvert calibrate again."
         )
-    grids, shapes = {}, {}
+    qparams, shapes = {}, {}
     for name, entry in content["tensors"].items():
         try:
             scale, zero_point, dtype = float(entry["scale"]), entry["zero_point"], entry["dtype"]
             if (
                 not (math.isfinite(scale) and 1e-38 < scale < 1e36)
-                or zero_point not in _CODE_RANGES[dtype]
+                or zero_point not in _ZERO_POINTS[dtype]
             ):
                 raise ValueError
-            grids[name] = Grid(scale, int(zero_point), dtype == "int8")
+            qparams[name] = QuantParams(scale, int(zero_point), dtype == "int8")
             if entry.get("shape") is not None:
                 shapes[name] = tuple(int(size) for size in entry["shape"])
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -69,4 +69,4 @@ def read_scales(file: Path, model_hash: str) -> Scales:
                 f"{file}: tensor '{name}' needs a positive 'scale', and either "
                 "'dtype' uint8 with a 'zero_point' from 0 to 255, or int8 with 0."
             ) from None
-    return Scales(grids, shapes)
+    return Scales(qparams, shapes)

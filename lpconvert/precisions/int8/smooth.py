@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.channel_regions import Region, axes_after_channels, find_region
 from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_adds
-from lpconvert.analysis.layers import Kind, Layer
+from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.calibrate import observe
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.walk import is_op, name_of
@@ -20,10 +20,10 @@ from lpconvert.passes.rescale_channels import (
     rescale_result,
     shift_input,
 )
-from lpconvert.passes.split_outlier_channels import bypass_channels
+from lpconvert.passes.split_outlier_channels import split_outlier_channels
 from lpconvert.plan import Plan
 from lpconvert.precisions.base import Context
-from lpconvert.precisions.int8.planner import Draft
+from lpconvert.precisions.int8.planner import Int8Graph
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, widest_channels
 
@@ -61,7 +61,7 @@ class _Offer:
 
 
 def smooth(
-    draft: Draft, plan: Plan, context: Context, shapes: Shapes, frozen: Collection[str]
+    draft: Int8Graph, plan: Plan, context: Context, shapes: Shapes, frozen: Collection[str]
 ) -> dict[str, float]:
     """Rewrite `draft.model`, and return the headroom that smoothed values' grids need, by name."""
     assert context.samples is not None
@@ -106,14 +106,16 @@ def smooth(
 
 
 def _sites(
-    draft: Draft, plan: Plan, values: Collection[ir.Value], frozen: Collection[str]
+    draft: Int8Graph, plan: Plan, values: Collection[ir.Value], frozen: Collection[str]
 ) -> list[_Site]:
     active = [
         x
         for x in draft.layers.values()
         if x.is_linear and plan[x.name].is_lowered and x.name not in frozen
     ]
-    producers = {draft.between.result(x.node): x for x in active if draft.writes_codes(x)}
+    producers = {
+        draft.propagation.result(x.node): x for x in active if draft.has_quantized_result(x)
+    }
     readers: dict[ir.Value, list[Layer]] = {}
     for layer in active:
         readers.setdefault(layer.data, []).append(layer)
@@ -139,15 +141,15 @@ def _sites(
 def _reader(layer: Layer, stats: ChannelStats) -> Reader:
     matrices = layer.weights[0].matrices()
     groups, _, outputs = matrices.shape
-    by_tap = matrices.reshape(groups, -1, layer.input_channels // groups, outputs)
-    gains = np.einsum("gtcn,gtcn->gc", by_tap, by_tap).reshape(-1).astype(np.float64)
-    peaks = np.abs(by_tap[0]).max(axis=0) if groups == 1 else None
-    return Reader(stats, gains, peaks, taps=by_tap.shape[1])
+    by_position = matrices.reshape(groups, -1, layer.input_channels // groups, outputs)
+    gains = np.einsum("gtcn,gtcn->gc", by_position, by_position).reshape(-1).astype(np.float64)
+    peaks = np.abs(by_position[0]).max(axis=0) if groups == 1 else None
+    return Reader(stats, gains, peaks, kernel_positions=by_position.shape[1])
 
 
 class _Smoother:
     def __init__(
-        self, draft: Draft, plan: Plan, shapes: Shapes, stats: dict[str, ChannelStats]
+        self, draft: Int8Graph, plan: Plan, shapes: Shapes, stats: dict[str, ChannelStats]
     ) -> None:
         self.draft, self.plan, self.shapes, self.stats = draft, plan, shapes, stats
         self.symmetric = not draft.has_integer_results
@@ -176,7 +178,7 @@ class _Smoother:
         stats, producer = self.stats[name_of(site.value)], site.value.producer()
         layer = None if producer is None else self.draft.layers.get(name_of(producer))
         is_produced = producer is not None and self._is_integer(producer)
-        is_produced &= layer is None or self.draft.writes_codes(layer)
+        is_produced &= layer is None or self.draft.has_quantized_result(layer)
         if not site.readers:
             self._at_result(site, stats)
         elif not is_produced:  # else an added op would break an integer chain
@@ -188,7 +190,7 @@ class _Smoother:
             needs_mul = site.may_scale or offer.bypassed.size > 0
             if needs_mul and _gain_db(best, offer.smoothing) > offer.price:
                 if offer.bypassed.size:
-                    bypass_channels(site.readers, offer.bypassed, self.editor)
+                    split_outlier_channels(site.readers, offer.bypassed, self.editor)
                 rescale_input(site.readers, offer.smoothing.scale, self.editor, offer.bypassed)
                 self._finish(site, offer.smoothing, [site.readers[0].data])
             else:
@@ -197,7 +199,7 @@ class _Smoother:
 
     def _bypass_sizes(self, site: _Site) -> list[int]:
         """Its price is known only for ONNX Runtime's CPU provider."""
-        if self.draft.target != "cpu" or site.readers[0].kind is not Kind.DENSE:
+        if self.draft.target != "cpu" or site.readers[0].kind is not LayerKind.DENSE:
             return [0]
         return [0, *[_BYPASSED_CHANNELS] * (site.channels >= _MIN_CHANNELS_TO_BYPASS)]
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.cluster import SerialExecutor
-from lpconvert.plan import Decision, Ladder, Plan, Precision, Reason
+from lpconvert.plan import Decision, FallbackGroup, Plan, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.half.recipe import HalfRecipe
 from lpconvert.settings.policy import resolve_policy
@@ -40,8 +40,8 @@ class WithHalfRemainder:
     def model(self) -> ir.Model:
         return self._quantized.model
 
-    def ladders(self) -> Sequence[Ladder]:
-        return self._quantized.ladders()
+    def fallback_groups(self) -> Sequence[FallbackGroup]:
+        return self._quantized.fallback_groups()
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         return self._quantized.replan(choices)

@@ -156,15 +156,15 @@ function drawErrors() {
 function drawRanges() {
   const sized = seen.filter((node) => peak(node) > 0);
   const power = (node) => Math.log10(peak(node));
-  const gridPower = (node) => Math.log10(peak(node) * node.headroom);
-  const grids = sized.filter((node) => node.precision === "int8" && node.headroom);
+  const limitPower = (node) => Math.log10(peak(node) * node.headroom);
+  const quantized = sized.filter((node) => node.precision === "int8" && node.headroom);
   const has = (precision) => nodes.some((node) => node.precision === precision);
   const limits = has("fp16") ? [FP16_LARGEST, FP16_SMALLEST_NORMAL].map(Math.log10) : [];
-  const [low, high] = extent([0, ...limits, ...sized.map(power), ...grids.map(gridPower)]);
+  const [low, high] = extent([0, ...limits, ...sized.map(power), ...quantized.map(limitPower)]);
   const levels = ticks(low, high, [1, 2, 3, 5, 10, 20]);
   const plot = new Plot(byId("range-plot"), levels, (level) => (level ? `1e${level}` : "1"));
-  for (const node of grids) {
-    const [x, y] = [plot.x(node), plot.y(gridPower(node))];
+  for (const node of quantized) {
+    const [x, y] = [plot.x(node), plot.y(limitPower(node))];
     plot.stroke([[x - 4, y], [x + 4, y]], "text");
   }
   for (const precision of ["other", "fp32", "fp16", "bf16", "int8"]) {
@@ -177,7 +177,7 @@ function drawRanges() {
   }
   const notes = [
     has("bf16") && "bf16 reaches 3.4e38, as fp32 does",
-    grids.length && "– the end of a node's int8 grid",
+    quantized.length && "– the end of a node's int8 range",
   ];
   plot.text(notes.filter(Boolean).join("; "), plot.right, 22, "muted", "right");
   plot.markFirstOverflow();

@@ -1,4 +1,4 @@
-"""Ladders, replanning, and lowering under any legal plan."""
+"""Fallback groups, replanning, and lowering under any legal plan."""
 
 import pickle
 
@@ -84,19 +84,25 @@ def test_any_legal_plan_gives_a_valid_and_close_model(proto, precision, keep_io_
 
 
 @given(graphs())
-def test_the_ladders_lead_from_the_plan_to_the_untouched_model(proto):
+def test_the_fallback_groups_lead_from_the_plan_to_the_untouched_model(proto):
     recipe = recipe_for(proto)
-    ladders = recipe.ladders()
+    fallback_groups = recipe.fallback_groups()
     lowest, top = (
-        {name: x for ladder in ladders for name, x in ladder.rungs[rung].decisions.items()}
-        for rung in (0, -1)
+        {
+            name: x
+            for fallback_group in fallback_groups
+            for name, x in fallback_group.levels[level].decisions.items()
+        }
+        for level in (0, -1)
     )
-    assert len(top) == sum(len(ladder.rungs[0].decisions) for ladder in ladders)
+    assert len(top) == sum(
+        len(fallback_group.levels[0].decisions) for fallback_group in fallback_groups
+    )
     assert all(recipe.plan[name] == decision for name, decision in lowest.items())
     assert not recipe.replan(top).changes_model
     assert to_proto(recipe.lower(recipe.replan(top))) == to_proto(recipe.model)
-    for ladder in ladders:
-        costs = [rung.cost for rung in ladder.rungs]
+    for fallback_group in fallback_groups:
+        costs = [level.cost for level in fallback_group.levels]
         assert costs[0] == 0 < costs[-1] and costs == sorted(costs)
 
 
@@ -105,10 +111,10 @@ def layers():
     return recipe_for(graph(body, f"{SQUARE} x", f"{SQUARE} y", A=CONSTANTS["A"], B=INPUTS["x"]))
 
 
-def test_a_ladder_gives_up_followers_then_arithmetic_then_storage():
-    first, second = layers().ladders()
+def test_a_fallback_group_gives_up_followers_then_arithmetic_then_storage():
+    first, second = layers().fallback_groups()
     steps = [
-        [(str(x.precision), x.storage) for x in rung.decisions.values()] for rung in first.rungs
+        [(str(x.precision), x.storage) for x in level.decisions.values()] for level in first.levels
     ]
     half, plain, stored = ("fp16", None), ("fp32", None), ("fp32", Precision.FP16)
     assert (first.name, second.name) == ("a", "y")
@@ -129,12 +135,12 @@ def test_a_recipe_travels_to_a_worker():
     copy = pickle.loads(pickle.dumps(recipe))
     expected, actual = (run(x.lower(x.replan({})), x=INPUTS["x"])["y"] for x in (recipe, copy))
     np.testing.assert_array_equal(actual, expected)
-    assert copy.ladders() == recipe.ladders()
+    assert copy.fallback_groups() == recipe.fallback_groups()
 
 
-def test_rungs_are_costed_by_the_sizes_in_the_samples():
+def test_levels_are_costed_by_the_sizes_in_the_samples():
     sides = "float[n, 8] x, float[m, 8] z", "float[n, 8] y, float[m, 8] v"
     model = graph("y = MatMul(x, W) v = MatMul(z, V)", *sides)
     recipe = recipe_for(model, samples=[{"x": normal(100, 8), "z": normal(1, 8)}])
-    long, short = (ladder.rungs[-1].cost for ladder in recipe.ladders())
+    long, short = (fallback_group.levels[-1].cost for fallback_group in recipe.fallback_groups())
     assert (long, short) == pytest.approx([(0.5 + 100 / 101) / 2, (0.5 + 1 / 101) / 2])

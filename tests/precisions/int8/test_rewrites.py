@@ -167,7 +167,7 @@ _CONV_STEPS = [
     st.integers(0, 99),
     st.sampled_from(["cpu", "tensorrt"]),
 )
-def test_smoothing_is_exact_and_any_rungs_lower_to_a_valid_model(is_conv, steps, seed, target):
+def test_smoothing_is_exact_and_any_levels_lower_to_a_valid_model(is_conv, steps, seed, target):
     rng, lines, weights, names = np.random.default_rng(seed), [], {}, ["x"]
     shapes = {"w": (16, 16), "v": (16,), "k": (16, 16, 3, 3), "point": (16, 16, 1, 1)}
     shapes |= {"depthwise": (16, 1, 3, 3), "column": (16, 1, 1)}
@@ -194,9 +194,12 @@ def test_smoothing_is_exact_and_any_rungs_lower_to_a_valid_model(is_conv, steps,
     )
     expected = run(model, **feeds[0])["y"]
     assert sqnr_db(expected, run(recipe.model, **feeds[0])["y"]) > 80
-    rungs = [ladder.rungs[rng.integers(len(ladder.rungs))] for ladder in recipe.ladders()]
+    levels = [
+        fallback_group.levels[rng.integers(len(fallback_group.levels))]
+        for fallback_group in recipe.fallback_groups()
+    ]
     lowered = recipe.lower(
-        recipe.replan({name: x for rung in rungs for name, x in rung.decisions.items()})
+        recipe.replan({name: x for level in levels for name, x in level.decisions.items()})
     )
     check_valid(lowered)
     assert (

@@ -22,7 +22,7 @@ class NotAffineError(Exception):
 
 
 @dataclass(frozen=True)
-class Affine:
+class AffineForm:
     terms: dict[ir.Value, np.ndarray]  # each [source width, width], mostly views of the weights
     bias: np.ndarray  # [rows, width]: a state that the exporter folded may differ by row
     unweighted: frozenset[ir.Value] = frozenset()  # sources that are added as they are
@@ -31,25 +31,25 @@ class Affine:
     def width(self) -> int:
         return self.bias.shape[1]
 
-    def columns(self, taken: slice) -> "Affine":
+    def columns(self, taken: slice) -> "AffineForm":
         terms = {source: matrix[:, taken] for source, matrix in self.terms.items()}
-        return Affine(terms, self.bias[:, taken], self.unweighted)
+        return AffineForm(terms, self.bias[:, taken], self.unweighted)
 
-    def scaled(self, factor: float | np.ndarray) -> "Affine":
+    def scaled(self, factor: float | np.ndarray) -> "AffineForm":
         if np.all(factor == 1):
             return self
         factor = np.asarray(factor, np.float64)
         terms = {source: matrix * factor for source, matrix in self.terms.items()}
-        return Affine(terms, self.bias * factor, self.unweighted)
+        return AffineForm(terms, self.bias * factor, self.unweighted)
 
-    def __add__(self, other: "Affine") -> "Affine":
+    def __add__(self, other: "AffineForm") -> "AffineForm":
         if self.width != other.width and any(x.terms and x.width == 1 for x in (self, other)):
             raise NotAffineError
         terms = dict(self.terms)
         for source, matrix in other.terms.items():
             terms[source] = terms[source] + matrix if source in terms else matrix
         try:
-            return Affine(terms, self.bias + other.bias, self.unweighted | other.unweighted)
+            return AffineForm(terms, self.bias + other.bias, self.unweighted | other.unweighted)
         except ValueError as error:
             raise NotAffineError from error
 
@@ -60,9 +60,9 @@ class AffineReader:
     def __init__(self) -> None:
         self.nodes: dict[ir.Node, None] = {}  # in the order of reading
         self.ranks: set[int] = set()  # what the nodes imply about the rank of their data
-        self._read: dict[ir.Value, Affine] = {}
+        self._read: dict[ir.Value, AffineForm] = {}
 
-    def gate(self, value: ir.Value, activation: str) -> Affine:
+    def gate(self, value: ir.Value, activation: str) -> AffineForm:
         """The argument of an activation, which may have been applied to several gates at once."""
         value = original(value)
         node = value.producer()
@@ -73,7 +73,7 @@ class AffineReader:
             raise NotAffineError
         return self._piece(value, self.gate(whole, activation))
 
-    def read(self, value: ir.Value, depth: int = _MAX_DEPTH) -> Affine:
+    def read(self, value: ir.Value, depth: int = _MAX_DEPTH) -> AffineForm:
         value = original(value)
         if depth == 0:
             raise NotAffineError
@@ -81,10 +81,10 @@ class AffineReader:
             self._read[value] = self._computed(value, depth - 1) or _leaf(value)
         return self._read[value]
 
-    def _computed(self, value: ir.Value, depth: int) -> Affine | None:
+    def _computed(self, value: ir.Value, depth: int) -> AffineForm | None:
         if (array := constant_array(value)) is not None:
             rows = np.atleast_2d(array).astype(np.float64)
-            return Affine({}, rows.reshape(-1, rows.shape[-1]))
+            return AffineForm({}, rows.reshape(-1, rows.shape[-1]))
         node = value.producer()
         if node is None:
             return None
@@ -103,9 +103,9 @@ class AffineReader:
             return data.scaled(factor.bias)
         if is_op(node, "Sub"):
             parts[1] = parts[1].scaled(-1.0)
-        return functools.reduce(Affine.__add__, parts)
+        return functools.reduce(AffineForm.__add__, parts)
 
-    def _product(self, node: ir.Node, depth: int) -> Affine:
+    def _product(self, node: ir.Node, depth: int) -> AffineForm:
         matrix, attributes = constant_array(node.inputs[1]), node.attributes
         flips_data, flips_matrix = (attributes.get_int(name, 0) for name in ("transA", "transB"))
         if matrix is None or matrix.ndim != 2 or flips_data:
@@ -119,10 +119,10 @@ class AffineReader:
             return product
         return product + self.read(addend, depth).scaled(attributes.get_float("beta", 1.0))
 
-    def _times(self, source: ir.Value, matrix: np.ndarray) -> Affine:
+    def _times(self, source: ir.Value, matrix: np.ndarray) -> AffineForm:
         """[a, b] · matrix  =  a · top + b · bottom"""
         source = original(source)
-        total, node = Affine({}, np.zeros((1, matrix.shape[1]))), source.producer()
+        total, node = AffineForm({}, np.zeros((1, matrix.shape[1]))), source.producer()
         if node is not None and is_op(node, "Concat"):
             parts = [part for part in node.inputs if part is not None]
             widths = [static_size(part, -1) for part in parts]
@@ -136,7 +136,7 @@ class AffineReader:
                 return total
         return replace(total, terms={source: matrix})
 
-    def _piece(self, value: ir.Value, whole: Affine) -> Affine:
+    def _piece(self, value: ir.Value, whole: AffineForm) -> AffineForm:
         node, taken = value.producer(), None
         assert node is not None
         self.nodes[node] = None
@@ -177,10 +177,10 @@ def whole_of(value: ir.Value) -> ir.Value | None:
     return whole if axes in ([-1], [rank - 1]) else None
 
 
-def _leaf(value: ir.Value) -> Affine:
+def _leaf(value: ir.Value) -> AffineForm:
     if not (width := static_size(value, -1)):
         raise NotAffineError
-    return Affine({value: _identity(width)}, np.zeros((1, width)), frozenset([value]))
+    return AffineForm({value: _identity(width)}, np.zeros((1, width)), frozenset([value]))
 
 
 def _identity(width: int) -> np.ndarray:

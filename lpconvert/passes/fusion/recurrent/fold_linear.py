@@ -15,8 +15,12 @@ from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, set_inputs
 from lpconvert.graph.symbolic_shapes import axes_read, slice_ranges, static_size
 from lpconvert.graph.walk import input_at, is_fp32, is_op, name_of, required_input
-from lpconvert.passes.fusion.recurrent.layout import Move, match_move, repeat_move
-from lpconvert.passes.fusion.recurrent.match_linear import Features, Layer, match_layer
+from lpconvert.passes.fusion.recurrent.layout import (
+    LayoutChange,
+    match_layout_change,
+    repeat_layout_change,
+)
+from lpconvert.passes.fusion.recurrent.match_linear import Features, LinearMap, match_linear_map
 from lpconvert.passes.fusion.result import Fusion, Refusal
 
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
@@ -28,7 +32,7 @@ _LOOK_BEHIND = 8
 _X, _W, _B = 0, 1, 3
 
 # The way back from the recurrent node's input: each link, with the tensor that it produces.
-_Chain = Sequence[tuple[Layer | Move, Features]]
+_Chain = Sequence[tuple[LinearMap | LayoutChange, Features]]
 
 
 def linear_key(node: ir.Node) -> str:
@@ -58,16 +62,16 @@ def fold_layers_into(editor: Editor, node: ir.Node) -> Fusion | None:
 def is_projection(sequence: ir.Value, width: int) -> bool:
     """Whether a sequence comes from a product that an LSTM reading it could take in."""
     chain = _match(Features(sequence, -1, width, 3))
-    return any(isinstance(link, Layer) and link.matrix is not None for link, _ in chain)
+    return any(isinstance(link, LinearMap) and link.matrix is not None for link, _ in chain)
 
 
 def _layer_names(chain: _Chain) -> tuple[str, ...]:
-    return tuple(name_of(link.node) for link, _ in reversed(chain) if isinstance(link, Layer))
+    return tuple(name_of(link.node) for link, _ in reversed(chain) if isinstance(link, LinearMap))
 
 
 def _match(features: Features) -> _Chain:
-    chain: list[tuple[Layer | Move, Features]] = []
-    while link := match_layer(features) or match_move(features):
+    chain: list[tuple[LinearMap | LayoutChange, Features]] = []
+    while link := match_linear_map(features) or match_layout_change(features):
         chain.append((link, features))
         features = link.source
     return chain
@@ -91,7 +95,7 @@ def _check(node: ir.Node, chain: _Chain, end: ir.Value) -> _Chain | Refusal | No
         reader = link.node
 
     def work(cut: int) -> tuple[int, int]:
-        layers = sum(link.work for link, _ in chain[:cut] if isinstance(link, Layer))
+        layers = sum(link.work for link, _ in chain[:cut] if isinstance(link, LinearMap))
         units = weights.shape[0] * weights.shape[1]
         return weights.size + layers, units * chain[cut - 1][0].source.width
 
@@ -105,7 +109,7 @@ def _check(node: ir.Node, chain: _Chain, end: ir.Value) -> _Chain | Refusal | No
 
 def _cuts(chain: _Chain) -> list[int]:
     """The lengths at which the chain may end: after a layer, but not between it and its bias."""
-    layers = [(at + 1, link) for at, (link, _) in enumerate(chain) if isinstance(link, Layer)]
+    layers = [(at + 1, link) for at, (link, _) in enumerate(chain) if isinstance(link, LinearMap)]
     cuts = [length for length, layer in layers if not layer.only_shifts]
     if cuts and layers[-1][1].only_shifts:
         cuts.append(layers[-1][0])
@@ -151,15 +155,17 @@ def _rewrite(editor: Editor, node: ir.Node, chain: _Chain) -> None:
     data = source.value
     for link, result in reversed(chain):
         build = Builder(editor, link.node)
-        if isinstance(link, Move):
-            data = repeat_move(build, link, result, data, source.width)
+        if isinstance(link, LayoutChange):
+            data = repeat_layout_change(build, link, result, data, source.width)
         elif link.source.axis != result.axis:
             data = build.op("Transpose", data, perm=[1, 0])
         for user in result.value.consumers():
             if is_op(user, "Shape"):
                 _redirect_shape(editor, user, result, data)
 
-    weights, bias = _folded_weights(node, [link for link, _ in chain if isinstance(link, Layer)])
+    weights, bias = _folded_weights(
+        node, [link for link, _ in chain if isinstance(link, LinearMap)]
+    )
     build = Builder(editor, node)
     inputs = [*node.inputs, *[None] * (_B + 1 - len(node.inputs))]
     inputs[_X], inputs[_W] = data, build.floats("W", weights)
@@ -167,7 +173,7 @@ def _rewrite(editor: Editor, node: ir.Node, chain: _Chain) -> None:
     set_inputs(node, inputs)
 
 
-def _folded_weights(node: ir.Node, layers: Sequence[Layer]) -> tuple[np.ndarray, np.ndarray]:
+def _folded_weights(node: ir.Node, layers: Sequence[LinearMap]) -> tuple[np.ndarray, np.ndarray]:
     weights = np.array(constant_array(node.inputs[_W]), np.float64)
     directions, units, _ = weights.shape
     bias = np.zeros((directions, 2 * units))

@@ -16,11 +16,11 @@ from lpconvert.graph.symbolic_shapes import (
     static_size,
 )
 from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
-from lpconvert.passes.fusion.recurrent.match_linear import Features, match_layer
+from lpconvert.passes.fusion.recurrent.match_linear import Features, match_linear_map
 
 
 @dataclass(frozen=True)
-class Move:
+class LayoutChange:
     node: ir.Node
     source: Features
 
@@ -58,22 +58,22 @@ def readers(value: ir.Value) -> Iterator[ir.Node | None]:
             yield node
 
 
-def match_move(result: Features) -> Move | None:
+def match_layout_change(result: Features) -> LayoutChange | None:
     node = result.value.producer()
     if node is None or not node.inputs or (data := node.inputs[0]) is None:
         return None
     rank = result.rank
     if is_copy(result.value):
-        return Move(node, Features(data, result.axis, result.width, rank))
+        return LayoutChange(node, Features(data, result.axis, result.width, rank))
     if rank is None:
         return None
     if is_op(node, "Reshape", "Flatten"):
         source = _before_reshape(node, result, rank)
-        return None if source is None else Move(node, source)
+        return None if source is None else LayoutChange(node, source)
     origins = _origins(node, rank)
     if origins is None or (origin := origins[0][result.axis]) is None:
         return None
-    return Move(node, Features(data, origin - origins[1], result.width, origins[1]))
+    return LayoutChange(node, Features(data, origin - origins[1], result.width, origins[1]))
 
 
 def _origins(node: ir.Node, rank: int) -> tuple[list[int | None], int] | None:
@@ -133,9 +133,9 @@ def _before_reshape(node: ir.Node, result: Features, rank: int) -> Features | No
 
 def _ends_in_product(features: Features) -> bool:
     """Where inference lost the shape, a layer's own weights still give its width."""
-    layer = match_layer(features)
+    layer = match_linear_map(features)
     while layer is not None and layer.matrix is None:
-        layer = match_layer(layer.source)
+        layer = match_linear_map(layer.source)
     return layer is not None
 
 
@@ -149,11 +149,11 @@ def _requested_sizes(node: ir.Node, before: list[Size]) -> list[Size] | None:
     ]
 
 
-def repeat_move(
-    build: Builder, move: Move, result: Features, data: ir.Value, width: int
+def repeat_layout_change(
+    build: Builder, change: LayoutChange, result: Features, data: ir.Value, width: int
 ) -> ir.Value:
     """The same move, on `data` whose feature vectors have another width."""
-    node = move.node
+    node = change.node
     if is_copy(result.value):
         return data
     if is_op(node, "Squeeze"):  # without its axes, it would also drop a width of 1
@@ -162,18 +162,20 @@ def repeat_move(
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     others = node.inputs[1:]
     if is_op(node, "Reshape") and width != result.width:
-        others = [_target_with_width(build, move, result, width)]
+        others = [_target_with_width(build, change, result, width)]
     return build.op(node.op_type, data, *others, **attributes)
 
 
-def _target_with_width(build: Builder, move: Move, result: Features, width: int) -> ir.Value:
+def _target_with_width(
+    build: Builder, change: LayoutChange, result: Features, width: int
+) -> ir.Value:
     assert result.rank is not None
-    target, position = required_input(move.node, 1), result.rank + result.axis
+    target, position = required_input(change.node, 1), result.rank + result.axis
     if (array := constant_array(target)) is None:
         return build.with_entry(target, result.rank, position, width)
     sizes = array.tolist()
-    if move.source.rank is not None:
-        old_position = move.source.rank + move.source.axis
+    if change.source.rank is not None:
+        old_position = change.source.rank + change.source.axis
         if sizes[old_position : old_position + 1] == [0]:  # a zero copies the input's length
             sizes[old_position] = result.width
     sizes[position] = width

@@ -24,7 +24,12 @@ from lpconvert.passes.fusion.recurrent.lstm import (
     lstm_name,
 )
 from lpconvert.passes.fusion.recurrent.match_cell import Cell
-from lpconvert.passes.fusion.recurrent.sequence import Feed, apply_layers, frame_of, peel_layers
+from lpconvert.passes.fusion.recurrent.sequence import (
+    SequenceInput,
+    apply_layers,
+    frame_of,
+    peel_layers,
+)
 from lpconvert.passes.fusion.recurrent.steps import Weights, weights_of
 
 
@@ -35,7 +40,7 @@ class LoopedCell:
     weights: Weights
     h: Carried
     c: Carried
-    feeds: Sequence[Feed]
+    feeds: Sequence[SequenceInput]
     scanned: Sequence[Scanned]  # one for each feed
 
     @property

@@ -14,7 +14,12 @@ import onnx_ir as ir
 
 from lpconvert.graph.symbolic_shapes import static_size
 from lpconvert.graph.walk import is_fp32, is_op, rank_of, required_input
-from lpconvert.passes.fusion.recurrent.affine import Affine, AffineReader, NotAffineError, whole_of
+from lpconvert.passes.fusion.recurrent.affine import (
+    AffineForm,
+    AffineReader,
+    NotAffineError,
+    whole_of,
+)
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.result import Refusal
 
@@ -28,7 +33,7 @@ class Cell:
     h: ir.Value
     c: ir.Value
     previous_c: ir.Value | None
-    gates: tuple[Affine | None, ...]  # in ONNX's order: i, o, f, g
+    gates: tuple[AffineForm | None, ...]  # in ONNX's order: i, o, f, g
     width: int
     rank: int | None
     nodes: tuple[ir.Node, ...]  # the first produces h
@@ -62,7 +67,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class _Outline:
+class _GateArithmetic:
     """The gate arithmetic alone, before any weight is read."""
 
     i: ir.Value
@@ -76,19 +81,19 @@ class _Outline:
 
 def looks_like_cell(node: ir.Node) -> bool:
     """Whether a node produces the h of something shaped like a cell."""
-    return is_op(node, "Mul") and is_fp32(node.outputs[0]) and any(_outlines(node))
+    return is_op(node, "Mul") and is_fp32(node.outputs[0]) and any(_gate_arithmetic(node))
 
 
 def match_cell(node: ir.Node) -> Cell | Refusal:
-    for outline in _outlines(node):
+    for arithmetic in _gate_arithmetic(node):
         try:
-            return _read_gates(node, outline)
+            return _read_gates(node, arithmetic)
         except NotAffineError:
             continue  # a c that comes from a Tanh looks like g
     return _NOT_LINEAR
 
 
-def _outlines(node: ir.Node) -> Iterator[_Outline]:
+def _gate_arithmetic(node: ir.Node) -> Iterator[_GateArithmetic]:
     for o, squashed in _gated(node.outputs[0]):
         squash = squashed.producer()
         if squash is None or not is_op(squash, "Tanh"):
@@ -97,12 +102,12 @@ def _outlines(node: ir.Node) -> Iterator[_Outline]:
         nodes = (node, squash, c.producer())
         for i, g in _gated(c):
             if _comes_from(g, "Tanh"):
-                yield _Outline(i, o, None, g, c, None, nodes)
+                yield _GateArithmetic(i, o, None, g, c, None, nodes)
         for kept, written in _operands(c, "Add", "Sum"):
             for i, g in _gated(written):
                 for f, previous in _gated(kept) if _comes_from(g, "Tanh") else []:
                     terms = (kept.producer(), written.producer())
-                    yield _Outline(i, o, f, g, c, previous, (*nodes, *terms))
+                    yield _GateArithmetic(i, o, f, g, c, previous, (*nodes, *terms))
 
 
 def _operands(value: ir.Value, *ops: str) -> list[tuple[ir.Value, ir.Value]]:
@@ -125,10 +130,12 @@ def _comes_from(value: ir.Value, activation: str) -> bool:
     return is_op(value.producer(), activation)
 
 
-def _read_gates(node: ir.Node, outline: _Outline) -> Cell:
+def _read_gates(node: ir.Node, arithmetic: _GateArithmetic) -> Cell:
     reader = AffineReader()
-    sigmoids = [reader.gate(x, "Sigmoid") if x else None for x in (outline.i, outline.o, outline.f)]
-    candidate = reader.gate(outline.g, "Tanh")
+    sigmoids = [
+        reader.gate(x, "Sigmoid") if x else None for x in (arithmetic.i, arithmetic.o, arithmetic.f)
+    ]
+    candidate = reader.gate(arithmetic.g, "Tanh")
     gates = [gate for gate in (*sigmoids, candidate) if gate is not None]
     data = [node.outputs[0], *(source for gate in gates for source in gate.terms)]
     known = [rank for value in data if (rank := rank_of(value)) is not None]
@@ -140,10 +147,10 @@ def _read_gates(node: ir.Node, outline: _Outline) -> Cell:
         raise NotAffineError
     return Cell(
         h=node.outputs[0],
-        c=outline.c,
-        previous_c=outline.previous_c,
+        c=arithmetic.c,
+        previous_c=arithmetic.previous_c,
         gates=(*sigmoids, candidate),
         width=candidate.width,
         rank=min(ranks, default=None),
-        nodes=tuple(x for x in (*outline.nodes, *reader.nodes) if x is not None),
+        nodes=tuple(x for x in (*arithmetic.nodes, *reader.nodes) if x is not None),
     )

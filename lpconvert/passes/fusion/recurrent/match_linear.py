@@ -21,7 +21,7 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LinearMap:
     node: ir.Node
     source: Features
     matrix: np.ndarray | None = None  # [inputs, outputs]
@@ -38,7 +38,7 @@ class Layer:
         return self.source.width if self.matrix is None else self.matrix.size
 
 
-def match_layer(result: Features) -> Layer | None:
+def match_linear_map(result: Features) -> LinearMap | None:
     """The layer that produces `result`, if a layer does."""
     node = result.value.producer()
     matcher = None if node is None else _MATCHERS.get(op_name(node))
@@ -59,7 +59,7 @@ def _per_feature(value: ir.Value | None, result: Features) -> np.ndarray | None:
     return np.broadcast_to(rows[0].astype(np.float64), [result.width])
 
 
-def _product(node: ir.Node, result: Features) -> Layer | None:
+def _product(node: ir.Node, result: Features) -> LinearMap | None:
     if result.axis not in (-1, -2):
         return None
     weight_slot = 1 if result.axis == -1 else 0
@@ -72,13 +72,13 @@ def _product(node: ir.Node, result: Features) -> Layer | None:
     flips = [bool(node.attributes.get_int(name, 0)) for name in ("transA", "transB")]
     matrix = weight.T if flips[weight_slot] == (weight_slot == 1) else weight
     offset = _per_feature(input_at(node, 2), result)
-    depth, width = matrix.shape
+    k, width = matrix.shape
     if width != result.width or (offset is None and input_at(node, 2) is not None):
         return None
     axis = -3 - result.axis if flips[1 - weight_slot] else result.axis
-    return Layer(
+    return LinearMap(
         node,
-        Features(data, axis, depth, result.rank),
+        Features(data, axis, k, result.rank),
         matrix,
         scale=np.full(result.width, node.attributes.get_float("alpha", 1.0)),
         offset=None if offset is None else offset * node.attributes.get_float("beta", 1.0),
@@ -89,7 +89,7 @@ def _holds_channels(result: Features) -> bool:
     return result.rank is not None and result.rank + result.axis == 1
 
 
-def _pointwise_convolution(node: ir.Node, result: Features) -> Layer | None:
+def _pointwise_convolution(node: ir.Node, result: Features) -> LinearMap | None:
     weight, bias = constant_array(node.inputs[1]), constant_array(input_at(node, 2))
     if weight is None or (bias is None and input_at(node, 2) is not None):
         return None
@@ -102,10 +102,10 @@ def _pointwise_convolution(node: ir.Node, result: Features) -> Layer | None:
     for group, block in enumerate(weight.reshape(groups, outputs, inputs)):
         matrix[group, :, group] = block.T
     source = Features(required_input(node, 0), result.axis, groups * inputs, result.rank)
-    return Layer(node, source, matrix.reshape(source.width, -1), offset=bias)
+    return LinearMap(node, source, matrix.reshape(source.width, -1), offset=bias)
 
 
-def _batch_norm(node: ir.Node, result: Features) -> Layer | None:
+def _batch_norm(node: ir.Node, result: Features) -> LinearMap | None:
     trains = node.attributes.get_int("training_mode", 0) or any(x.name for x in node.outputs[1:])
     arrays = [x.astype(np.float64) for x in map(constant_array, node.inputs[1:]) if x is not None]
     if trains or not _holds_channels(result) or [x.ndim for x in arrays] != [1] * 4:
@@ -113,10 +113,10 @@ def _batch_norm(node: ir.Node, result: Features) -> Layer | None:
     gain, shift, mean, variance = arrays
     scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
     source = Features(required_input(node, 0), result.axis, result.width, result.rank)
-    return Layer(node, source, scale=scale, offset=shift - mean * scale)
+    return LinearMap(node, source, scale=scale, offset=shift - mean * scale)
 
 
-def _elementwise(node: ir.Node, result: Features) -> Layer | None:
+def _elementwise(node: ir.Node, result: Features) -> LinearMap | None:
     """A bias, or a normalisation that the exporter spelled out."""
     if len(node.inputs) != 2:
         return None
@@ -127,15 +127,15 @@ def _elementwise(node: ir.Node, result: Features) -> Layer | None:
     source = Features(data, result.axis, result.width, result.rank)
     match node.op_type, slot:
         case "Add" | "Sum", _:
-            return Layer(node, source, offset=vector)
+            return LinearMap(node, source, offset=vector)
         case "Sub", 1:
-            return Layer(node, source, offset=-vector)
+            return LinearMap(node, source, offset=-vector)
         case "Sub", 0:
-            return Layer(node, source, scale=-np.ones_like(vector), offset=vector)
+            return LinearMap(node, source, scale=-np.ones_like(vector), offset=vector)
         case "Mul", _:
-            return Layer(node, source, scale=vector)
+            return LinearMap(node, source, scale=vector)
         case "Div", 1 if vector.all():
-            return Layer(node, source, scale=1 / vector)
+            return LinearMap(node, source, scale=1 / vector)
     return None
 
 

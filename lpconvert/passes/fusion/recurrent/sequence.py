@@ -12,7 +12,7 @@ from lpconvert.graph.constants import constant_array
 from lpconvert.graph.symbolic_shapes import ENDLESS, slice_cuts, split_range, static_size
 from lpconvert.graph.walk import is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original, readers, squeezed_axes
-from lpconvert.passes.fusion.recurrent.match_linear import Features, Layer, match_layer
+from lpconvert.passes.fusion.recurrent.match_linear import Features, LinearMap, match_linear_map
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Feed:
+class SequenceInput:
     """One input over all steps: `values`, which then pass through the same `layers`."""
 
     values: Sequence[ir.Value]
     width: int
-    layers: Sequence[Layer]
+    layers: Sequence[LinearMap]
     absorbed: Sequence[ir.Node]
 
 
@@ -115,35 +115,37 @@ def common_frames(values: Sequence[ir.Value]) -> tuple[Frame, list[int]] | None:
     return frames[0], indices
 
 
-def runs_backwards(feed: Feed) -> bool:
+def runs_backwards(feed: SequenceInput) -> bool:
     found = common_frames(feed.values)
     return found is not None and all(a > b for a, b in itertools.pairwise(found[1]))
 
 
-def peel_layers(values: Sequence[ir.Value], width: int, inside: Collection[ir.Node]) -> Feed:
-    """Step back over the layers that every step applies alike, so that they can run once."""
-    layers: list[Layer] = []
+def peel_layers(
+    values: Sequence[ir.Value], width: int, inside: Collection[ir.Node]
+) -> SequenceInput:
+    """CellStep back over the layers that every step applies alike, so that they can run once."""
+    layers: list[LinearMap] = []
     absorbed: list[ir.Node] = []
     allowed = set(inside)
     while all(reader in allowed for value in values for reader in readers(value)):
-        found = [x for value in values if (x := match_layer(Features(value, -1, width, 2)))]
+        found = [x for value in values if (x := match_linear_map(Features(value, -1, width, 2)))]
         if len(found) < len(values) or not all(_same_layer(found[0], x) for x in found):
             break
         layers.insert(0, found[0])
         absorbed.extend(layer.node for layer in found)
         allowed.update(layer.node for layer in found)
         values, width = [original(layer.source.value) for layer in found], found[0].source.width
-    return Feed(values, width, layers, absorbed)
+    return SequenceInput(values, width, layers, absorbed)
 
 
-def _same_layer(first: Layer, other: Layer) -> bool:
+def _same_layer(first: LinearMap, other: LinearMap) -> bool:
     pairs = [(first.matrix, other.matrix), (first.scale, other.scale), (first.offset, other.offset)]
     return other.source.axis == -1 and all(
         a is b if a is None or b is None else np.array_equal(a, b) for a, b in pairs
     )
 
 
-def apply_layers(build: Builder, sequence: ir.Value, layers: Sequence[Layer]) -> ir.Value:
+def apply_layers(build: Builder, sequence: ir.Value, layers: Sequence[LinearMap]) -> ir.Value:
     for layer in layers:
         if layer.matrix is not None:
             matrix = layer.matrix if layer.scale is None else layer.matrix * layer.scale

@@ -27,13 +27,13 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Step:
+class CellStep:
     cell: Cell
     inputs: tuple[ir.Value, ...]  # in the order of `Weights.inputs`
     previous_h: ir.Value | np.ndarray | None  # an array if the exporter folded it; None if zero
 
 
-def weights_of(cell: Cell, previous_h: ir.Value | None) -> tuple[Weights, Step] | None:
+def weights_of(cell: Cell, previous_h: ir.Value | None) -> tuple[Weights, CellStep] | None:
     """The cell as an LSTM step in which `previous_h` is the state."""
     inputs = tuple(source for source in cell.sources if source is not previous_h)
     if previous_h is None or previous_h not in cell.sources or not inputs:
@@ -42,10 +42,10 @@ def weights_of(cell: Cell, previous_h: ir.Value | None) -> tuple[Weights, Step] 
     if recurrent.shape[1] != cell.width or len(bias) > 1:
         return None
     weights = Weights(tuple(map(cell.matrix, inputs)), recurrent, bias[0])
-    return weights, Step(cell, inputs, previous_h)
+    return weights, CellStep(cell, inputs, previous_h)
 
 
-def fit(cell: Cell, weights: Weights) -> Step | None:
+def fit(cell: Cell, weights: Weights) -> CellStep | None:
     """The cell as a step of the LSTM that has these weights."""
     if cell.width != weights.width:
         return None
@@ -66,14 +66,14 @@ def fit(cell: Cell, weights: Weights) -> Step | None:
     bias = cell.bias()[:, present]
     excess, tolerance = bias - weights.bias[present], _FOLDING_ERROR * np.abs(bias).max()
     if np.abs(excess).max() <= tolerance:
-        return Step(cell, inputs, previous_h)
+        return CellStep(cell, inputs, previous_h)
     if previous_h is not None:
         return None
     # The exporter folded h·Rᵀ into the bias. There are 4H equations for the H unknowns.
     recurrent = weights.recurrent[present].astype(np.float64)
     state = np.linalg.lstsq(recurrent, excess.T)[0].T
     solved = np.abs(state @ recurrent.T - excess).max() <= tolerance
-    return Step(cell, inputs, state) if solved else None
+    return CellStep(cell, inputs, state) if solved else None
 
 
 def likely_state(cell: Cell) -> ir.Value | None:

@@ -29,22 +29,22 @@ from lpconvert.passes.fusion.recurrent.lstm import (
 )
 from lpconvert.passes.fusion.recurrent.match_cell import Cell
 from lpconvert.passes.fusion.recurrent.sequence import (
-    Feed,
+    SequenceInput,
     apply_layers,
     common_frames,
     peel_layers,
     runs_backwards,
     stack,
 )
-from lpconvert.passes.fusion.recurrent.steps import Step, Weights, fit, likely_state, weights_of
+from lpconvert.passes.fusion.recurrent.steps import CellStep, Weights, fit, likely_state, weights_of
 from lpconvert.passes.fusion.result import Refusal
 
 
 @dataclass(frozen=True)
 class Run:
     weights: Weights
-    steps: Sequence[Step]
-    feeds: Sequence[Feed]
+    steps: Sequence[CellStep]
+    feeds: Sequence[SequenceInput]
 
     @property
     def nodes(self) -> list[ir.Node]:
@@ -81,7 +81,9 @@ def match_run(first: Cell, follower: Callable[[Cell], Cell | None]) -> Run | Ref
     for slot, matrix in enumerate(weights.inputs):
         values, width = [step.inputs[slot] for step in steps], matrix.shape[1]
         peels = len(steps) > 1 and first.rank == 2
-        feeds.append(peel_layers(values, width, inside) if peels else Feed(values, width, [], []))
+        feeds.append(
+            peel_layers(values, width, inside) if peels else SequenceInput(values, width, [], [])
+        )
     return Run(weights, steps, feeds)
 
 
@@ -90,7 +92,7 @@ def _is_one_vector(value: ir.Value) -> bool:
     return batch_size(value) == 1
 
 
-def _first_step(first: Cell, second: Cell | None) -> tuple[Weights, Step] | None:
+def _first_step(first: Cell, second: Cell | None) -> tuple[Weights, CellStep] | None:
     """The second step shows the weights best: the first may have lost its state to folding."""
     template = None if second is None else weights_of(second, first.h)
     if template is not None and (step := fit(first, template[0])) is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import MOVES, RESHAPES, Hold, Survey, outputs_of
+from lpconvert.analysis.dataflow import MOVES, RESHAPES, Fp32Constraint, GraphAnalysis, outputs_of
 from lpconvert.graph.flow import Values
 from lpconvert.graph.walk import bodies, is_fp32, is_op, sole_consumer
 from lpconvert.plan import Reason
@@ -15,33 +15,33 @@ _ADDITIONS = ("Add", "Sub", "Sum")
 _ARITHMETIC = (*MOVES, *_ADDITIONS, "Clip", "Div", "Max", "Min", "Mul")
 
 
-def fine_arithmetic(survey: Survey) -> Iterator[Hold]:
+def fine_arithmetic(analysis: GraphAnalysis) -> Iterator[Fp32Constraint]:
     detail = "A logarithm reads its probabilities, which 16 bits would round to 0 or 1."
-    for node in _logged_probabilities(survey):
-        yield Hold(node, Reason.UNDERFLOW, detail)
+    for node in _logged_probabilities(analysis):
+        yield Fp32Constraint(node, Reason.UNDERFLOW, detail)
     detail = "It is part of a long sum, whose terms and total need fp32."
-    for node in (*_summed_products(survey), *_running_totals(survey)):
-        yield Hold(node, Reason.ACCUMULATION, detail)
+    for node in (*_summed_products(analysis), *_running_totals(analysis)):
+        yield Fp32Constraint(node, Reason.ACCUMULATION, detail)
 
 
-def _logged_probabilities(survey: Survey) -> Iterator[ir.Node]:
+def _logged_probabilities(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     """A log-softmax, a logit or a cross entropy, spelled out."""
-    squashed = outputs_of(survey.nodes_of(*_SQUASHERS))
-    logged = [x for node in survey.nodes_of(*_LOGARITHMS) for x in node.inputs if x is not None]
-    return _producers(survey, _between(survey, squashed, logged, _ARITHMETIC))
+    squashed = outputs_of(analysis.nodes_of(*_SQUASHERS))
+    logged = [x for node in analysis.nodes_of(*_LOGARITHMS) for x in node.inputs if x is not None]
+    return _producers(analysis, _between(analysis, squashed, logged, _ARITHMETIC))
 
 
-def _summed_products(survey: Survey) -> Iterator[ir.Node]:
+def _summed_products(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     """A dot product, spelled out. Its terms leave the range as squares do."""
-    for node in survey.nodes_of("Mul"):
+    for node in analysis.nodes_of("Mul"):
         is_summed = is_op(sole_consumer(node.outputs[0]), "ReduceMean", "ReduceSum")
-        if is_summed and all(x in survey.activations for x in node.inputs):
+        if is_summed and all(x in analysis.activations for x in node.inputs):
             yield node
 
 
-def _running_totals(survey: Survey) -> Iterator[ir.Node]:
+def _running_totals(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     """State that a loop adds to. In bf16, 256 + 1 is 256."""
-    for loop in survey.nodes_of("Loop", "Scan"):
+    for loop in analysis.nodes_of("Loop", "Scan"):
         (body,) = bodies(loop)
         if is_op(loop, "Loop"):
             states, results = body.inputs[2:], body.outputs[1:]
@@ -50,17 +50,17 @@ def _running_totals(survey: Survey) -> Iterator[ir.Node]:
             states, results = body.inputs[:carried], body.outputs
         for state, result in zip(states, results, strict=False):
             if is_fp32(state):
-                path = _between(survey, [state], [result], (*_ADDITIONS, *RESHAPES))
-                yield from (x for x in _producers(survey, path) if is_op(x, *_ADDITIONS))
+                path = _between(analysis, [state], [result], (*_ADDITIONS, *RESHAPES))
+                yield from (x for x in _producers(analysis, path) if is_op(x, *_ADDITIONS))
 
 
 def _between(
-    survey: Survey, starts: list[ir.Value], ends: list[ir.Value], ops: tuple[str, ...]
+    analysis: GraphAnalysis, starts: list[ir.Value], ends: list[ir.Value], ops: tuple[str, ...]
 ) -> Values:
     """The values on the ways from `starts` to `ends` that pass through `ops` alone."""
-    before = survey.flow.upstream(ends, lambda node: is_op(node, *ops))
-    return survey.flow.downstream(starts, lambda node: is_op(node, *ops), before.__contains__)
+    before = analysis.flow.upstream(ends, lambda node: is_op(node, *ops))
+    return analysis.flow.downstream(starts, lambda node: is_op(node, *ops), before.__contains__)
 
 
-def _producers(survey: Survey, values: Values) -> Iterator[ir.Node]:
-    return (node for value in values if (node := survey.flow.producer(value)))
+def _producers(analysis: GraphAnalysis, values: Values) -> Iterator[ir.Node]:
+    return (node for value in values if (node := analysis.flow.producer(value)))

@@ -14,8 +14,8 @@ from lpconvert.analysis.dataflow import (
     PRODUCTS,
     QUANTIZERS,
     RESHAPES,
-    Hold,
-    Survey,
+    Fp32Constraint,
+    GraphAnalysis,
     least_of,
     outputs_of,
     peak_of,
@@ -48,47 +48,47 @@ _BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "GRU": 3, "Gemm": 2, "LSTM": 3, "R
 
 
 class ConstantRanges:
-    def __init__(self, survey: Survey) -> None:
-        self._survey, self._half = survey, survey.half
+    def __init__(self, analysis: GraphAnalysis) -> None:
+        self._analysis, self._half = analysis, analysis.half
         self.selected_scores: Values = {}
         """Scores that hold a saturated mask, so that their fp32 range says nothing."""
-        for node in survey.nodes_of("Where"):
+        for node in analysis.nodes_of("Where"):
             self.selected_scores |= self._select_mask_results(node)
 
     def fits(self, node: ir.Node, slot: int, constant: ir.Value) -> bool:
         return self._misfit(node, slot, constant) is None
 
-    def holds(self) -> Iterator[Hold]:
+    def constraints(self) -> Iterator[Fp32Constraint]:
         yield from self._masks()
-        unfit = [(node, number) for node in self._survey.nodes if (number := self._worst(node))]
+        unfit = [(node, number) for node in self._analysis.nodes if (number := self._worst(node))]
         for node, number in unfit:
             if is_op(node, *QUANTIZERS):
                 detail = f"Its scale, {number:.3g}, does not fit {self._half.precision}."
-                yield Hold(node, Reason.CONSTANT_RANGE, detail, spreads=False)
+                yield Fp32Constraint(node, Reason.CONSTANT_RANGE, detail, spreads=False)
             else:
                 detail = f"Its constant {number:.3g} is out of {self._half.precision}'s range."
-                yield Hold(node, Reason.CONSTANT_RANGE, detail)
+                yield Fp32Constraint(node, Reason.CONSTANT_RANGE, detail)
         carriers = (node for node, _ in unfit if is_op(node, *MOVES, "Constant", "ConstantOfShape"))
-        moved = self._survey.flow.downstream(outputs_of(carriers), lambda x: is_op(x, *MOVES))
+        moved = self._analysis.flow.downstream(outputs_of(carriers), lambda x: is_op(x, *MOVES))
         for value in moved:
-            for node in self._survey.converting_readers(value):
+            for node in self._analysis.converting_readers(value):
                 detail = f"It reads a constant that is out of {self._half.precision}'s range."
-                yield Hold(node, Reason.CONSTANT_RANGE, detail)
+                yield Fp32Constraint(node, Reason.CONSTANT_RANGE, detail)
 
     def _worst(self, node: ir.Node) -> float | None:
         """A magnitude among the node's constants that does not fit."""
-        for slot, value in self._survey.constant_inputs(node):
+        for slot, value in self._analysis.constant_inputs(node):
             if (number := self._misfit(node, slot, value)) and not self._saturates(node, slot):
                 return number
         return next((x for x in _attribute_magnitudes(node) if self._is_outside(x)), None)
 
     def _misfit(self, node: ir.Node, slot: int, constant: ir.Value) -> float | None:
-        op, peak, tensor = op_name(node), self._survey.peak(constant), constant.const_value
+        op, peak, tensor = op_name(node), self._analysis.peak(constant), constant.const_value
         assert tensor is not None
         if peak > self._half.largest:
             return peak
         if op in QUANTIZERS and self._half.precision is Precision.BF16:
-            # An error of 2^-9 in the scale moves an int8 code by up to half a step.
+            # An error of 2^-9 in the scale moves an int8 value by up to half a step.
             is_exact = not (np.ascontiguousarray(tensor.numpy()).view(np.uint32) & 0xFFFF).any()
             return None if is_exact else peak
         if _BIAS_SLOTS.get(op) == slot:
@@ -126,17 +126,17 @@ class ConstantRanges:
         is_mask = fills[0].numpy().item() <= -_MASK_MAGNITUDE and is_op(reader, "Softmax")
         return results if is_mask else {}
 
-    def _masks(self) -> Iterator[Hold]:
+    def _masks(self) -> Iterator[Fp32Constraint]:
         """The nodes between a huge constant and the softmax that it is meant for."""
-        survey, flow = self._survey, self._survey.flow
-        readers = list(survey.nodes_of(*_SOFTMAXES, *_ATTENTIONS))
+        analysis, flow = self._analysis, self._analysis.flow
+        readers = list(analysis.nodes_of(*_SOFTMAXES, *_ATTENTIONS))
         scores = flow.upstream(
             (x for node in readers for x in node.inputs if x is not None),
             lambda node: is_op(node, *_MASK_ARITHMETIC),
         )
         makers = [
             node
-            for node in survey.nodes_of(*_MASK_ARITHMETIC, "ConstantOfShape")
+            for node in analysis.nodes_of(*_MASK_ARITHMETIC, "ConstantOfShape")
             if node.outputs[0] in scores and self._makes_mask(node)
         ]
         masked = flow.downstream(
@@ -147,24 +147,24 @@ class ConstantRanges:
         detail = "It handles an additive mask, which 16 bits would round or turn into infinity."
         producers = [node for value in masked if (node := flow.producer(value))]
         for node in producers + [x for x in readers if any(y in masked for y in x.inputs)]:
-            yield Hold(node, Reason.MASK, detail)
+            yield Fp32Constraint(node, Reason.MASK, detail)
 
     def _makes_mask(self, node: ir.Node) -> bool:
         magnitudes = [
-            self._survey.peak(value)
-            for slot, value in self._survey.constant_inputs(node)
-            if self._survey.peak(value) >= _MASK_MAGNITUDE and not self._saturates(node, slot)
+            self._analysis.peak(value)
+            for slot, value in self._analysis.constant_inputs(node)
+            if self._analysis.peak(value) >= _MASK_MAGNITUDE and not self._saturates(node, slot)
         ]
         return max([*magnitudes, *_attribute_magnitudes(node)], default=0) >= _MASK_MAGNITUDE
 
     def _adding_given_masks(self, scores: Values) -> Iterator[ir.Node]:
         """A float input that is added to scores as it comes may hold any number at all."""
-        survey = self._survey
-        given = survey.flow.downstream(survey.model.graph.inputs, lambda x: is_op(x, *MOVES))
-        products = survey.flow.downstream(
-            outputs_of(survey.nodes_of(*PRODUCTS)), lambda x: is_op(x, *_MASK_ARITHMETIC)
+        analysis = self._analysis
+        given = analysis.flow.downstream(analysis.model.graph.inputs, lambda x: is_op(x, *MOVES))
+        products = analysis.flow.downstream(
+            outputs_of(analysis.nodes_of(*PRODUCTS)), lambda x: is_op(x, *_MASK_ARITHMETIC)
         )
-        for node in survey.nodes_of("Add", "Sub", "Sum"):
+        for node in analysis.nodes_of("Add", "Sub", "Sum"):
             is_score = node.outputs[0] in products and node.outputs[0] in scores
             if is_score and any(x in given for x in node.inputs):
                 yield node

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import Hold, Survey
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.graph.flow import port_links
 from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
 from lpconvert.graph.walk import is_fp32, is_op, op_name, opset_of
@@ -22,15 +22,15 @@ def ports_of(node: ir.Node) -> list[ir.Value]:
     return [x for x in (*node.inputs, *node.outputs, *inner) if x is not None and x.name]
 
 
-def illegal_nodes(survey: Survey, target: Target) -> Iterator[Hold]:
-    for node in survey.nodes:
-        if not is_op(node, *SHAPE_READERS) and (refusal := _refusal(node, survey, target)):
-            yield Hold(node, *refusal, spreads=False)
+def illegal_nodes(analysis: GraphAnalysis, target: Target) -> Iterator[Fp32Constraint]:
+    for node in analysis.nodes:
+        if not is_op(node, *SHAPE_READERS) and (refusal := _refusal(node, analysis, target)):
+            yield Fp32Constraint(node, *refusal, spreads=False)
 
 
-def _refusal(node: ir.Node, survey: Survey, target: Target) -> tuple[Reason, str] | None:
-    op, half, slots, ports = op_name(node), survey.half, survey.slots[node], ports_of(node)
-    opset = survey.model.opset_imports.get(node.domain, 1)
+def _refusal(node: ir.Node, analysis: GraphAnalysis, target: Target) -> tuple[Reason, str] | None:
+    op, half, slots, ports = op_name(node), analysis.half, analysis.slots[node], ports_of(node)
+    opset = analysis.model.opset_imports.get(node.domain, 1)
     if any(value.type is None for value in ports):
         return Reason.UNKNOWN_TYPE, "The type of one of its tensors cannot be inferred."
     if target.name == "cpu":
@@ -38,7 +38,7 @@ def _refusal(node: ir.Node, survey: Survey, target: Target) -> tuple[Reason, str
     holds_floats = (x.dtype == ir.DataType.FLOAT and not is_fp32(x) for x in ports)
     if any(holds_floats) and not is_op(node, *CONTROL_FLOW):
         return Reason.SEQUENCE, "Cast cannot convert a sequence or an optional."
-    if half.dtype not in slots.dtypes or opset_of(survey.model) < half.first_opset:
+    if half.dtype not in slots.dtypes or opset_of(analysis.model) < half.first_opset:
         return Reason.SCHEMA, f"{op} has no {half.precision} form at opset {opset}."
     if is_op(node, "BitCast") or any(value.dtype == ir.DataType.STRING for value in ports):
         return Reason.SCHEMA, "Another type would give other bits or other text."

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import MOVES, PRODUCTS, RESHAPES, Hold, Survey
+from lpconvert.analysis.dataflow import MOVES, PRODUCTS, RESHAPES, Fp32Constraint, GraphAnalysis
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.walk import input_at, is_fp32, is_op
 from lpconvert.plan import Reason
@@ -43,24 +43,24 @@ class _Stage(IntEnum):
     ROOTED = 6
 
 
-def normalisations(survey: Survey) -> Iterator[Hold]:
-    for node in survey.nodes_of(*_ONE_OP, *_WITH_STASH_TYPE):
+def normalisations(analysis: GraphAnalysis) -> Iterator[Fp32Constraint]:
+    for node in analysis.nodes_of(*_ONE_OP, *_WITH_STASH_TYPE):
         stash = node.attributes.get_int("stash_type", ir.DataType.FLOAT)
         if is_op(node, *_ONE_OP) or stash != ir.DataType.FLOAT:
             detail = "Its kernel is free to keep the statistics and epsilon in 16 bits."
-            yield Hold(node, Reason.NORMALISATION, detail)
-    for node in _spelled_out(survey):
+            yield Fp32Constraint(node, Reason.NORMALISATION, detail)
+    for node in _spelled_out(analysis):
         detail = "It is part of a normalisation, whose squares, sums and epsilon need fp32."
-        yield Hold(node, Reason.NORMALISATION, detail)
+        yield Fp32Constraint(node, Reason.NORMALISATION, detail)
 
 
-def _spelled_out(survey: Survey) -> Iterator[ir.Node]:
+def _spelled_out(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     stages: dict[ir.Value | None, _Stage] = {}
     ends: list[ir.Node] = []
-    for node in survey.nodes:
+    for node in analysis.nodes:
         if not node.outputs or not is_fp32(node.outputs[0]):
             continue
-        data = [stages.get(x, _Stage.NONE) for x in node.inputs if _is_data(x, survey)]
+        data = [stages.get(x, _Stage.NONE) for x in node.inputs if _is_data(x, analysis)]
         if _applies(node, data, stages):
             ends.append(node)
         elif data and (stage := _next_stage(node, data)):
@@ -71,13 +71,13 @@ def _spelled_out(survey: Survey) -> Iterator[ir.Node]:
                 ends.append(node)
     seeds = [x for node in ends for x in node.inputs if x is not None]
     yield from ends
-    for value in survey.flow.upstream(seeds, lambda _: True, stages.__contains__):
+    for value in analysis.flow.upstream(seeds, lambda _: True, stages.__contains__):
         if producer := value.producer():
             yield producer
 
 
-def _is_data(value: ir.Value | None, survey: Survey) -> bool:
-    return is_fp32(value) and (value in survey.activations or value in survey.features)
+def _is_data(value: ir.Value | None, analysis: GraphAnalysis) -> bool:
+    return is_fp32(value) and (value in analysis.activations or value in analysis.features)
 
 
 def _applies(node: ir.Node, data: list[_Stage], stages: dict[ir.Value | None, _Stage]) -> bool:

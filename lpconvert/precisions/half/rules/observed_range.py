@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import Hold, Survey
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.graph.walk import all_values, is_op, name_of
 from lpconvert.plan import Reason
 from lpconvert.quant.observers import Range
@@ -23,13 +23,15 @@ class Observed:
     is_synthetic: bool
 
 
-def out_of_range(survey: Survey, observed: Observed, exempt: Container[ir.Value]) -> _Unfit:
-    half, found = survey.half, {}
+def out_of_range(
+    analysis: GraphAnalysis, observed: Observed, exempt: Container[ir.Value]
+) -> _Unfit:
+    half, found = analysis.half, {}
     headroom = _PROBE_HEADROOM if observed.is_synthetic else _SAMPLE_HEADROOM
     # Noise leaves many a real model's values small, so on probes only true underflow counts.
     floor = half.smallest * (1.0 if observed.is_synthetic else _SAMPLE_HEADROOM)
     source = "synthetic probes" if observed.is_synthetic else "the samples"
-    for value in all_values(survey.model.graph):
+    for value in all_values(analysis.model.graph):
         seen = observed.ranges.get(name_of(value))
         if seen is None or value in exempt:
             continue
@@ -42,10 +44,10 @@ def out_of_range(survey: Survey, observed: Observed, exempt: Container[ir.Value]
         elif 0 < seen.peak < floor:
             fades = f"{half.precision} loses digits below {half.smallest:.2g}"
             found[value] = Reason.UNDERFLOW, f"{reaches} at most; {fades}."
-    return _near_overflow(survey, observed, found) | found if observed.is_synthetic else found
+    return _near_overflow(analysis, observed, found) | found if observed.is_synthetic else found
 
 
-def _near_overflow(survey: Survey, observed: Observed, found: _Unfit) -> _Unfit:
+def _near_overflow(analysis: GraphAnalysis, observed: Observed, found: _Unfit) -> _Unfit:
     """Large terms of a residual stream that overflows: the next token may make them its peak."""
     terms: _Unfit = {}
     for total, (reason, _) in found.items():
@@ -54,14 +56,14 @@ def _near_overflow(survey: Survey, observed: Observed, found: _Unfit) -> _Unfit:
             continue
         for term in filter(None, adder.inputs):
             seen = observed.ranges.get(name_of(term))
-            if seen is not None and seen.peak * _TERM_HEADROOM > survey.half.largest:
+            if seen is not None and seen.peak * _TERM_HEADROOM > analysis.half.largest:
                 detail = f"'{term.name}' reaches {seen.peak:.3g}, and joins a sum that overflows."
                 terms[term] = reason, detail
     return terms
 
 
-def range_holds(survey: Survey, found: _Unfit) -> Iterator[Hold]:
+def range_constraints(analysis: GraphAnalysis, found: _Unfit) -> Iterator[Fp32Constraint]:
     for value, (reason, detail) in found.items():
-        for node in (survey.flow.producer(value), *survey.converting_readers(value)):
+        for node in (analysis.flow.producer(value), *analysis.converting_readers(value)):
             if node is not None:
-                yield Hold(node, reason, detail)
+                yield Fp32Constraint(node, reason, detail)

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.layers import (
-    KEEP_CODES,
-    Kind,
+    KEEPS_QPARAMS,
     Layer,
+    LayerKind,
     data_inputs,
     find_layers,
     fused_activation,
@@ -18,10 +18,10 @@ from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.plan import Decision, Plan, Precision, Reason
-from lpconvert.precisions.int8.lower.block_qdq_fusion import shield_float_layers
+from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
 from lpconvert.precisions.int8.lower.qdq import Adapters
-from lpconvert.quant.quantized_weight import Fit
+from lpconvert.quant.quantized_weight import CalibrationResult
 
 _FLOAT = ir.DataType.FLOAT
 _LSTM_FLOAT_INPUTS = 8
@@ -39,9 +39,11 @@ class Dialect:
     """Products and convolutions to write as an integer matrix product, not as a pattern."""
 
 
-def lower_int8(model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> ir.Model:
+def lower_int8(
+    model: ir.Model, plan: Plan, calibration: CalibrationResult, dialect: Dialect
+) -> ir.Model:
     lowered = model.clone()
-    _Lowering(lowered, plan, fit, dialect).run()
+    _Int8Lowerer(lowered, plan, calibration, dialect).run()
     if dialect.microsoft_ops:
         _keep_residuals_unfused(lowered, plan)
     remove_unused(lowered)
@@ -58,11 +60,13 @@ def _keep_residuals_unfused(model: ir.Model, plan: Plan) -> None:
                 add.op_type = "Sum"
 
 
-class _Lowering:
-    def __init__(self, model: ir.Model, plan: Plan, fit: Fit, dialect: Dialect) -> None:
-        self.plan, self.fit, self.dialect = plan, fit, dialect
+class _Int8Lowerer:
+    def __init__(
+        self, model: ir.Model, plan: Plan, calibration: CalibrationResult, dialect: Dialect
+    ) -> None:
+        self.plan, self.calibration, self.dialect = plan, calibration, dialect
         self.layers, self.editor = find_layers(model), Editor(model)
-        self.adapters = Adapters(self.editor, fit)
+        self.adapters = Adapters(self.editor, calibration)
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
 
     def run(self) -> None:
@@ -75,29 +79,29 @@ class _Lowering:
                 self._quantize_result(node)
         if self.dialect.integer_results:
             in_float = [x for name, x in self.layers.items() if not self.plan[name].is_lowered]
-            shield_float_layers(in_float, self.editor)
+            block_qdq_fusion(in_float, self.editor)
 
     def _lower_layer(self, layer: Layer, decision: Decision) -> None:
         storage = Precision.INT8 if decision.is_lowered else decision.storage
-        correction = self.fit.bias_corrections.get(layer.name)
+        correction = self.calibration.bias_corrections.get(layer.name)
         if storage is Precision.INT8 and correction is not None:
             set_bias(layer, bias_or_zeros(layer) + correction, self.editor)
-        is_explicit = layer.name in self.dialect.explicit or layer.kind is Kind.BATCHED
-        if layer.kind is Kind.TABLE:
+        is_explicit = layer.name in self.dialect.explicit or layer.kind is LayerKind.BATCHED
+        if layer.kind is LayerKind.TABLE:
             self._gather_narrow_rows(layer, storage)
         elif not decision.is_lowered:
             widen = (
-                self.adapters.widened_codes
+                self.adapters.widened_int8
                 if storage is Precision.INT8
                 else self.adapters.widened_half
             )
             for weight in layer.weights:
                 widened = self.adapters.oriented(widen(weight), weight.perm, layer.node)
                 layer.node.replace_input_with(weight.slot, widened)
-        elif self.dialect.microsoft_ops and layer.kind is Kind.LSTM:
+        elif self.dialect.microsoft_ops and layer.kind is LayerKind.LSTM:
             self._write_integer_lstm(layer)
-        elif is_explicit and layer.kind is Kind.CONV:
-            self._write_unfolded(layer)
+        elif is_explicit and layer.kind is LayerKind.CONV:
+            self._write_im2col(layer)
         elif self.dialect.microsoft_ops and is_explicit:
             self._write_integer_product(layer)
         else:
@@ -116,8 +120,8 @@ class _Lowering:
         readers = result.consumers()
         if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
             return
-        source = required_input(node, 0) if is_op(node, *KEEP_CODES) else result
-        self.adapters.requantize(result, self.adapters.grid(source))
+        source = required_input(node, 0) if is_op(node, *KEEPS_QPARAMS) else result
+        self.adapters.requantize(result, self.adapters.qparams(source))
 
     def _write_pattern(self, layer: Layer) -> None:
         node = layer.node
@@ -127,12 +131,12 @@ class _Lowering:
         for weight in layer.weights:
             # DQ has one scale axis, so a recurrent weight's directions are joined for it. And
             # ONNX Runtime fuses a stack's DQ into a kernel that then refuses its scales.
-            as_matrix = (layer.kind is Kind.LSTM and weight.layout.groups > 1) or (
-                layer.kind is Kind.BATCHED and self.dialect.integer_results
+            as_matrix = (layer.kind is LayerKind.LSTM and weight.layout.groups > 1) or (
+                layer.kind is LayerKind.BATCHED and self.dialect.integer_results
             )
             restored = self.adapters.dequantized_weight(weight, node, as_matrix=as_matrix)
             node.replace_input_with(weight.slot, restored)
-        if self.dialect.integer_results and layer.kind is Kind.CONV:
+        if self.dialect.integer_results and layer.kind is LayerKind.CONV:
             self._quantize_result(node)
 
     def _needs_integer_bias(self, layer: Layer) -> bool:
@@ -148,15 +152,15 @@ class _Lowering:
         found, editor, hint = layer.bias_slot(), self.editor, f"{layer.name}/bias"
         assert found is not None
         reader, slot = found
-        weight_scales = self.fit.codes[layer.weights[0].key].scales.reshape(-1)
-        scales = np.float32(self.adapters.grid(layer.data).scale) * weight_scales
+        weight_scales = self.calibration.weights[layer.weights[0].key].scales.reshape(-1)
+        scales = np.float32(self.adapters.qparams(layer.data).scale) * weight_scales
         limits = np.iinfo(np.int32)
-        codes = np.clip(np.rint(bias_or_zeros(layer) / scales), limits.min, limits.max).astype(
+        integers = np.clip(np.rint(bias_or_zeros(layer) / scales), limits.min, limits.max).astype(
             np.int32
         )
         inputs = [
             editor.constant(f"{hint}/{name}", x, reader.graph)
-            for name, x in (("int32", codes), ("scale", scales))
+            for name, x in (("int32", integers), ("scale", scales))
         ]
         reader.replace_input_with(
             slot, editor.before(reader, "DequantizeLinear", inputs, f"{hint}/DQ", axis=0)
@@ -165,17 +169,21 @@ class _Lowering:
     def _write_integer_product(self, layer: Layer) -> None:
         node, weight, adapters = layer.node, layer.weights[0], self.adapters
         order = weight.layout.order
-        perm = weight.perm if layer.kind is Kind.BATCHED else None if order == (1, 0) else (1, 0)
-        codes = adapters.oriented(adapters.stored_codes(weight), perm, node)
+        perm = (
+            weight.perm if layer.kind is LayerKind.BATCHED else None if order == (1, 0) else (1, 0)
+        )
+        integers = adapters.oriented(adapters.stored_int8(weight), perm, node)
         scales = adapters.weight_scales(weight, (-1,))
         if (
-            layer.kind is Kind.BATCHED
+            layer.kind is LayerKind.BATCHED
         ):  # the kernel wants a row of scales for each matrix of the stack
             stack = [weight.layout.shape[axis] for axis in order[1:-1]]
-            rows = np.tile(self.fit.codes[weight.key].scales.reshape(-1), (*stack, 1, 1))
+            rows = np.tile(self.calibration.weights[weight.key].scales.reshape(-1), (*stack, 1, 1))
             scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
-        scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
-        inputs: list[ir.Value | None] = [adapters.codes_of(layer.data, node), codes]
+        scale, zero_point = adapters.qparam_constants(
+            adapters.qparams(layer.data), name_of(layer.data)
+        )
+        inputs: list[ir.Value | None] = [adapters.quantized(layer.data, node), integers]
         inputs += [scale, scales, zero_point]
         if layer.is_linear and (found := layer.bias_slot()) is not None:
             reader, slot = found
@@ -185,11 +193,13 @@ class _Lowering:
                 remove_node(reader)
         self._replace(node, _INTEGER_PRODUCT, inputs)
 
-    def _write_unfolded(self, layer: Layer) -> None:
+    def _write_im2col(self, layer: Layer) -> None:
         node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor
-        scale, zero_point = adapters.grid_constants(adapters.grid(layer.data), name_of(layer.data))
-        rows = patches(layer, adapters.codes_of(layer.data, node), zero_point, editor)
-        inputs = [rows, adapters.code_matrices(weight, (weight.layout.depth, -1)), scale]
+        scale, zero_point = adapters.qparam_constants(
+            adapters.qparams(layer.data), name_of(layer.data)
+        )
+        rows = patches(layer, adapters.quantized(layer.data, node), zero_point, editor)
+        inputs = [rows, adapters.int8_matrices(weight, (weight.layout.k, -1)), scale]
         inputs += [adapters.weight_scales(weight, (-1,)), zero_point]
         bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []
         product = editor.node(_INTEGER_PRODUCT, [*inputs, *bias], layer.name, [_FLOAT])
@@ -203,12 +213,10 @@ class _Lowering:
         for weight in layer.weights:
             layout = weight.layout
             shape = layout.groups, layout.channels // layout.groups
-            inputs[weight.slot] = self.adapters.code_matrices(weight, (shape[0], -1, shape[1]))
+            inputs[weight.slot] = self.adapters.int8_matrices(weight, (shape[0], -1, shape[1]))
             inputs += [self.adapters.weight_scales(weight, shape), self.adapters.zeros(shape)]
         attributes = {key: value for key, value in node.attributes.items() if key != "layout"}
-        attributes.setdefault(
-            "hidden_size", ir.AttrInt64("hidden_size", layer.weights[1].layout.depth)
-        )
+        attributes.setdefault("hidden_size", ir.AttrInt64("hidden_size", layer.weights[1].layout.k))
         self._replace(node, "com.microsoft.DynamicQuantizeLSTM", inputs, **attributes)
 
     def _replace(
@@ -228,7 +236,7 @@ class _Lowering:
         """Only the rows that are read are widened."""
         node, weight, editor, adapters = layer.node, layer.weights[0], self.editor, self.adapters
         stored = (
-            adapters.stored_codes(weight)
+            adapters.stored_int8(weight)
             if storage is Precision.INT8
             else adapters.stored_half(weight)
         )

@@ -9,18 +9,18 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import KEEP_CODES, Kind, Layer
+from lpconvert.analysis.layers import KEEPS_QPARAMS, Layer, LayerKind
 from lpconvert.graph.constants import is_constant
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import is_op
 
-_AT_RISK = (Kind.CONV, Kind.TRANSPOSED_CONV, Kind.DENSE)
+_AT_RISK = (LayerKind.CONV, LayerKind.TRANSPOSED_CONV, LayerKind.DENSE)
 # The runtime removes these, moves a Q or a DQ across them, or folds them into the layer.
-_SEEN_THROUGH = (*KEEP_CODES, "Cast", "Dropout", "Identity", "Pad", "Slice")
+_SEEN_THROUGH = (*KEEPS_QPARAMS, "Cast", "Dropout", "Identity", "Pad", "Slice")
 _FOLDED = ("Add", "BatchNormalization", "Clip", "Mul", "Relu")
 
 
-def shield_float_layers(layers: Iterable[Layer], editor: Editor) -> None:
+def block_qdq_fusion(layers: Iterable[Layer], editor: Editor) -> None:
     for layer in layers:
         node = layer.node
         if layer.kind in _AT_RISK and _follows_dq(layer.data) and _reaches_q(node.outputs[0]):

@@ -18,35 +18,35 @@ _TO_THE_END = np.iinfo(np.int64).max
 _UINT8 = ir.DataType.UINT8
 
 
-def patches(layer: Layer, codes: ir.Value, zero_point: ir.Value, editor: Editor) -> ir.Value:
-    """[batch, *positions, taps * channels], from an input's codes."""
+def patches(layer: Layer, data: ir.Value, zero_point: ir.Value, editor: Editor) -> ir.Value:
+    """[batch, *positions, kernel positions * channels], from a quantized input."""
     window, node = layer.window, layer.node
     assert window is not None
     rank = len(window.kernel)
 
     def add(op: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
         return editor.before(
-            node, op, inputs, f"{layer.name}/{op}", codes.dtype or _UINT8, **attributes
+            node, op, inputs, f"{layer.name}/{op}", zero_point.dtype or _UINT8, **attributes
         )
 
     def integers(values: object) -> ir.Value:
         return editor.constant(f"{layer.name}/index", np.array(values, np.int64), node.graph)
 
-    data = add("Transpose", codes, perm=[0, *range(2, rank + 2), 1])
+    data = add("Transpose", data, perm=[0, *range(2, rank + 2), 1])
     if any(window.pads):
         pads = [0, *window.pads[:rank], 0, 0, *window.pads[rank:], 0]
         data = add("Pad", data, integers(pads), zero_point)
     if max(*window.kernel, *window.strides) == 1:
         return data
-    axes, steps, taps = integers(range(1, rank + 1)), integers(window.strides), []
-    for tap in itertools.product(*map(range, window.kernel)):
-        starts = np.multiply(tap, window.dilations)
+    axes, steps, slices = integers(range(1, rank + 1)), integers(window.strides), []
+    for position in itertools.product(*map(range, window.kernel)):
+        starts = np.multiply(position, window.dilations)
         ends = [
             (i + 1 - k) * d or _TO_THE_END
-            for i, k, d in zip(tap, window.kernel, window.dilations, strict=True)
+            for i, k, d in zip(position, window.kernel, window.dilations, strict=True)
         ]
-        taps.append(add("Slice", data, integers(starts), integers(ends), axes, steps))
-    return taps[0] if len(taps) == 1 else add("Concat", *taps, axis=-1)
+        slices.append(add("Slice", data, integers(starts), integers(ends), axes, steps))
+    return slices[0] if len(slices) == 1 else add("Concat", *slices, axis=-1)
 
 
 def channels_first(layer: Layer, product: ir.Node, editor: Editor) -> None:

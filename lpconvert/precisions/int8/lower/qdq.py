@@ -6,79 +6,88 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Weight, carried_grid
+from lpconvert.analysis.layers import Weight, qat_qparams
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import name_of, required_input
-from lpconvert.quant.qparams import Grid
-from lpconvert.quant.quantized_weight import Fit
+from lpconvert.quant.qparams import QuantParams
+from lpconvert.quant.quantized_weight import CalibrationResult
 
 _INT8, _FLOAT = ir.DataType.INT8, ir.DataType.FLOAT
 
 
 class Adapters:
-    def __init__(self, editor: Editor, fit: Fit) -> None:
-        self.editor, self.fit = editor, fit
+    def __init__(self, editor: Editor, calibration: CalibrationResult) -> None:
+        self.editor, self.calibration = editor, calibration
         self._made: dict[Any, Any] = {}
 
-    def grid(self, value: ir.Value) -> Grid:
-        return carried_grid(value) or self.fit.grids[name_of(value)]
+    def qparams(self, value: ir.Value) -> QuantParams:
+        return qat_qparams(value) or self.calibration.activations[name_of(value)]
 
-    def grid_constants(self, grid: Grid, hint: str) -> list[ir.Value]:
+    def qparam_constants(self, qparams: QuantParams, hint: str) -> list[ir.Value]:
         def make() -> list[ir.Value]:
-            scale = self.editor.constant(f"{hint}/scale", np.float32(grid.scale), None)
-            return [scale, self.editor.constant(f"{hint}/zero", grid.dtype(grid.zero_point), None)]
+            scale = self.editor.constant(f"{hint}/scale", np.float32(qparams.scale), None)
+            return [
+                scale,
+                self.editor.constant(f"{hint}/zero", qparams.dtype(qparams.zero_point), None),
+            ]
 
-        return list(self._once(grid, make))
+        return list(self._once(qparams, make))
 
-    def requantize(self, value: ir.Value, grid: Grid) -> None:
+    def requantize(self, value: ir.Value, qparams: QuantParams) -> None:
         """Put a Q and a DQ between `value` and all its readers. The DQ takes its name."""
         hint = name_of(value)
-        constants = self.grid_constants(grid, hint)
-        codes = self.editor.after(value, "QuantizeLinear", constants, f"{hint}/Q", _code_type(grid))
-        restored = self.editor.after(codes, "DequantizeLinear", constants, f"{hint}/DQ")
+        constants = self.qparam_constants(qparams, hint)
+        integers = self.editor.after(
+            value, "QuantizeLinear", constants, f"{hint}/Q", _integer_type(qparams)
+        )
+        restored = self.editor.after(integers, "DequantizeLinear", constants, f"{hint}/DQ")
         self.editor.substitute(value, restored)
-        quantize = codes.producer()
+        quantize = integers.producer()
         assert quantize is not None
         quantize.replace_input_with(0, value)
 
     def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        """`value` by way of its grid. A runtime fuses a DQ only with a reader in the same graph."""
-        if carried_grid(value) is not None and value.graph is reader.graph:
+        """`value` through Q and DQ. A runtime fuses a DQ only with a reader in the same graph."""
+        if qat_qparams(value) is not None and value.graph is reader.graph:
             return value
 
         def make() -> ir.Value:
-            grid, hint = self.grid(value), name_of(value)
-            constants = self.grid_constants(grid, hint)
-            codes = self.editor.before(
-                reader, "QuantizeLinear", [value, *constants], f"{hint}/Q", _code_type(grid)
+            qparams, hint = self.qparams(value), name_of(value)
+            constants = self.qparam_constants(qparams, hint)
+            integers = self.editor.before(
+                reader, "QuantizeLinear", [value, *constants], f"{hint}/Q", _integer_type(qparams)
             )
-            return self.editor.before(reader, "DequantizeLinear", [codes, *constants], f"{hint}/DQ")
+            return self.editor.before(
+                reader, "DequantizeLinear", [integers, *constants], f"{hint}/DQ"
+            )
 
         return self._once((value, reader.graph), make)
 
-    def codes_of(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+    def quantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         restore = self.dequantized(value, reader).producer()
         assert restore is not None
         return required_input(restore, 0)
 
-    def stored_codes(self, weight: Weight) -> ir.Value:
+    def stored_int8(self, weight: Weight) -> ir.Value:
         """In the source's own axis order, so that tied uses share them."""
-        values, source = self.fit.codes[weight.key].values, weight.source
+        values, source = self.calibration.weights[weight.key].values, weight.source
         return self._once(
             weight.key, lambda: self.editor.constant(f"{source.name}/int8", values, source.graph)
         )
 
-    def code_matrices(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
+    def int8_matrices(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         """In the order in which an integer kernel reads them."""
 
         def make() -> ir.Value:
-            matrices = weight.layout.to_matrices(self.fit.codes[weight.key].values).reshape(shape)
+            matrices = weight.layout.to_matrices(
+                self.calibration.weights[weight.key].values
+            ).reshape(shape)
             return self.editor.constant(f"{weight.source.name}/int8", matrices, weight.source.graph)
 
         return self._once((weight.key, "matrices"), make)
 
     def weight_scales(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
-        scales, source = self.fit.codes[weight.key].scales.reshape(shape), weight.source
+        scales, source = self.calibration.weights[weight.key].scales.reshape(shape), weight.source
         return self._once(
             (weight.key, scales.shape),
             lambda: self.editor.constant(f"{source.name}/scale", scales, source.graph),
@@ -101,11 +110,11 @@ class Adapters:
     def dequantized_weight(self, weight: Weight, reader: ir.Node, *, as_matrix: bool) -> ir.Value:
         """With `as_matrix`, the DQ sees two axes. The channels must be the first or the last."""
         editor, layout, hint = self.editor, weight.layout, name_of(weight.source)
-        codes = self.oriented(self.stored_codes(weight), weight.perm, reader)
+        integers = self.oriented(self.stored_int8(weight), weight.perm, reader)
         parameters = [self.weight_scales(weight, (-1,)), self.zeros((layout.channels,))]
         if not as_matrix:
             return editor.before(
-                reader, "DequantizeLinear", [codes, *parameters], f"{hint}/DQ", axis=weight.axis
+                reader, "DequantizeLinear", [integers, *parameters], f"{hint}/DQ", axis=weight.axis
             )
         shape = [layout.shape[axis] for axis in weight.perm or range(len(layout.shape))]
         axis = int(weight.axis == len(shape) - 1)
@@ -113,13 +122,13 @@ class Adapters:
             editor.constant(f"{hint}/shape", np.array(sizes, np.int64), reader.graph)
             for sizes in ((-1, layout.channels) if axis else (layout.channels, -1), shape)
         )
-        rows = editor.before(reader, "Reshape", [codes, flat], f"{hint}/Reshape", _INT8)
+        rows = editor.before(reader, "Reshape", [integers, flat], f"{hint}/Reshape", _INT8)
         real = editor.before(
             reader, "DequantizeLinear", [rows, *parameters], f"{hint}/DQ", axis=axis
         )
         return editor.before(reader, "Reshape", [real, whole], f"{hint}/Reshape")
 
-    def widened_codes(self, weight: Weight) -> ir.Value:
+    def widened_int8(self, weight: Weight) -> ir.Value:
         """Cast and Mul are folded on loading. A DQ would stay, and run at every inference."""
 
         def make() -> ir.Value:
@@ -128,7 +137,7 @@ class Adapters:
                 self.weight_scales(weight, weight.layout.channel_shape),
             )
             steps = self.editor.after(
-                self.stored_codes(weight), "Cast", [], f"{hint}/Cast", to=_FLOAT
+                self.stored_int8(weight), "Cast", [], f"{hint}/Cast", to=_FLOAT
             )
             return self.editor.after(steps, "Mul", [scales], f"{hint}/Mul")
 
@@ -158,5 +167,5 @@ class Adapters:
         return self._made[key]
 
 
-def _code_type(grid: Grid) -> ir.DataType:
-    return _INT8 if grid.signed else ir.DataType.UINT8
+def _integer_type(qparams: QuantParams) -> ir.DataType:
+    return _INT8 if qparams.signed else ir.DataType.UINT8

@@ -1,6 +1,6 @@
 """Store trained weights that would saturate as uint8, around a zero point of 128.
 
-Codes that a model carries from training cannot be rounded again to stay clear of x86's 16-bit pair
+Weights from quantization-aware training cannot be rounded again to avoid x86's 16-bit pair
 sums. ONNX Runtime's uint8-by-uint8 kernels are slower but never saturate, and the values are equal.
 """
 
@@ -16,15 +16,15 @@ from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_i
 _MIDDLE = 128
 
 
-def unsign_weights(model: ir.Model, names: Collection[str]) -> None:
+def store_weights_as_uint8(model: ir.Model, names: Collection[str]) -> None:
     """`names` are linear layers of a lowered model, each a Q/DQ pattern or an integer product."""
     editor, made = Editor(model), dict[ir.Value, ir.Value]()
 
-    def shifted(codes: ir.Value) -> ir.Value:
-        if codes not in made:
-            array = np.asarray(constant_array(codes), np.int16) + _MIDDLE
-            made[codes] = editor.constant(f"{codes.name}/uint8", array.astype(np.uint8), None)
-        return made[codes]
+    def shifted(integers: ir.Value) -> ir.Value:
+        if integers not in made:
+            array = np.asarray(constant_array(integers), np.int16) + _MIDDLE
+            made[integers] = editor.constant(f"{integers.name}/uint8", array.astype(np.uint8), None)
+        return made[integers]
 
     for node in [node for node in all_nodes(model.graph) if name_of(node) in names]:
         restore = required_input(node, 1).producer()

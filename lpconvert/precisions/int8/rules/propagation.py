@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from lpconvert.analysis.layers import (
-    KEEP_CODES,
-    Kind,
+    KEEPS_QPARAMS,
     Layer,
-    carried_grid,
+    LayerKind,
     data_inputs,
     fused_activation,
+    qat_qparams,
 )
 from lpconvert.graph.constants import is_constant
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
@@ -27,7 +27,7 @@ _UNLIKE_RANGES = 4.0
 
 _NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It computes on no fp32 value.")
 _FOLLOWS = Decision(Precision.INT8, Reason.FOLLOW, "It lies between integer kernels.")
-_FUSED = Decision(Precision.INT8, Reason.FOLLOW, "The grid of the result before it does its work.")
+_FUSED = Decision(Precision.INT8, Reason.FOLLOW, "Quantizing the result does its work.")
 
 
 def refuse_unlike_ranges(peaks: Sequence[float]) -> Decision | None:
@@ -38,15 +38,15 @@ def refuse_unlike_ranges(peaks: Sequence[float]) -> Decision | None:
     return Decision(Precision.FP32, Reason.UNLIKE_RANGES, detail)
 
 
-class Between:
+class QdqPropagation:
     def __init__(
         self,
         model: ir.Model,
         layers: Mapping[str, Layer],
         policy: Policy,
-        unfolded: Collection[str],
+        im2col: Collection[str],
     ) -> None:
-        self._layers, self._unfolded = layers, unfolded
+        self._layers, self._im2col = layers, im2col
         self._nodes = list(all_nodes(model.graph))
         self._candidates: set[ir.Node] = set()
         self._defaults = {
@@ -59,11 +59,11 @@ class Between:
         return dict(self._defaults)
 
     def settle(
-        self, decisions: Mapping[str, Decision], gridded: Collection[str] | None = None
+        self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None = None
     ) -> dict[str, Decision]:
         """Decisions for every other node, given the layers'.
 
-        `gridded` names the values that have a grid, once that is known.
+        `calibrated` names the values that have a scale, once that is known.
         """
         active = {
             layer.node: layer for name, layer in self._layers.items() if decisions[name].is_lowered
@@ -75,7 +75,7 @@ class Between:
             needed = [*data_inputs(node), self.result(node)]
             if not given.is_lowered:
                 settled[name_of(node)] = given
-            elif gridded is None or all(x.name in gridded or carried_grid(x) for x in needed):
+            elif calibrated is None or all(x.name in calibrated or qat_qparams(x) for x in needed):
                 chosen.add(node)
         # Dropping a node for want of a source or a reader can take those from its neighbours.
         while (kept := self._wanted(self._supplied(chosen, active), active)) != chosen:
@@ -83,14 +83,16 @@ class Between:
         for node in self._nodes:
             if node in chosen:
                 settled[name_of(node)] = _FOLLOWS
-            writes_codes = node in chosen or (node in active and self.writes_codes(active[node]))
-            if writes_codes and (activation := self.activation(node)):
+            has_quantized_result = node in chosen or (
+                node in active and self.has_quantized_result(active[node])
+            )
+            if has_quantized_result and (activation := self.activation(node)):
                 settled[name_of(activation)] = _FUSED
         return settled
 
-    def writes_codes(self, layer: Layer) -> bool:
+    def has_quantized_result(self, layer: Layer) -> bool:
         """Whether the layer's integer kernel has an 8-bit result."""
-        return layer.kind is Kind.CONV and layer.name not in self._unfolded
+        return layer.kind is LayerKind.CONV and layer.name not in self._im2col
 
     def activation(self, node: ir.Node) -> ir.Node | None:
         activation = fused_activation(node)
@@ -111,7 +113,7 @@ class Between:
         override, op_list = policy.override(name_of(node), op), policy.lists.get(op)
         if override is Override.EXCLUDE:
             return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
-        if not is_op(node, "Relu", "Clip", *KEEP_CODES, *_REQUANTIZE):
+        if not is_op(node, "Relu", "Clip", *KEEPS_QPARAMS, *_REQUANTIZE):
             return Decision(
                 Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form worth having."
             )
@@ -130,7 +132,7 @@ class Between:
     def _supplied(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
         """Those whose inputs are in 8 bits anyway, at least one straight from an integer kernel."""
         produced: set[ir.Value] = set()
-        read = {layer.data for layer in active.values() if layer.kind is Kind.CONV}
+        read = {layer.data for layer in active.values() if layer.kind is LayerKind.CONV}
         supplied = set()
         for node in self._nodes:
             if node in chosen:
@@ -139,7 +141,7 @@ class Between:
                     (x in produced or x in read) and x.graph is node.graph for x in inputs
                 ):
                     supplied.add(node)
-            if node in supplied or (node in active and self.writes_codes(active[node])):
+            if node in supplied or (node in active and self.has_quantized_result(active[node])):
                 produced.add(self.result(node))
         return supplied
 

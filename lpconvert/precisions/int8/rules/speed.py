@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_adds
-from lpconvert.analysis.layers import Kind, Layer, data_inputs
+from lpconvert.analysis.layers import Layer, LayerKind, data_inputs
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
-from lpconvert.precisions.int8.rules.propagation import Between
+from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 
 _SAVED_SHARE = 0.5
 # With few rows a product waits for memory, and int8 reads a quarter as much.
@@ -21,9 +21,9 @@ _COST_OF_READING_A_WEIGHT = 3.0
 _NODE_OVERHEAD = 10_000.0
 # Entering or leaving an integer convolution takes a Q or a DQ, and a change of layout.
 _CROSSING_COST = 1.5 * ELEMENT_COST
-# A grouped integer convolution copies each group's channels for every position and tap.
+# A grouped integer convolution copies each group's channels for every output and kernel position.
 _GROUP_OVERHEAD = 150.0
-_MAX_UNFOLDED_TAPS = 7
+_MAX_IM2COL_POSITIONS = 7
 _INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
 _FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
 
@@ -35,47 +35,58 @@ def time_saved(layer: Layer, shapes: Shapes) -> float:
     stored = _COST_OF_READING_A_WEIGHT * sum(weight.size for weight in layer.weights)
     work = multiply_adds(layer.node, shapes)
     saved = _SAVED_SHARE * max(work, stored)
-    if layer.kind is Kind.CONV and (layout := layer.weights[0].layout).groups > 1:
+    if layer.kind is LayerKind.CONV and (layout := layer.weights[0].layout).groups > 1:
         blocks = work * layout.groups**2 / (layer.input_channels * layout.channels)
         saved -= _GROUP_OVERHEAD * blocks
     return saved
 
 
 def faster_layers(
-    eligible: Mapping[str, Layer], layers: Mapping[str, Layer], between: Between, shapes: Shapes
+    eligible: Mapping[str, Layer],
+    layers: Mapping[str, Layer],
+    propagation: QdqPropagation,
+    shapes: Shapes,
 ) -> set[str]:
     faster = {
         name
         for name, layer in eligible.items()
-        if layer.kind is not Kind.CONV
+        if layer.kind is not LayerKind.CONV
         and time_saved(layer, shapes) > _NODE_OVERHEAD + ELEMENT_COST * elements(layer.data, shapes)
     }
-    convolutions = {name: layer for name, layer in eligible.items() if layer.kind is Kind.CONV}
+    convolutions = {name: layer for name, layer in eligible.items() if layer.kind is LayerKind.CONV}
     # A convolution pays or not together with its neighbours, since chains have fewer crossings.
     decisions = {
         name: _INT8 if name in convolutions or name in faster else _FLOAT for name in layers
     }
-    passing = {name for name, decision in between.settle(decisions).items() if decision.is_lowered}
-    for chain in _chains(convolutions, passing, between):
-        faster |= _worthwhile(chain, convolutions, between, shapes)
+    passing = {
+        name for name, decision in propagation.settle(decisions).items() if decision.is_lowered
+    }
+    for chain in _chains(convolutions, passing, propagation):
+        faster |= _worthwhile(chain, convolutions, propagation, shapes)
     return faster
 
 
-def convolutions_to_unfold(layers: Mapping[str, Layer], plan: Plan, between: Between) -> set[str]:
+def im2col_convolutions(
+    layers: Mapping[str, Layer], plan: Plan, propagation: QdqPropagation
+) -> set[str]:
     """Those whose result only float ops read, and whose patches are cheap to cut out."""
-    unfolded = set()
+    im2col = set()
     for name, layer in layers.items():
         window = layer.window
         if window is None or not plan[name].is_lowered or window.groups > 1:
             continue
-        readers = between.result(layer.node).consumers()
-        feeds_codes = any(
+        readers = propagation.result(layer.node).consumers()
+        feeds_integers = any(
             plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers
         )
         has_fixed_pads = not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
-        if not feeds_codes and has_fixed_pads and math.prod(window.kernel) <= _MAX_UNFOLDED_TAPS:
-            unfolded.add(name)
-    return unfolded
+        if (
+            not feeds_integers
+            and has_fixed_pads
+            and math.prod(window.kernel) <= _MAX_IM2COL_POSITIONS
+        ):
+            im2col.add(name)
+    return im2col
 
 
 def products_to_join_with_bias(layers: Mapping[str, Layer], plan: Plan, shapes: Shapes) -> set[str]:
@@ -83,7 +94,7 @@ def products_to_join_with_bias(layers: Mapping[str, Layer], plan: Plan, shapes: 
     return {
         name
         for name, layer in layers.items()
-        if layer.kind is Kind.DENSE
+        if layer.kind is LayerKind.DENSE
         and is_op(layer.node, "MatMul")
         and plan[name].reason is Reason.ALLOW
         and (found := layer.bias_slot()) is not None
@@ -94,7 +105,7 @@ def products_to_join_with_bias(layers: Mapping[str, Layer], plan: Plan, shapes: 
 
 
 def _chains(
-    convolutions: Mapping[str, Layer], passing: set[str], between: Between
+    convolutions: Mapping[str, Layer], passing: set[str], propagation: QdqPropagation
 ) -> list[list[ir.Node]]:
     """Convolutions and the ops between them, grouped where 8-bit values connect them."""
     chains, seen = [], set[ir.Node]()
@@ -113,7 +124,10 @@ def _chains(
 
 
 def _worthwhile(
-    chain: list[ir.Node], convolutions: Mapping[str, Layer], between: Between, shapes: Shapes
+    chain: list[ir.Node],
+    convolutions: Mapping[str, Layer],
+    propagation: QdqPropagation,
+    shapes: Shapes,
 ) -> set[str]:
     members = set(chain)
 
@@ -139,7 +153,7 @@ def _worthwhile(
     while is_shrinking:
         is_shrinking = False
         for node in [node for node in saved if node in members]:
-            unit = {node, between.activation(node) or node}
+            unit = {node, propagation.activation(node) or node}
             values = {value for part in unit for value in ends(part)}
             inside = crossings(values)
             members -= unit
