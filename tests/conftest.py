@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lpconvert.evaluate import measure
+from lpconvert.evaluate import timing
 
 settings.register_profile(
     "seeded",
@@ -27,4 +27,4 @@ def rng():
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(measure, "_TIMING_SECONDS", 0.0)
+    monkeypatch.setattr(timing, "_TIMING_SECONDS", 0.0)

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from lpconvert.analysis.layers import Layer, as_layer
 from lpconvert.graph.constants import int_list, is_constant
+from lpconvert.graph.op_traits import AVERAGE_POOLS, RESHAPES, SHAPE_READERS
 from lpconvert.graph.walk import input_at, is_op, rank_of, required_input
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "Identity")
-_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-_RESHAPES = ("Reshape", "Flatten", "Squeeze")
+_POOLS = (*AVERAGE_POOLS, "MaxPool", "GlobalMaxPool")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def find_region(value: ir.Value, channels: int, axes_after: int) -> Region:
         for node, slot in ends:
             if node is None:
                 region.is_closed = False
-            elif node in crossed or is_op(node, "Shape", "Size"):
+            elif node in crossed or is_op(node, *SHAPE_READERS):
                 continue
             elif (joined := _cross(node, slot, axes_after, region)) is not None:
                 crossed.add(node)
@@ -116,7 +116,7 @@ def _cross(
         region.divided.append(operand)
     if is_op(node, "Add", *_ELEMENTWISE):
         return [(value, axes_after) for value in (*data, node.outputs[0])]
-    if slot not in (None, 0) or not is_op(node, "ReduceMean", *_POOLS, *_RESHAPES):
+    if slot not in (None, 0) or not is_op(node, "ReduceMean", *_POOLS, *RESHAPES):
         return None
     sides = required_input(node, 0), node.outputs[0]
     if is_op(node, *_POOLS):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from lpconvert.graph.op_traits import RECURRENT
 from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, op_name
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -41,7 +42,7 @@ def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
         return elements(node.outputs[0], shapes) * math.prod(weight[1:])
     if is_op(node, "ConvTranspose"):
         return math.prod(data) * math.prod(weight[1:])
-    if is_op(node, "LSTM", "GRU", "RNN"):
+    if is_op(node, *RECURRENT):
         return math.prod(data[:2]) * (math.prod(weight) + elements(input_at(node, 2), shapes))
     if op_name(node) == "com.microsoft.MultiHeadAttention":
         key_length = math.prod(weight[-2:-1])

@@ -8,29 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.flow import Flow, Values
-from lpconvert.graph.schemas import SHAPE_READERS, float_slots
+from lpconvert.graph.op_traits import PRODUCTS, SHAPE_READERS
+from lpconvert.graph.schemas import float_slots
 from lpconvert.graph.walk import is_fp32, is_op
 from lpconvert.model_io import read_chunks
 from lpconvert.plan import Reason
 from lpconvert.quant.observers import finite_part
-
-# What ops do is a fact, so the rules use these groups and not the user's lists.
-PRODUCTS = (
-    *("Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"),
-    *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
-)
-RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-MOVES = (
-    *RESHAPES,
-    *("Compress", "Concat", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND"),
-    *("Neg", "OneHot", "Pad", "ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split"),
-    *("Tile", "Trilu", "Where"),
-)
-"""Each element of the result has the magnitude of an element of an input."""
-QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 class Fp32Constraint(NamedTuple):
@@ -44,8 +29,8 @@ class Fp32Constraint(NamedTuple):
 
 
 class GraphAnalysis:
-    def __init__(self, model: ir.Model, half: HalfFormat) -> None:
-        self.model, self.half = model, half
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
         self.flow = Flow(model.graph)
         self.nodes = self.flow.nodes
         self.slots = {node: float_slots(node, model.opset_imports) for node in self.nodes}

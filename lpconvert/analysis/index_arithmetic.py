@@ -7,14 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import (
-    MOVES,
-    PRODUCTS,
-    Fp32Constraint,
-    GraphAnalysis,
-    is_large_weight,
-)
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, is_large_weight
 from lpconvert.graph.flow import Values
+from lpconvert.graph.op_traits import MOVES, PRODUCTS
 from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, required_input
 from lpconvert.plan import Reason
 

@@ -7,7 +7,9 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.masks import holds_mask
 from lpconvert.graph.constants import constant_array, is_constant, stored_tensor
+from lpconvert.graph.op_traits import RECURRENT
 from lpconvert.graph.walk import (
     all_nodes,
     input_at,
@@ -19,15 +21,10 @@ from lpconvert.graph.walk import (
 )
 from lpconvert.quant.layout import Layout
 from lpconvert.quant.moments import Window
-from lpconvert.quant.qparams import QuantParams
 
-# These only move values, so their results keep their input's scale and zero point.
-KEEPS_QPARAMS = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 # A table of a few rows, such as token types, saves nothing and puts its error into every token.
 _MIN_TABLE_ELEMENTS, _MIN_TABLE_SIDE = 512, 8
 _MIN_OTHER_ELEMENTS = 4096
-MASK_SIZE = 1e30
-"""A value this large stands for minus infinity."""
 
 
 class LayerKind(Enum):
@@ -189,50 +186,6 @@ def as_layer(node: ir.Node) -> Layer | None:
     )
 
 
-def holds_mask(constant: ir.Value | None) -> bool:
-    array = constant_array(constant)
-    return array is not None and not (np.abs(array) < MASK_SIZE).all()
-
-
-def data_inputs(node: ir.Node) -> list[ir.Value]:
-    return [x for x in (node.inputs if is_op(node, "Add", "Concat") else node.inputs[:1]) if x]
-
-
-def qat_qparams(value: ir.Value) -> QuantParams | None:
-    """The scale and zero point of a value that the model itself has already quantized."""
-    node = value.producer()
-    if node is None or not is_op(node, "DequantizeLinear"):
-        return None
-    scale, zero_point = constant_array(node.inputs[1]), constant_array(input_at(node, 2))
-    dtype = required_input(node, 0).dtype
-    if scale is None or scale.size != 1 or dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
-        return None
-    return QuantParams(
-        scale.item(), 0 if zero_point is None else zero_point.item(), dtype == ir.DataType.INT8
-    )
-
-
-def fused_activation(node: ir.Node) -> ir.Node | None:
-    """A Relu or Clip whose work quantizing the node's result can do."""
-    follower = sole_consumer(node.outputs[0])
-    if follower is None or follower.graph is not node.graph or not is_op(node, "Conv", "Add"):
-        return None
-    return follower if activation_bounds(follower) is not None else None
-
-
-def activation_bounds(node: ir.Node | None) -> tuple[float, float] | None:
-    if node is None or not is_op(node, "Relu", "Clip"):
-        return None
-    bounds = [0.0 if is_op(node, "Relu") else -math.inf, math.inf]
-    for slot, value in enumerate(node.inputs[1:]):
-        if value is not None:
-            if (array := constant_array(value)) is None:
-                return None
-            bounds[slot] = array.item()
-    # Any other lower bound falls between two steps, and the runtime then keeps the op.
-    return (bounds[0], bounds[1]) if bounds[0] == 0 < bounds[1] else None
-
-
 def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer | None:
     first, second, third = (*shapes, None, None, None)[:3]
     op, attributes = node.op_type, node.attributes
@@ -246,7 +199,7 @@ def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer |
             math.prod(first) >= _MIN_TABLE_ELEMENTS and min(first[0], layout.k) >= _MIN_TABLE_SIDE
         )
         return Layer(node, LayerKind.TABLE, (_weight(node, 0, layout),), ()) if is_large else None
-    if op in ("LSTM", "GRU", "RNN") and second and third:
+    if op in RECURRENT and second and third:
         weights = [
             _weight(node, i, Layout(s, (0, 1, 2), 2, s[0])) for i, s in ((1, second), (2, third))
         ]

@@ -24,8 +24,10 @@ from lpconvert.commands.final_check import SYNTHETIC, Verdict, add_evidence, jud
 from lpconvert.commands.reference_model import ReferenceModel, open_reference
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
-from lpconvert.evaluate.measure import MetricSettings, measure_speedup, open_faithfully
+from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
+from lpconvert.evaluate.session import open_faithfully
+from lpconvert.evaluate.timing import measure_speedup
 from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_of

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
-from lpconvert.evaluate.measure import Measurement, MetricSettings, needs_emulation, open_faithfully
+from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.per_node import Findings, gather_evidence
+from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.progress import track
 from lpconvert.results import Check, HowMeasured, OutputResult
 from lpconvert.samples import Samples

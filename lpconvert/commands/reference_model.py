@@ -8,8 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
-from lpconvert.evaluate.measure import MetricSettings, needs_emulation, open_faithfully
+from lpconvert.evaluate.measure import MetricSettings
+from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.graph.inference import check_valid
+from lpconvert.graph.op_traits import RANDOM_DRAWS
 from lpconvert.graph.walk import all_nodes, is_op, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.prepare import prepare
@@ -20,11 +22,6 @@ from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.run import first_samples, run_samples
 from lpconvert.samples.synthetic import probe_candidates
 from lpconvert.settings.options import Settings
-
-_RANDOM_OPS = (
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
-    "RandomUniformLike",
-)
 
 
 @dataclass
@@ -129,7 +126,9 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
 
 
 def _may_be_random(node: ir.Node) -> bool:
-    return is_op(node, *_RANDOM_OPS) or (is_op(node, "Dropout") and len(node.inputs) > 2)
+    return is_op(node, *RANDOM_DRAWS, "Multinomial") or (
+        is_op(node, "Dropout") and len(node.inputs) > 2
+    )
 
 
 def _own_noise(reference: ReferenceModel, session: Session) -> float:

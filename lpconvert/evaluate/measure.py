@@ -1,28 +1,22 @@
 """Run two models on the same samples and measure how far their outputs differ."""
 
-import math
-import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, brief, suggestion
 from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.graph.constants import is_constant
-from lpconvert.graph.walk import all_values, is_op, is_tensor_of, name_of, rank_of
-from lpconvert.passes.emulate_half import emulate_half
-from lpconvert.runtime import Runtime, Session
+from lpconvert.graph.op_traits import RESHAPES
+from lpconvert.graph.walk import is_op, name_of, rank_of
+from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.run import SampleResult, run_samples
 from lpconvert.settings.options import Settings
 from lpconvert.settings.user_code import load_function
 
-_FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _CLASS_SCORE_WORDS = ("logit", "prob", "class")
-_TIMING_SECONDS, _MIN_TIMINGS = 0.5, 3
 
 
 @dataclass(frozen=True)
@@ -117,56 +111,12 @@ class MetricSettings:
             raise ConfigError(f"--metric failed: {type(error).__name__}: {brief(error)}") from error
 
 
-def needs_emulation(model: ir.Model, runtime: Runtime) -> bool:
-    """Whether running `model` as it is would hide its rounding, or could not be done at all."""
-    if runtime.provider == "cuda":  # numpy has no bf16 to feed or fetch
-        return any(is_tensor_of(x, _BF16) for x in (*model.graph.inputs, *model.graph.outputs))
-    return any(
-        value.dtype == _BF16 or (value.dtype == _FP16 and not _is_stored_data(value))
-        for value in all_values(model.graph)
-    )
-
-
-def open_faithfully(model: ir.Model, runtime: Runtime) -> Session:
-    """A session whose results show the real rounding of a prepared, typed model."""
-    if needs_emulation(model, runtime):
-        return runtime.open(emulate_half(model), optimise=False)
-    return runtime.open(model)
-
-
-def measure_speedup(
-    original: ir.Model, converted: ir.Model, feed: Mapping[str, Any], runtime: Runtime
-) -> float:
-    """The median ratio of one-thread latencies, interleaved so that noise hits both alike."""
-    sessions = [runtime.open(model, threads=1) for model in (original, converted)]
-    # Windows counts thread time in ticks far longer than a small model's run.
-    is_fine = time.get_clock_info("thread_time").implementation.startswith("clock_gettime")
-    clock = time.thread_time if is_fine else time.perf_counter
-    ratios: list[float] = []
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    while len(ratios) < _MIN_TIMINGS or (time.perf_counter() < deadline and len(ratios) < 200):
-        spent = []
-        for session in sessions:
-            start = clock()
-            session.run(feed)
-            spent.append(max(clock() - start, math.ulp(1.0)))
-        ratios.append(spent[0] / spent[1])
-    return statistics.median(ratios)
-
-
-def _is_stored_data(value: ir.Value) -> bool:
-    producer = value.producer()
-    if producer is not None and is_op(producer, "Gather", "Transpose"):
-        return is_constant(producer.inputs[0])
-    return value.is_initializer()
-
-
 def _class_axis(output: ir.Value) -> int | None:
     """Class scores come out of a softmax or a final linear layer, or say so by name."""
     node = output.producer()
     if node is not None and is_op(node, "Softmax", "LogSoftmax"):
         return node.attributes.get_int("axis", -1) if rank_of(output) else -1
-    while node is not None and is_op(node, "Add", "Reshape", "Identity", "Squeeze", "Flatten"):
+    while node is not None and is_op(node, *RESHAPES, "Add", "Identity"):
         computed = [x for x in node.inputs[: 2 if is_op(node, "Add") else 1] if not is_constant(x)]
         node = computed[0].producer() if len(computed) == 1 and computed[0] else None
     is_linear = node is not None and is_op(node, "MatMul", "Gemm") and is_constant(node.inputs[1])

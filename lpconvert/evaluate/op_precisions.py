@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lpconvert.graph.walk import all_nodes, input_at, name_of
+from lpconvert.graph.op_traits import CLAMPS, LINEAR, QUANTIZERS, SHAPE_READERS
+from lpconvert.graph.walk import BYTE_TYPES, HALF_TYPES, all_nodes, input_at, name_of
 from lpconvert.plan import Plan, Precision, Reason
 from lpconvert.results import NodeResult
 
@@ -13,29 +14,13 @@ _FLOATS = {
     ir.DataType.FLOAT16: Precision.FP16,
     ir.DataType.BFLOAT16: Precision.BF16,
 }
-_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
-_STORAGE = {
-    ir.DataType.FLOAT16: Precision.FP16,
-    ir.DataType.BFLOAT16: Precision.BF16,
-    **dict.fromkeys(_BYTES, Precision.INT8),
-}
+_STORAGE = {x: _FLOATS[x] for x in HALF_TYPES} | dict.fromkeys(BYTE_TYPES, Precision.INT8)
 _INTEGER_PREFIXES = ("QLinear", "QOrdered", "DynamicQuantize", "MatMulInteger")
-_INTEGER_OPS = {
-    "ConvInteger",
-    "DequantizeLinear",
-    "QAttention",
-    "QEmbedLayerNormalization",
-    "QGemm",
-    "QuantizeLinear",
-}
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "LSTM", "MatMul"}
-# A quantizer's own clamp does the work of these, so they count with the op before them.
-_CLAMPS = {"Clip", "Relu"}
+_INTEGER_OPS = {*QUANTIZERS, "ConvInteger", "QAttention", "QEmbedLayerNormalization", "QGemm"}
 # Their other float inputs are settings, which no tool quantizes.
 _ONE_DATA_INPUT = {"Clip", "Pad", "Resize", "Upsample"}
 _WIDENING = {"Cast", "DequantizeLinear", "Mul", "Reshape", "Transpose"}
 _LONGEST_WIDENING = 6
-_MOVES = {"Reshape", "Transpose"}
 
 
 def count_ops(model: ir.Model) -> dict[str, dict[str, int]]:
@@ -106,7 +91,7 @@ def _working_type(node: ir.Node, carried: dict[ir.Value, ir.DataType]) -> ir.Dat
 
 
 def _declared_type(node: ir.Node) -> list[ir.DataType]:
-    if node.op_type in ("Shape", "Size"):
+    if node.op_type in SHAPE_READERS:
         return [ir.DataType.INT64]
     for attribute in node.attributes.values():
         if attribute.is_ref():
@@ -128,12 +113,13 @@ def _is_int8(node: ir.Node, found: dict[ir.Node, Precision]) -> bool:
         return False
     source = data.producer()
     follows_int8 = source is not None and found.get(source) is Precision.INT8
-    if data.dtype in _BYTES:
+    if data.dtype in BYTE_TYPES:
         is_lookup = op == "Gather" and _is_stored(data)
-        return is_lookup or (follows_int8 and all(x.dtype in _BYTES for x in node.outputs))
-    if op in _PRODUCTS:
+        return is_lookup or (follows_int8 and all(x.dtype in BYTE_TYPES for x in node.outputs))
+    if op in (*LINEAR, "LSTM"):
         return _is_dequantized(data) and _is_dequantized(input_at(node, 1))
-    if op in _CLAMPS and follows_int8 and _ends_in_quantizer(node.outputs[0]):
+    # A quantizer's own clamp does a Relu's work, so that counts with the op before it.
+    if op in CLAMPS and follows_int8 and _ends_in_quantizer(node.outputs[0]):
         return True
     operands = [data] if op in _ONE_DATA_INPUT else [x for x in node.inputs if _may_be_float(x)]
     results = [x for x in node.outputs if _may_be_float(x)]
@@ -154,7 +140,11 @@ def _comes_from(value: ir.Value, op_type: str) -> bool:
 
 def _is_dequantized(value: ir.Value | None) -> bool:
     """From DequantizeLinear, perhaps through a move, which runtimes push out of the way."""
-    if value is not None and (source := value.producer()) and source.op_type in _MOVES:
+    if (
+        value is not None
+        and (source := value.producer())
+        and source.op_type in ("Reshape", "Transpose")
+    ):
         value = source.inputs[0]
     return value is not None and _comes_from(value, "DequantizeLinear")
 
@@ -167,7 +157,7 @@ def _ends_in_quantizer(value: ir.Value, through_clamp: bool = True) -> bool:
         reader.op_type == "QuantizeLinear"
         or (
             through_clamp
-            and reader.op_type in _CLAMPS
+            and reader.op_type in CLAMPS
             and _ends_in_quantizer(reader.outputs[0], through_clamp=False)
         )
         for reader in readers
@@ -188,7 +178,9 @@ def _stored_source(value: ir.Value | None, depth: int = _LONGEST_WIDENING) -> ir
     sources = [_stored_source(x, depth - 1) for x in node.inputs if x is not None]
     if None in sources:
         return None
-    scaled = (x for x in sources if node.op_type == "Mul" and x is not None and x.dtype in _BYTES)
+    scaled = (
+        x for x in sources if node.op_type == "Mul" and x is not None and x.dtype in BYTE_TYPES
+    )
     return next(scaled, sources[0])
 
 

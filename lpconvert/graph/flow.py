@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from lpconvert.graph.schemas import CONTROL_FLOW
+from lpconvert.graph.op_traits import CONTROL_FLOW
 from lpconvert.graph.walk import all_nodes, bodies, is_fp32, is_op
 
 Values = dict[ir.Value, None]

@@ -7,21 +7,11 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
 from lpconvert.graph.walk import bodies, is_fp32, is_op, op_name
 
-CONTROL_FLOW = ("If", "Loop", "Scan")
-SHAPE_READERS = ("Shape", "Size")
-"""They take a tensor of any type and never look at its values."""
-TYPE_ATTRIBUTES = {
-    "Bernoulli": "dtype",
-    "Cast": "to",
-    "ConstantOfShape": "value",
-    "EyeLike": "dtype",
-    "RandomNormal": "dtype",
-    "RandomNormalLike": "dtype",
-    "RandomUniform": "dtype",
-    "RandomUniformLike": "dtype",
-}
+TYPE_ATTRIBUTES = dict.fromkeys((*RANDOM_DRAWS, "EyeLike"), "dtype")
+TYPE_ATTRIBUTES |= {"Cast": "to", "ConstantOfShape": "value"}
 """Ops whose result takes its type from an attribute."""
 
 _HALVES = {"tensor(float16)": ir.DataType.FLOAT16, "tensor(bfloat16)": ir.DataType.BFLOAT16}

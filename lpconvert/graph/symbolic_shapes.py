@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.constants import constant_array, int_list
+from lpconvert.graph.op_traits import RESHAPES
 from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
 
 # A number, or a symbol that equals only the symbols of axes known to be as long.
@@ -16,7 +17,6 @@ Size = Hashable
 _MAX_DEPTH = 16
 # Exporters write "to the end" as this or more.
 ENDLESS = 2**31 - 1
-_REWRAPPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -120,12 +120,12 @@ def _computed_entries(node: ir.Node, depth: int) -> list[Size] | None:
     if op == "Shape":
         sizes = sizes_of(required_input(node, 0))
         return None if sizes is None else [sizes[axis] for axis in axes_read(node, len(sizes))]
-    if op not in (*_ARITHMETIC, "Cast", "Concat", "Gather", "Slice", *_REWRAPPING):
+    if op not in (*_ARITHMETIC, "Cast", "Concat", "Gather", "Slice", *RESHAPES, "Identity"):
         return None
     if any((rank_of(value) or 0) > 1 for value in (*node.inputs, *node.outputs)):
         return None
     first = entries(node.inputs[0], depth)
-    if first is None or is_op(node, *_REWRAPPING):
+    if first is None or is_op(node, *RESHAPES, "Identity"):
         return first
     if op == "Cast":
         return first if node.outputs[0].dtype in (ir.DataType.INT32, ir.DataType.INT64) else None

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from lpconvert.graph.flow import port_links
-from lpconvert.graph.schemas import CONTROL_FLOW, FP32_OUTPUTS, Signature, signature_of
+from lpconvert.graph.op_traits import CONTROL_FLOW
+from lpconvert.graph.schemas import FP32_OUTPUTS, Signature, signature_of
 from lpconvert.graph.walk import all_nodes, input_at, is_op, op_name
 
 # Ops of ONNX Runtime's whose results have the type of one of their inputs.

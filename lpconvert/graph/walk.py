@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
+
 
 def op_name(node: ir.Node) -> str:
     """The op as configs and reports spell it: `MatMul`, or `com.microsoft.Gelu`."""

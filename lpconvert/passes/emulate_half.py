@@ -10,25 +10,30 @@ import functools
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.walk import all_nodes, all_values, is_op, is_tensor_of, name_of, required_input
+from lpconvert.graph.op_traits import CONTROL_FLOW, SELECTIONS
+from lpconvert.graph.walk import (
+    HALF_TYPES,
+    all_nodes,
+    all_values,
+    is_op,
+    is_tensor_of,
+    name_of,
+    required_input,
+)
 from lpconvert.model_io import ConvertedTensor
 from lpconvert.runtime import cast_array
 
 _FLOAT = ir.DataType.FLOAT
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# What these hand on is rounded already.
+_PASS_ON = (*SELECTIONS, *CONTROL_FLOW, "Concat")
 _TYPE_ATTRIBUTES = (
     *("to", "dtype", "output_dtype", "output_datatype"),
     *("precision", "softmax_precision", "stash_type"),
 )
-# These only pass on values that are already rounded.
-_MOVES = (
-    *("Concat", "Expand", "Flatten", "Gather", "Identity", "If", "Loop", "Reshape", "Scan"),
-    *("Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
-)
 
 
 def has_half(model: ir.Model) -> bool:
-    return any(value.dtype in _HALVES for value in all_values(model.graph))
+    return any(value.dtype in HALF_TYPES for value in all_values(model.graph))
 
 
 def emulate_half(model: ir.Model) -> ir.Model:
@@ -38,10 +43,10 @@ def emulate_half(model: ir.Model) -> ir.Model:
     halves = {
         name_of(x): x.dtype
         for x in all_values(model.graph)
-        if x.dtype and is_tensor_of(x, *_HALVES)
+        if x.dtype and is_tensor_of(x, *HALF_TYPES)
     }
     for value in all_values(model.graph):
-        if value.type is not None and value.dtype in _HALVES:
+        if value.type is not None and value.dtype in HALF_TYPES:
             value.type = _widened_type(value.type)
             if value.const_value is not None:
                 value.const_value = _widened(value.const_value)
@@ -51,7 +56,7 @@ def emulate_half(model: ir.Model) -> ir.Model:
             continue
         _widen_attributes(node)
         for value in node.outputs:
-            if value.name in halves and not is_op(node, *_MOVES):
+            if value.name in halves and not is_op(node, *_PASS_ON):
                 _continue_from(value, editor, [halves[name_of(value)], _FLOAT])
     for value in model.graph.inputs:
         if value.name in halves:
@@ -72,12 +77,15 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def _widen_attributes(node: ir.Node) -> None:
     for name, attribute in list(node.attributes.items()):
         is_type = attribute.type == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES
-        if is_type and attribute.as_int() in _HALVES:
+        if is_type and attribute.as_int() in HALF_TYPES:
             node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-        elif attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in _HALVES:
+        elif (
+            attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in HALF_TYPES
+        ):
             node.attributes[name] = ir.AttrTensor(name, _widened(attribute.as_tensor()))
         elif (
-            attribute.type == ir.AttributeType.TYPE_PROTO and attribute.value.type.dtype in _HALVES
+            attribute.type == ir.AttributeType.TYPE_PROTO
+            and attribute.value.type.dtype in HALF_TYPES
         ):
             wide = ir.TypeAndShape(_widened_type(attribute.value.type), attribute.value.shape)
             node.attributes[name] = ir.AttrTypeProto(name, wide)

@@ -13,15 +13,13 @@ import onnx_ir as ir
 
 from lpconvert.errors import SampleError
 from lpconvert.graph.constants import constant_array, is_constant
+from lpconvert.graph.op_traits import RECURRENT, SELECTIONS
 from lpconvert.graph.walk import input_at, is_op, name_of
 from lpconvert.samples import Feed
 
 _MAX_ELEMENTS = 1 << 25
 _END_ROWS = (1, 2, 3, 0, -1, 4, 5, -2)
-_PASS_THROUGH = (
-    *("Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice"),
-    *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-)
+_PASS_THROUGH = (*SELECTIONS, "Cast", "Concat", "Pad")
 
 
 class _Sizes(NamedTuple):
@@ -67,11 +65,6 @@ class _Draw(NamedTuple):
     """Whether flags take their less usual value."""
     length: int
     """For inputs that say how much of a sequence is not padding."""
-
-
-def make_probes(model: ir.Model, seed: int) -> list[Feed]:
-    """The most plausible probes. Raises SampleError where none can be made."""
-    return next(probe_candidates(model, seed))
 
 
 def probe_candidates(model: ir.Model, seed: int) -> Iterator[list[Feed]]:
@@ -130,7 +123,7 @@ def _note_use(role: _Role, node: ir.Node, slot: int) -> None:
     elif is_op(node, "Sub") and slot == 1:
         array = _small_constant(node.inputs[0])
         role.is_mask |= array is not None and array.size == 1 and array.item() == 1
-    elif is_op(node, "LSTM", "GRU", "RNN"):
+    elif is_op(node, *RECURRENT):
         role.is_length |= slot == 4
         role.is_state |= slot in (5, 6)
 

@@ -9,8 +9,9 @@ from lpconvert.analysis.cost import model_time
 from lpconvert.calibrate import observe_shapes
 from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
-from lpconvert.evaluate.measure import Measurement, MetricSettings, open_faithfully
+from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.evaluate.metrics import sqnr_db
+from lpconvert.evaluate.session import open_faithfully
 from lpconvert.plan import Decision, FallbackGroup, Plan, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.progress import advance, track

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lpconvert.errors import RunError, SampleError
-from lpconvert.samples.synthetic import make_probes, probe_candidates
+from lpconvert.samples.synthetic import probe_candidates
 from tests import cases
 from tests.helpers import prepared, run
 from tests.precisions.half.support import graph, normal, recipe_for
@@ -11,6 +11,10 @@ TOKENS = """g (int64[b, n] ids, int64[b, n] attention_mask, float[b, n] keep)
     => (float[b, n, 4] y, float[b, n] drop) {
     flat = Identity(ids) y = Gather(table, flat) drop = Sub(one, keep)
 }"""
+
+
+def make_probes(model, seed):
+    return next(probe_candidates(model, seed))
 
 
 def first_that_runs(model):

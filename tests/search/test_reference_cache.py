@@ -24,10 +24,10 @@ def test_a_recording_replays_whole_or_in_part_from_memory_or_from_disk(size):
     session, samples = _negation(size, 6)
     with recorded(session, samples, 5) as reference:
         parts = [reference, reference.first(2), reference.at([4, 1])]
-        seen = [[-step.outputs["y"][-1] for step in part.reference] for part in parts]
+        seen = [[-step.outputs["y"][-1] for step in part.results] for part in parts]
         assert seen == [[0, 1, 2, 3, 4], [0, 1], [4, 1]]
         assert all(part.measure(session, MetricSettings({})).noise_ratio == 0 for part in parts)
-    assert len(pickle.loads(pickle.dumps(parts[2].reference))) == 2
+    assert len(pickle.loads(pickle.dumps(parts[2].results))) == 2
 
 
 @pytest.mark.parametrize(("size", "count"), [(256, 3000), (1 << 18, 6)])

@@ -9,13 +9,13 @@ from itertools import islice
 import onnx_ir as ir
 
 from lpconvert.errors import RunError, SampleError
-from lpconvert.evaluate.measure import open_faithfully
 from lpconvert.evaluate.op_precisions import describe_nodes, precisions
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.formats import IntegerFormat
 from lpconvert.evaluate.per_node.pairing import Pair, pair_values
 from lpconvert.evaluate.per_node.rescaling import beside_edited_constants, undone_downstream
 from lpconvert.evaluate.per_node.trace import Trace
+from lpconvert.evaluate.session import open_faithfully
 from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Precision
 from lpconvert.results import Evidence

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lpconvert.analysis.masks import MASK, is_signal
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.per_node.formats import IntegerFormat, NumberFormat
 from lpconvert.results import Evidence
 
-# Anything this negative is an attention mask. It means "leave out", so its size is no error.
-MASK_LEVEL = -1e8
 # Error power is estimated from about this many elements of a tensor. Ranges and counts use all.
 _MOST_ELEMENTS = 1 << 17
 _STRIDE_FACTORS = 2 * 3 * 5 * 7
@@ -39,13 +38,13 @@ class ErrorStats:
 
     def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
         if not _is_finite(actual):
-            counts = _counts(expected)
+            counts = is_signal(expected)
             self.infinities += int(np.count_nonzero(np.isinf(actual) & counts))
             self.nans += int(np.count_nonzero(np.isnan(actual) & counts))
             is_mask = np.isfinite(expected) & ~counts
             self.infinite_masks += int(np.count_nonzero(np.isinf(actual) & is_mask))
         want, got = _thinned(expected), _thinned(actual)
-        usable = _counts(want) & np.isfinite(got)
+        usable = is_signal(want) & np.isfinite(got)
         if not usable.all():
             want, got = want[usable], got[usable]
         error = want - got
@@ -69,9 +68,9 @@ class ValueStats:
         if array.size == 0:
             return array
         low, high = float(array.min()), float(array.max())
-        is_ordinary = low > MASK_LEVEL and high < math.inf
+        is_ordinary = low > -MASK and high < math.inf
         if not is_ordinary:
-            ordinary = array[_counts(array)]
+            ordinary = array[is_signal(array)]
             low, high = float(ordinary.min(initial=np.inf)), float(ordinary.max(initial=-np.inf))
         self.low, self.high = min(self.low, low), max(self.high, high)
         rounded = self.format.round(array)
@@ -82,7 +81,7 @@ class ValueStats:
         if is_ordinary and floor <= low and high <= ceiling:
             return rounded
         if isinstance(self.format, IntegerFormat):
-            clipped = ((array < floor) | (array > ceiling)) & _counts(array)
+            clipped = ((array < floor) | (array > ceiling)) & is_signal(array)
             self.overflows += int(np.count_nonzero(clipped))
             return rounded
         # An infinity would make every reader look guilty, so what does not fit goes on as it is.
@@ -92,7 +91,7 @@ class ValueStats:
         """Count the infinities that the value's own size explains, and no inherited ones."""
         broken = [~np.isfinite(result) for result in results if not _is_finite(result)]
         if broken and not isinstance(self.format, IntegerFormat):
-            is_large = _counts(expected) & (np.abs(expected) > self.format.limits[1] / 2)
+            is_large = is_signal(expected) & (np.abs(expected) > self.format.limits[1] / 2)
             self.overflows += int(np.count_nonzero(np.any(broken, axis=0) & is_large))
 
     def evidence(self) -> Evidence:
@@ -109,10 +108,6 @@ class ValueStats:
             own_sqnr_db=self.own.sqnr_db,
             accumulated_sqnr_db=self.accumulated.sqnr_db,
         )
-
-
-def _counts(expected: np.ndarray) -> np.ndarray:
-    return (expected > MASK_LEVEL) & (expected < np.inf)
 
 
 def _is_finite(array: np.ndarray) -> bool:

@@ -7,10 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.constants import constant_array
-from lpconvert.graph.walk import input_at
+from lpconvert.graph.walk import BYTE_TYPES, HALF_TYPES, input_at
 from lpconvert.runtime import cast_array
-
-HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class FloatFormat:
         return -largest, largest
 
     def round(self, array: np.ndarray) -> np.ndarray:
-        if self.dtype not in HALVES:
+        if self.dtype not in HALF_TYPES:
             return array
         return cast_array(cast_array(array, self.dtype), ir.DataType.FLOAT)
 
@@ -56,7 +54,7 @@ def format_of(value: ir.Value) -> NumberFormat:
         and (integers := _integer_format(node))
     ):
         return integers
-    return FloatFormat(value.dtype if value.dtype in HALVES else ir.DataType.FLOAT)
+    return FloatFormat(value.dtype if value.dtype in HALF_TYPES else ir.DataType.FLOAT)
 
 
 def _integer_format(dequantize: ir.Node) -> IntegerFormat | None:
@@ -64,7 +62,7 @@ def _integer_format(dequantize: ir.Node) -> IntegerFormat | None:
     data, zero_point = input_at(dequantize, 0), input_at(dequantize, 2)
     scale = constant_array(input_at(dequantize, 1))
     zero = np.zeros(1) if zero_point is None else constant_array(zero_point)
-    if data is None or data.dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
+    if data is None or data.dtype not in BYTE_TYPES:
         return None
     if scale is None or zero is None or scale.size != 1 or not scale.item() > 0:
         return None

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lpconvert.evaluate.per_node.formats import HALVES, NumberFormat, format_of
+from lpconvert.evaluate.per_node.formats import NumberFormat, format_of
 from lpconvert.graph.constants import is_constant
-from lpconvert.graph.walk import all_nodes, is_fp32, is_op, is_tensor_of, name_of, sole_consumer
+from lpconvert.graph.op_traits import CLAMPS, QUANTIZERS, SELECTIONS
+from lpconvert.graph.walk import (
+    HALF_TYPES,
+    all_nodes,
+    is_fp32,
+    is_op,
+    is_tensor_of,
+    name_of,
+    sole_consumer,
+)
 from lpconvert.plan import Precision
 
-_ADAPTERS = {"Cast", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
+_ADAPTERS = (*QUANTIZERS, "Cast", "DynamicQuantizeLinear")
 # These pass numbers on, or pick among them, so they add no error to what they are given.
-_SELECTIONS = {
-    *("Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "If"),
-    *("MaxPool", "Relu", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose"),
-    *("Tile", "Unsqueeze"),
-}
+_EXACT = (*SELECTIONS, *CLAMPS, "Concat", "If", "MaxPool")
 _LONGEST_STRETCH = 8
 
 
@@ -48,9 +53,9 @@ def pair_values(
         for value in node.outputs:
             if (original := matches.get(value)) is not None:
                 owner = _owner(list(_stretch(value, matches)), original, precisions)
-                selects = owner.op_type in _SELECTIONS and not is_constant(owner.inputs[0])
+                selects = owner.op_type in _EXACT and not is_constant(owner.inputs[0])
                 pairs.append(Pair(original, value, owner, format_of(value), selects))
-            elif is_op(node, "Cast") and value.dtype in HALVES and (wide := node.inputs[0]):
+            elif is_op(node, "Cast") and value.dtype in HALF_TYPES and (wide := node.inputs[0]):
                 original = matches.get(wide) or inputs.get(name_of(wide))
                 if original is not None and is_fp32(wide):
                     pairs.append(Pair(original, value, node, format_of(value), is_adapter=True))
@@ -75,14 +80,19 @@ def _match(
         if twin is not None and twin.op_type == node.op_type and node.op_type not in _ADAPTERS:
             for value, original in zip(node.outputs, twin.outputs, strict=False):
                 is_free = value not in matches and original not in taken
-                if is_free and value.dtype in HALVES and _is_float(value) and _is_float(original):
+                if (
+                    is_free
+                    and value.dtype in HALF_TYPES
+                    and _is_float(value)
+                    and _is_float(original)
+                ):
                     matches[value] = original
     return matches
 
 
 def _is_float(value: ir.Value) -> bool:
     """True as well for the untyped result of an unknown op, which running the model settles."""
-    is_float = value.type is None or is_tensor_of(value, ir.DataType.FLOAT, *HALVES)
+    is_float = value.type is None or is_tensor_of(value, ir.DataType.FLOAT, *HALF_TYPES)
     return is_float and bool(value.name)
 
 
@@ -92,7 +102,7 @@ def _settled(
     """The value in the format that its node really produces, where the name is on another."""
     node = value.producer()
     assert node is not None
-    if is_op(node, "Cast") and (narrow := node.inputs[0]) and narrow.dtype in HALVES:
+    if is_op(node, "Cast") and (narrow := node.inputs[0]) and narrow.dtype in HALF_TYPES:
         is_own = narrow.producer() is not None and narrow.name not in originals
         source = narrow.producer()
         return narrow if is_own and is_fp32(value) and not is_op(source, "Cast") else value
@@ -134,7 +144,7 @@ def _owner(
 ) -> ir.Node:
     working = [node for node in stretch if node.op_type not in _ADAPTERS]
     integer = [node for node in working if precisions[node] is Precision.INT8]
-    arithmetic = [node for node in integer if node.op_type not in _SELECTIONS]
+    arithmetic = [node for node in integer if node.op_type not in _EXACT]
     source = original.producer()
     namesakes = [node for node in stretch if source is not None and node.name == source.name]
     return (arithmetic or namesakes or integer or working or stretch)[0]

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Layer, LayerKind, as_layer, holds_mask
+from lpconvert.analysis.layers import Layer, LayerKind, as_layer
+from lpconvert.analysis.masks import holds_mask
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
 from lpconvert.graph.walk import all_nodes, is_op, rank_of, required_input, sole_consumer

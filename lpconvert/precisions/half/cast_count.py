@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.graph.flow import port_links
-from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.op_traits import CONTROL_FLOW, SHAPE_READERS
 from lpconvert.graph.walk import all_graphs, is_fp32, is_op, name_of, required_input
 
 INTERFACE = ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes, float_time, model_time
-from lpconvert.analysis.dataflow import PRODUCTS
+from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.walk import all_nodes, all_values, is_op, name_of
 from lpconvert.plan import Decision, FallbackGroup, Level, Plan, Precision, Reason
 from lpconvert.precisions.half.planner import PartialPlan

@@ -16,7 +16,8 @@ import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.flow import port_links
-from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS, TYPE_ATTRIBUTES, float_slots
+from lpconvert.graph.op_traits import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.schemas import TYPE_ATTRIBUTES, float_slots
 from lpconvert.graph.walk import (
     all_graphs,
     all_nodes,

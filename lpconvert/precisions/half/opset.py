@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import PRODUCTS
 from lpconvert.analysis.float_formats import HalfFormat
+from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.schemas import float_slots
 from lpconvert.graph.walk import all_nodes, is_op, op_name, opset_of
 from lpconvert.plan import Plan, Reason

@@ -14,17 +14,11 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import (
-    PRODUCTS,
-    QUANTIZERS,
-    Fp32Constraint,
-    GraphAnalysis,
-    is_large_weight,
-    outputs_of,
-)
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, is_large_weight, outputs_of
+from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
 from lpconvert.errors import ConfigError, suggestion
-from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.op_traits import CONTROL_FLOW, PRODUCTS, QUANTIZERS, SHAPE_READERS
 from lpconvert.graph.walk import all_values, is_fp32, is_op, name_of, op_name, opset_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.half.cast_count import (
@@ -108,9 +102,13 @@ class PartialPlan:
 
 
 def plan_nodes(
-    analysis: GraphAnalysis, policy: Policy, target: Target, observed: Observed | None
+    analysis: GraphAnalysis,
+    half: HalfFormat,
+    policy: Policy,
+    target: Target,
+    observed: Observed | None,
 ) -> PartialPlan:
-    return _Sweeps(analysis, policy, target, observed).run()
+    return _Sweeps(analysis, half, policy, target, observed).run()
 
 
 def fp32_nodes(analysis: GraphAnalysis) -> list[ir.Node]:
@@ -125,20 +123,25 @@ def fp32_nodes(analysis: GraphAnalysis) -> list[ir.Node]:
 
 class _Sweeps:
     def __init__(
-        self, analysis: GraphAnalysis, policy: Policy, target: Target, observed: Observed | None
+        self,
+        analysis: GraphAnalysis,
+        half: HalfFormat,
+        policy: Policy,
+        target: Target,
+        observed: Observed | None,
     ) -> None:
         self.analysis, self.policy, self.target = analysis, policy, target
-        self.precision = analysis.half.precision
+        self.half, self.precision = half, half.precision
         self.decided: dict[ir.Node, Decision] = {}
         self.spreading: list[ir.Node] = []
-        self.constants, self.indices = ConstantRanges(analysis), IndexArithmetic(analysis)
+        self.constants, self.indices = ConstantRanges(analysis, half), IndexArithmetic(analysis)
         exempt = self.constants.selected_scores
-        self.unfit = out_of_range(analysis, observed, exempt) if observed else {}
+        self.unfit = out_of_range(analysis, half, observed, exempt) if observed else {}
 
     def run(self) -> PartialPlan:
         open_nodes = fp32_nodes(self.analysis)
         self._set_aside_others(open_nodes)
-        self._constrain(illegal_nodes(self.analysis, self.target))
+        self._constrain(illegal_nodes(self.analysis, self.half, self.target))
         refusals = {name_of(node): decision.detail for node, decision in self.decided.items()}
         refused = set(self.decided)
         self._apply_overrides(open_nodes, refused)
@@ -251,7 +254,7 @@ class _Sweeps:
 
     def _half_interface(self) -> frozenset[str]:
         model = self.analysis.model
-        if self.policy.settings.keep_io_types or opset_of(model) < self.analysis.half.first_opset:
+        if self.policy.settings.keep_io_types or opset_of(model) < self.half.first_opset:
             return frozenset()
         return frozenset(
             name_of(value)
@@ -261,7 +264,7 @@ class _Sweeps:
 
     def _weights(self, nodes: list[ir.Node]) -> dict[str, dict[str, int]]:
         found: dict[str, dict[str, int]] = {}
-        if opset_of(self.analysis.model) < self.analysis.half.first_opset:
+        if opset_of(self.analysis.model) < self.half.first_opset:
             return found
         for node in nodes:
             decision = self.decided.get(node)
@@ -279,7 +282,7 @@ class _Sweeps:
         constants = (
             x for x in all_values(analysis.model.graph) if x.is_initializer() and is_fp32(x)
         )
-        return frozenset(name_of(x) for x in constants if analysis.peak(x) > analysis.half.largest)
+        return frozenset(name_of(x) for x in constants if analysis.peak(x) > self.half.largest)
 
 
 def _takes_scales(node: ir.Node) -> bool:

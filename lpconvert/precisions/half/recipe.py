@@ -30,10 +30,10 @@ class HalfRecipe:
         target = Target(policy.settings.target or "cuda")
         self.notes: list[str] = []
         self.model = self._at_best_opset(model, half, target)
-        analysis = GraphAnalysis(self.model, half)
+        analysis = GraphAnalysis(self.model)
         self.notes += policy.check_unlisted(map(op_name, fp32_nodes(analysis)))
         observed = self._observe(context, precision) if target.name != "cpu" else None
-        partial = self._partial = plan_nodes(analysis, policy, target, observed)
+        partial = self._partial = plan_nodes(analysis, half, policy, target, observed)
         self._lowering = HalfLowering(
             half.dtype, partial.weights, partial.saturated, partial.half_interface
         )

@@ -6,17 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import (
-    MASK_SIZE,
-    Layer,
-    LayerKind,
-    Weight,
-    activation_bounds,
-    qat_qparams,
-)
+from lpconvert.analysis.layers import Layer, LayerKind, Weight
+from lpconvert.analysis.masks import MASK
 from lpconvert.calibrate import observe
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.precisions.base import Context
+from lpconvert.precisions.int8.patterns import activation_bounds, qat_qparams
 from lpconvert.progress import track
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.moments import Gram
@@ -41,7 +36,7 @@ Uses = list[tuple[Layer, Weight]]
 
 
 def is_mask(histogram: Histogram) -> bool:
-    return histogram.range.non_finite > 0 or histogram.range.peak >= MASK_SIZE
+    return histogram.range.non_finite > 0 or histogram.range.peak >= MASK
 
 
 def choose_qparams(

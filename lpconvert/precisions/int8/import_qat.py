@@ -1,54 +1,13 @@
-"""Bring matrix products and quantization-aware exports into the forms that int8 lowering knows."""
+"""Take over the weights and scales of a model from quantization-aware training (QAT)."""
 
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import as_layer, holds_mask, is_plain_gemm
-from lpconvert.graph.constants import constant_array, is_constant
-from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
-from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
-from lpconvert.passes.edit_layers import append_op
+from lpconvert.analysis.layers import as_layer
+from lpconvert.graph.constants import constant_array
+from lpconvert.graph.edit import Editor, remove_node, remove_unused
+from lpconvert.graph.walk import BYTE_TYPES, all_nodes, input_at, is_fp32, is_op
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
-
-
-def make_gemms_plain(model: ir.Model) -> None:
-    """alpha A' B + beta C becomes x W + b, with a Transpose or an Add beside it if need be."""
-    editor = Editor(model)
-    for node in list(all_nodes(model.graph)):
-        if (
-            is_op(node, "Gemm")
-            and is_fp32(node.inputs[1])
-            and is_constant(node.inputs[1])
-            and not is_plain_gemm(node)
-        ):
-            _make_plain(node, editor)
-    remove_unused(model)
-
-
-def _make_plain(node: ir.Node, editor: Editor) -> None:
-    attributes, name = node.attributes, name_of(node)
-    data, weight, addend = required_input(node, 0), required_input(node, 1), input_at(node, 2)
-    alpha, beta = (np.float32(attributes.get_float(key, 1.0)) for key in ("alpha", "beta"))
-    matrix = np.asarray(constant_array(weight))
-    if attributes.get_int("transA", 0):
-        data = editor.before(node, "Transpose", [data], f"{name}/Transpose")
-    if alpha != 1:
-        weight = editor.constant(f"{name}/weight", matrix * alpha, node.graph)
-    for key in ("alpha", "beta", "transA"):
-        attributes.pop(key, None)
-    set_inputs(node, [data, weight])
-    if addend is None:
-        return
-    offsets = constant_array(addend)
-    if offsets is not None and (offsets.ndim < 2 or len(offsets) == 1) and not holds_mask(addend):
-        channels = matrix.shape[1 - attributes.get_int("transB", 0)]
-        bias = np.broadcast_to(offsets.reshape(-1) * beta, channels)
-        set_inputs(node, [data, weight, editor.constant(f"{name}/bias", bias, node.graph)])
-        return
-    if beta != 1:
-        factor = editor.constant(f"{name}/beta", beta, node.graph)
-        addend = editor.before(node, "Mul", [addend, factor], f"{name}/Mul")
-    append_op(node.outputs[0], "Add", [addend], f"{name}/Add", editor)
 
 
 def adopt_quantized_weights(model: ir.Model) -> dict[WeightKey, QuantizedWeight]:
@@ -84,7 +43,7 @@ def _parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray] | No
 
 def _quantized_constant(node: ir.Node) -> np.ndarray | None:
     dtype = node.outputs[0].dtype
-    if dtype not in (ir.DataType.INT8, ir.DataType.UINT8) or (found := _parameters(node)) is None:
+    if not dtype or dtype not in BYTE_TYPES or (found := _parameters(node)) is None:
         return None
     data, scale, zero = found
     limits = np.iinfo(dtype.numpy())

@@ -8,18 +8,12 @@ import re
 
 import onnx_ir as ir
 
+from lpconvert.graph.op_traits import LINEAR, QUANTIZERS
 from lpconvert.graph.serde import proto_graphs
 from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.runtime import Runtime
 
-_ADAPTERS = (
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "Transpose",
-    "Reshape",
-    "ReorderInput",
-    "ReorderOutput",
-)
+_ADAPTERS = (*QUANTIZERS, "Transpose", "Reshape", "ReorderInput", "ReorderOutput")
 # What the optimiser appends to the name of a node that it replaces.
 _SUFFIX = re.compile(r"(_token_\d+|_nhwc|_nchwc|/\w+Fusion/?|_quant|/)$")
 
@@ -52,7 +46,7 @@ def integer_kernels(model: ir.Model, runtime: Runtime) -> dict[str, str]:
                 for x in weight.inputs[:2]
                 if x and x.shape and x.is_initializer()
             ]
-            is_product = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+            is_product = is_op(node, *LINEAR)
             # An activation's scale is also an input of the kernels on either side of it.
             own = (x for x in stored if x and (is_product or x.endswith(node.op_type)))
             found = by_name.get(name_of(node)) or next(own, None)

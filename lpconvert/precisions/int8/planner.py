@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Layer, LayerKind, data_inputs, find_layers, qat_qparams
+from lpconvert.analysis.layers import Layer, LayerKind, find_layers
+from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.plan import Decision, Plan
+from lpconvert.precisions.int8.patterns import data_inputs, qat_qparams
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 from lpconvert.settings.policy import Policy
 
@@ -44,7 +46,7 @@ class Int8Graph:
     def values_of(self, node: ir.Node) -> list[ir.Value]:
         """The values that need a grid from calibration if `node` runs in int8."""
         layer = self.layers.get(name_of(node))
-        if is_op(node, "Relu", "Clip") or (
+        if is_op(node, *CLAMPS) or (
             layer and layer.kind is LayerKind.LSTM and self.target == "cpu"
         ):
             return []

@@ -5,8 +5,9 @@ import onnx_ir as ir
 from lpconvert.analysis.layers import find_layers
 from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import all_nodes, op_name, opset_of
+from lpconvert.passes.canonical_gemm import make_gemms_plain
 from lpconvert.passes.raise_opset import raise_opset
-from lpconvert.precisions.int8.import_qat import adopt_quantized_weights, make_gemms_plain
+from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 from lpconvert.runtime import int8_products_saturate

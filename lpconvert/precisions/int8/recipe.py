@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from lpconvert.analysis.cost import model_time
 from lpconvert.analysis.dataflow import GraphAnalysis
-from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
-from lpconvert.analysis.layers import Layer, LayerKind, data_inputs, qat_qparams
+from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.calibrate import observe, observe_shapes
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import to_skeleton
@@ -22,6 +21,7 @@ from lpconvert.precisions.int8.fit_qparams import Fitter, is_mask
 from lpconvert.precisions.int8.kernel_check import integer_kernels, is_integer_kernel
 from lpconvert.precisions.int8.lower import Dialect, lower_int8
 from lpconvert.precisions.int8.lower.uint8_weights import store_weights_as_uint8
+from lpconvert.precisions.int8.patterns import data_inputs, qat_qparams
 from lpconvert.precisions.int8.planner import Int8Graph
 from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
 from lpconvert.precisions.int8.rules.layers import decide_layers, in_float
@@ -40,7 +40,7 @@ _BYPASS = Decision(
 
 
 def _index_layers(model: ir.Model) -> dict[str, Decision]:
-    constraints = IndexArithmetic(GraphAnalysis(model, HALF_FORMATS[Precision.FP16])).constraints()
+    constraints = IndexArithmetic(GraphAnalysis(model)).constraints()
     return {name_of(x.node): Decision(Precision.FP32, x.reason, x.detail) for x in constraints}
 
 

@@ -9,9 +9,9 @@ from lpconvert.analysis.channel_regions import find_region
 from lpconvert.analysis.layers import find_layers
 from lpconvert.cluster import SerialExecutor
 from lpconvert.graph.inference import check_valid
+from lpconvert.passes.canonical_gemm import make_gemms_plain
 from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
 from lpconvert.precisions.base import Context
-from lpconvert.precisions.int8.import_qat import make_gemms_plain
 from lpconvert.precisions.int8.recipe import Int8Recipe
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples

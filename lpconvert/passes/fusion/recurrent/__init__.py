@@ -6,13 +6,10 @@ import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.inference import infer_types
+from lpconvert.graph.op_traits import RECURRENT
 from lpconvert.graph.walk import all_nodes, is_op
 from lpconvert.passes.fusion.recurrent.expose import expose_constants
-from lpconvert.passes.fusion.recurrent.fold_linear import (
-    RECURRENT_OPS,
-    fold_layers_into,
-    linear_key,
-)
+from lpconvert.passes.fusion.recurrent.fold_linear import fold_layers_into, linear_key
 from lpconvert.passes.fusion.recurrent.fuse_cells import CellFuser
 from lpconvert.passes.fusion.recurrent.lstm import drop_unused_outputs
 from lpconvert.passes.fusion.recurrent.match_cell import looks_like_cell
@@ -23,7 +20,7 @@ __all__ = ["Fusion", "fuse_recurrent", "may_fuse"]
 
 def may_fuse(model: ir.Model) -> bool:
     """False if `fuse_recurrent` would find nothing. It reads no weights."""
-    return any(is_op(x, *RECURRENT_OPS) or looks_like_cell(x) for x in all_nodes(model.graph))
+    return any(is_op(x, *RECURRENT) or looks_like_cell(x) for x in all_nodes(model.graph))
 
 
 def fuse_recurrent(model: ir.Model, *, skip: Container[str] = ()) -> list[Fusion]:
@@ -53,7 +50,7 @@ def _fuse_cells(editor: Editor, skip: Container[str]) -> list[Fusion]:
 
 
 def _fold_layers(editor: Editor, skip: Container[str]) -> list[Fusion]:
-    recurrent = [node for node in all_nodes(editor.model.graph) if is_op(node, *RECURRENT_OPS)]
+    recurrent = [node for node in all_nodes(editor.model.graph) if is_op(node, *RECURRENT)]
     folds = [fold_layers_into(editor, node) for node in recurrent if linear_key(node) not in skip]
     if any(fold and fold.applied for fold in folds):
         remove_unused(editor.model)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.constants import constant_array
+from lpconvert.graph.op_traits import ADDITIONS, CUTS
 from lpconvert.graph.symbolic_shapes import entries, slice_cuts, split_range, static_size
 from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
@@ -90,7 +91,7 @@ class AffineReader:
             return None
         if (whole := whole_of(value)) is not None:
             return self._piece(value, self.read(whole, depth))
-        if not is_op(node, "Add", "Sum", "Sub", "Mul", "MatMul", "Gemm"):
+        if not is_op(node, *ADDITIONS, "Mul", "MatMul", "Gemm"):
             return None
         self.nodes[node] = None
         if is_op(node, "MatMul", "Gemm"):
@@ -162,7 +163,7 @@ class AffineReader:
 def whole_of(value: ir.Value) -> ir.Value | None:
     """The tensor from whose last axis a value is cut."""
     node = value.producer()
-    if node is None or not is_op(node, "Split", "Slice", "Gather"):
+    if node is None or not is_op(node, *CUTS):
         return None
     whole, axis = required_input(node, 0), node.attributes.get_int("axis", 0)
     rank = rank_of(whole) or 2

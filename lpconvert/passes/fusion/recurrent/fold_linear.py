@@ -13,6 +13,7 @@ import onnx_ir as ir
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, set_inputs
+from lpconvert.graph.op_traits import CUTS, LAYOUT, QUANTIZERS, RECURRENT
 from lpconvert.graph.symbolic_shapes import axes_read, slice_ranges, static_size
 from lpconvert.graph.walk import input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import (
@@ -23,10 +24,7 @@ from lpconvert.passes.fusion.recurrent.layout import (
 from lpconvert.passes.fusion.recurrent.match_linear import Features, LinearMap, match_linear_map
 from lpconvert.passes.fusion.result import Fusion, Refusal
 
-RECURRENT_OPS = ("LSTM", "GRU", "RNN")
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "BatchNormalization")
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-_LAYOUT_OPS = ("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather")
+_LAYERS = ("MatMul", "Gemm", "Conv", "BatchNormalization")
 # How far behind an obstacle a layer is still worth reporting.
 _LOOK_BEHIND = 8
 _X, _W, _B = 0, 1, 3
@@ -118,7 +116,7 @@ def _cuts(chain: _Chain) -> list[int]:
 
 def _is_used_elsewhere(result: Features, reader: ir.Node) -> bool:
     return result.value.is_graph_output() or not all(
-        (user is reader and (slot == 0 or not is_op(user, *RECURRENT_OPS)))
+        (user is reader and (slot == 0 or not is_op(user, *RECURRENT)))
         or (is_op(user, "Shape") and result.rank is not None)
         for user, slot in result.value.uses()
     )
@@ -127,9 +125,9 @@ def _is_used_elsewhere(result: Features, reader: ir.Node) -> bool:
 def _obstacle(value: ir.Value) -> Refusal | None:
     """Why a layer further back is out of reach, if there is one."""
     between: list[ir.Node] = []
-    while (node := value.producer()) is not None and not is_op(node, *_PRODUCTS):
+    while (node := value.producer()) is not None and not is_op(node, *_LAYERS):
         data = [x for x in node.inputs if x is not None and not is_constant(x)]
-        if len(between) == _LOOK_BEHIND or not data or is_op(node, *RECURRENT_OPS):
+        if len(between) == _LOOK_BEHIND or not data or is_op(node, *RECURRENT):
             return None
         between.append(node)
         value = data[0]
@@ -138,12 +136,12 @@ def _obstacle(value: ir.Value) -> Refusal | None:
     layer = f"{node.op_type} '{node.name}'"
     weight_sources = [x.producer() for x in node.inputs[1:] if x is not None]
     for other in (*between, *weight_sources):
-        if other is not None and is_op(other, *_QUANTIZERS):
+        if other is not None and is_op(other, *QUANTIZERS):
             return Refusal("quantizer_between", f"{layer} is quantized by '{other.name}'.")
     if not between:
         return Refusal("not_pointwise", f"{layer} is not one constant map of each feature vector.")
     for other in between:
-        if not is_op(other, *_LAYOUT_OPS, "Add", "Identity"):
+        if not is_op(other, *LAYOUT, *CUTS, "Add", "Identity"):
             detail = f"{other.op_type} '{other.name}' lies between it and {layer}."
             return Refusal("nonlinear_between", detail)
     detail = f"{between[0].op_type} '{between[0].name}' mixes or alters the features of {layer}."

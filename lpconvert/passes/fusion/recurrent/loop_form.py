@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lpconvert.graph.constants import constant_array
+from lpconvert.graph.op_traits import RESHAPES
 from lpconvert.graph.symbolic_shapes import ENDLESS, Size, entries, sizes_of
 from lpconvert.graph.walk import input_at, is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
@@ -197,8 +198,7 @@ def _operation(value: ir.Value) -> tuple[str, list[ir.Value]]:
 def _unwrapped(value: ir.Value) -> ir.Value:
     """The counter behind changes of rank and of type."""
     while (node := value.producer()) is not None and (
-        is_op(node, "Identity", "Reshape", "Squeeze", "Unsqueeze")
-        or (is_op(node, "Cast") and _casts_counter(node))
+        is_op(node, "Identity", *RESHAPES) or (is_op(node, "Cast") and _casts_counter(node))
     ):
         value = required_input(node, 0)
     return value

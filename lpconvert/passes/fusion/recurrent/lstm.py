@@ -9,6 +9,7 @@ import xxhash
 
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.constants import constant_array
+from lpconvert.graph.op_traits import SELECTIONS
 from lpconvert.graph.symbolic_shapes import static_size
 from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
@@ -22,7 +23,6 @@ BROADCAST = Refusal("broadcast", "The cell broadcasts an input, which an LSTM no
 UNWEIGHTED = Refusal(
     "adds_work", "The gates take a term without weights, which an LSTM would have to multiply."
 )
-_KEEPS_ZEROS = ("Expand", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze")
 
 
 def lstm_name(anchor: ir.Node) -> str:
@@ -119,7 +119,7 @@ def _is_zero(value: ir.Value) -> bool:
     if node is not None and is_op(node, "ConstantOfShape"):
         fill = node.attributes.get_tensor("value")
         return fill is None or not fill.numpy().any()
-    return node is not None and is_op(node, *_KEEPS_ZEROS) and _is_zero(required_input(node, 0))
+    return node is not None and is_op(node, *SELECTIONS) and _is_zero(required_input(node, 0))
 
 
 def drop_unused_outputs(node: ir.Node) -> None:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.constants import constant_array
+from lpconvert.graph.op_traits import CUTS
 from lpconvert.graph.symbolic_shapes import ENDLESS, slice_cuts, split_range, static_size
 from lpconvert.graph.walk import is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original, readers, squeezed_axes
@@ -66,7 +67,7 @@ def _picked(gather: ir.Node, data: ir.Value) -> Frame | None:
 def _cut_out(value: ir.Value) -> Frame | None:
     """Like `frame_of`, for a value that keeps the axis, with a length of one."""
     node = value.producer()
-    if node is None or not is_op(node, "Gather", "Slice", "Split"):
+    if node is None or not is_op(node, *CUTS):
         return None
     data = original(required_input(node, 0))
     if is_op(node, "Gather"):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.constants import is_constant
+from lpconvert.graph.op_traits import CUTS
 from lpconvert.graph.walk import is_op, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.match_cell import Cell, looks_like_cell
@@ -105,7 +106,7 @@ def _lineage(value: ir.Value | None) -> Sequence[ir.Value]:
     if value is None:
         return []
     node = value.producer()
-    if node is None or not is_op(node, "Gather", "Slice", "Split", "Squeeze", "Reshape"):
+    if node is None or not is_op(node, *CUTS, "Squeeze", "Reshape"):
         return [value]
     return [value, *_lineage(original(required_input(node, 0)))]
 

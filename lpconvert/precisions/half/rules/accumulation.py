@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import MOVES, RESHAPES, Fp32Constraint, GraphAnalysis, outputs_of
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, outputs_of
 from lpconvert.graph.flow import Values
+from lpconvert.graph.op_traits import ADDITIONS, ARITHMETIC, LOOPS, MOVES, VIEWS
 from lpconvert.graph.walk import bodies, is_fp32, is_op, sole_consumer
 from lpconvert.plan import Reason
 
 _SQUASHERS = ("Sigmoid", "Softmax", "Tanh")
 _LOGARITHMS = ("Atanh", "Log", "Log1p")
-_ADDITIONS = ("Add", "Sub", "Sum")
-_ARITHMETIC = (*MOVES, *_ADDITIONS, "Clip", "Div", "Max", "Min", "Mul")
 
 
 def fine_arithmetic(analysis: GraphAnalysis) -> Iterator[Fp32Constraint]:
@@ -28,7 +27,7 @@ def _logged_probabilities(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     """A log-softmax, a logit or a cross entropy, spelled out."""
     squashed = outputs_of(analysis.nodes_of(*_SQUASHERS))
     logged = [x for node in analysis.nodes_of(*_LOGARITHMS) for x in node.inputs if x is not None]
-    return _producers(analysis, _between(analysis, squashed, logged, _ARITHMETIC))
+    return _producers(analysis, _between(analysis, squashed, logged, (*MOVES, *ARITHMETIC)))
 
 
 def _summed_products(analysis: GraphAnalysis) -> Iterator[ir.Node]:
@@ -41,7 +40,7 @@ def _summed_products(analysis: GraphAnalysis) -> Iterator[ir.Node]:
 
 def _running_totals(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     """State that a loop adds to. In bf16, 256 + 1 is 256."""
-    for loop in analysis.nodes_of("Loop", "Scan"):
+    for loop in analysis.nodes_of(*LOOPS):
         (body,) = bodies(loop)
         if is_op(loop, "Loop"):
             states, results = body.inputs[2:], body.outputs[1:]
@@ -50,8 +49,8 @@ def _running_totals(analysis: GraphAnalysis) -> Iterator[ir.Node]:
             states, results = body.inputs[:carried], body.outputs
         for state, result in zip(states, results, strict=False):
             if is_fp32(state):
-                path = _between(analysis, [state], [result], (*_ADDITIONS, *RESHAPES))
-                yield from (x for x in _producers(analysis, path) if is_op(x, *_ADDITIONS))
+                path = _between(analysis, [state], [result], (*ADDITIONS, *VIEWS))
+                yield from (x for x in _producers(analysis, path) if is_op(x, *ADDITIONS))
 
 
 def _between(

@@ -9,30 +9,25 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import (
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, least_of, outputs_of, peak_of
+from lpconvert.analysis.float_formats import HalfFormat
+from lpconvert.analysis.masks import MASK_BEFORE_SOFTMAX
+from lpconvert.graph.constants import stored_tensor
+from lpconvert.graph.flow import Values
+from lpconvert.graph.op_traits import (
+    ADDITIONS,
+    ARITHMETIC,
+    ATTENTIONS,
     MOVES,
     PRODUCTS,
     QUANTIZERS,
-    RESHAPES,
-    Fp32Constraint,
-    GraphAnalysis,
-    least_of,
-    outputs_of,
-    peak_of,
+    VIEWS,
 )
-from lpconvert.graph.constants import stored_tensor
-from lpconvert.graph.flow import Values
 from lpconvert.graph.walk import is_op, op_name, sole_consumer
 from lpconvert.plan import Precision, Reason
 
-# A mild stand-in for "minus infinity". Added to it, a 16-bit score loses nearly every digit.
-_MASK_MAGNITUDE = 1e3
-_MASK_ARITHMETIC = (*MOVES, "Add", "Clip", "Div", "Max", "Min", "Mul", "ReduceMax", "Sub", "Sum")
+_MASK_ARITHMETIC = (*MOVES, *ARITHMETIC, "ReduceMax")
 _SOFTMAXES = ("Exp", "LogSoftmax", "ReduceLogSumExp", "Softmax", "com.microsoft.BiasSoftmax")
-_ATTENTIONS = (
-    *("Attention", "com.microsoft.Attention", "com.microsoft.GroupQueryAttention"),
-    "com.microsoft.MultiHeadAttention",
-)
 # In these slots one tiny element is enough to spoil the result.
 _DIVISOR_SLOTS = {
     "BatchNormalization": 4,
@@ -48,8 +43,8 @@ _BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "GRU": 3, "Gemm": 2, "LSTM": 3, "R
 
 
 class ConstantRanges:
-    def __init__(self, analysis: GraphAnalysis) -> None:
-        self._analysis, self._half = analysis, analysis.half
+    def __init__(self, analysis: GraphAnalysis, half: HalfFormat) -> None:
+        self._analysis, self._half = analysis, half
         self.selected_scores: Values = {}
         """Scores that hold a saturated mask, so that their fp32 range says nothing."""
         for node in analysis.nodes_of("Where"):
@@ -120,16 +115,16 @@ class ConstantRanges:
             return {}
         results: Values = {node.outputs[0]: None}
         reader = sole_consumer(node.outputs[0])
-        while reader is not None and is_op(reader, *RESHAPES):
+        while reader is not None and is_op(reader, *VIEWS):
             results[reader.outputs[0]] = None
             reader = sole_consumer(reader.outputs[0])
-        is_mask = fills[0].numpy().item() <= -_MASK_MAGNITUDE and is_op(reader, "Softmax")
+        is_mask = fills[0].numpy().item() <= -MASK_BEFORE_SOFTMAX and is_op(reader, "Softmax")
         return results if is_mask else {}
 
     def _masks(self) -> Iterator[Fp32Constraint]:
         """The nodes between a huge constant and the softmax that it is meant for."""
         analysis, flow = self._analysis, self._analysis.flow
-        readers = list(analysis.nodes_of(*_SOFTMAXES, *_ATTENTIONS))
+        readers = list(analysis.nodes_of(*_SOFTMAXES, *ATTENTIONS))
         scores = flow.upstream(
             (x for node in readers for x in node.inputs if x is not None),
             lambda node: is_op(node, *_MASK_ARITHMETIC),
@@ -153,9 +148,9 @@ class ConstantRanges:
         magnitudes = [
             self._analysis.peak(value)
             for slot, value in self._analysis.constant_inputs(node)
-            if self._analysis.peak(value) >= _MASK_MAGNITUDE and not self._saturates(node, slot)
+            if self._analysis.peak(value) >= MASK_BEFORE_SOFTMAX and not self._saturates(node, slot)
         ]
-        return max([*magnitudes, *_attribute_magnitudes(node)], default=0) >= _MASK_MAGNITUDE
+        return max([*magnitudes, *_attribute_magnitudes(node)], default=0) >= MASK_BEFORE_SOFTMAX
 
     def _adding_given_masks(self, scores: Values) -> Iterator[ir.Node]:
         """A float input that is added to scores as it comes may hold any number at all."""
@@ -164,7 +159,7 @@ class ConstantRanges:
         products = analysis.flow.downstream(
             outputs_of(analysis.nodes_of(*PRODUCTS)), lambda x: is_op(x, *_MASK_ARITHMETIC)
         )
-        for node in analysis.nodes_of("Add", "Sub", "Sum"):
+        for node in analysis.nodes_of(*ADDITIONS):
             is_score = node.outputs[0] in products and node.outputs[0] in scores
             if is_score and any(x in given for x in node.inputs):
                 yield node

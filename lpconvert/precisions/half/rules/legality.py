@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
+from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.flow import port_links
-from lpconvert.graph.schemas import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.op_traits import CONTROL_FLOW, SHAPE_READERS
 from lpconvert.graph.walk import is_fp32, is_op, op_name, opset_of
 from lpconvert.plan import Precision, Reason
 from lpconvert.target import Target
@@ -22,14 +23,18 @@ def ports_of(node: ir.Node) -> list[ir.Value]:
     return [x for x in (*node.inputs, *node.outputs, *inner) if x is not None and x.name]
 
 
-def illegal_nodes(analysis: GraphAnalysis, target: Target) -> Iterator[Fp32Constraint]:
+def illegal_nodes(
+    analysis: GraphAnalysis, half: HalfFormat, target: Target
+) -> Iterator[Fp32Constraint]:
     for node in analysis.nodes:
-        if not is_op(node, *SHAPE_READERS) and (refusal := _refusal(node, analysis, target)):
+        if not is_op(node, *SHAPE_READERS) and (refusal := _refusal(node, analysis, half, target)):
             yield Fp32Constraint(node, *refusal, spreads=False)
 
 
-def _refusal(node: ir.Node, analysis: GraphAnalysis, target: Target) -> tuple[Reason, str] | None:
-    op, half, slots, ports = op_name(node), analysis.half, analysis.slots[node], ports_of(node)
+def _refusal(
+    node: ir.Node, analysis: GraphAnalysis, half: HalfFormat, target: Target
+) -> tuple[Reason, str] | None:
+    op, slots, ports = op_name(node), analysis.slots[node], ports_of(node)
     opset = analysis.model.opset_imports.get(node.domain, 1)
     if any(value.type is None for value in ports):
         return Reason.UNKNOWN_TYPE, "The type of one of its tensors cannot be inferred."

@@ -10,8 +10,9 @@ from enum import IntEnum
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import MOVES, PRODUCTS, RESHAPES, Fp32Constraint, GraphAnalysis
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.graph.constants import stored_tensor
+from lpconvert.graph.op_traits import ADDITIONS, ARITHMETIC, AVERAGE_POOLS, MOVES, PRODUCTS, VIEWS
 from lpconvert.graph.walk import input_at, is_fp32, is_op
 from lpconvert.plan import Reason
 
@@ -22,14 +23,9 @@ _ONE_OP = (
     *("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm"),
     *("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"),
 )
-_SUMS = ("AveragePool", "CumSum", "GlobalAveragePool", "ReduceMean", "ReduceSum")
+_SUMS = (*AVERAGE_POOLS, "CumSum", "ReduceMean", "ReduceSum")
 _LENGTHS = ("GlobalLpPool", "LpPool", "ReduceL1", "ReduceL2")
-_ADDITIONS = ("Add", "Mean", "Sub", "Sum")
-_ADJUSTMENTS = (
-    *MOVES,
-    *_ADDITIONS,
-    *("Clip", "Div", "Exp", "Max", "Min", "Mul", "Reciprocal", "Relu"),
-)
+_ADJUSTMENTS = (*MOVES, *ARITHMETIC, "Exp", "Mean", "Reciprocal", "Relu")
 _MAX_STEPS_BACK = 8
 
 
@@ -103,7 +99,7 @@ def _next_stage(node: ir.Node, data: list[_Stage]) -> _Stage:
         return max(stage, _Stage.SUMMED) if stage >= _Stage.SQUARED else _Stage.MEAN
     if is_op(node, *PRODUCTS) and stage in (_Stage.SQUARED, _Stage.PAIRED):
         return _Stage.SUMMED
-    if is_op(node, *_ADDITIONS) and data.count(_Stage.SQUARED) > 1:
+    if is_op(node, *ADDITIONS, "Mean") and data.count(_Stage.SQUARED) > 1:
         return max(stage, _Stage.PAIRED)
     if is_op(node, "Sub", "Add") and sorted(data) == [_Stage.NONE, _Stage.MEAN]:
         return _Stage.CENTRED
@@ -135,10 +131,10 @@ def _origin(value: ir.Value | None) -> ir.Value | None:
     """The value before it was reshaped, or scaled by a constant."""
     for _ in range(_MAX_STEPS_BACK):
         producer = None if value is None else value.producer()
-        if producer is None or not is_op(producer, *RESHAPES, "Mul", "Div"):
+        if producer is None or not is_op(producer, *VIEWS, "Mul", "Div"):
             break
         computed = [x for x in producer.inputs if stored_tensor(x) is None]
         if is_op(producer, "Mul", "Div") and len(computed) != 1:
             break
-        value = producer.inputs[0] if is_op(producer, *RESHAPES) else computed[0]
+        value = producer.inputs[0] if is_op(producer, *VIEWS) else computed[0]
     return value

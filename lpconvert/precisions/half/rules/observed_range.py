@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
+from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.walk import all_values, is_op, name_of
 from lpconvert.plan import Reason
 from lpconvert.quant.observers import Range
@@ -24,9 +25,9 @@ class Observed:
 
 
 def out_of_range(
-    analysis: GraphAnalysis, observed: Observed, exempt: Container[ir.Value]
+    analysis: GraphAnalysis, half: HalfFormat, observed: Observed, exempt: Container[ir.Value]
 ) -> _Unfit:
-    half, found = analysis.half, {}
+    found = {}
     headroom = _PROBE_HEADROOM if observed.is_synthetic else _SAMPLE_HEADROOM
     # Noise leaves many a real model's values small, so on probes only true underflow counts.
     floor = half.smallest * (1.0 if observed.is_synthetic else _SAMPLE_HEADROOM)
@@ -44,10 +45,10 @@ def out_of_range(
         elif 0 < seen.peak < floor:
             fades = f"{half.precision} loses digits below {half.smallest:.2g}"
             found[value] = Reason.UNDERFLOW, f"{reaches} at most; {fades}."
-    return _near_overflow(analysis, observed, found) | found if observed.is_synthetic else found
+    return _near_overflow(half, observed, found) | found if observed.is_synthetic else found
 
 
-def _near_overflow(analysis: GraphAnalysis, observed: Observed, found: _Unfit) -> _Unfit:
+def _near_overflow(half: HalfFormat, observed: Observed, found: _Unfit) -> _Unfit:
     """Large terms of a residual stream that overflows: the next token may make them its peak."""
     terms: _Unfit = {}
     for total, (reason, _) in found.items():
@@ -56,7 +57,7 @@ def _near_overflow(analysis: GraphAnalysis, observed: Observed, found: _Unfit) -
             continue
         for term in filter(None, adder.inputs):
             seen = observed.ranges.get(name_of(term))
-            if seen is not None and seen.peak * _TERM_HEADROOM > analysis.half.largest:
+            if seen is not None and seen.peak * _TERM_HEADROOM > half.largest:
                 detail = f"'{term.name}' reaches {seen.peak:.3g}, and joins a sum that overflows."
                 terms[term] = reason, detail
     return terms

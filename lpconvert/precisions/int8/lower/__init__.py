@@ -6,21 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import (
-    KEEPS_QPARAMS,
-    Layer,
-    LayerKind,
-    data_inputs,
-    find_layers,
-    fused_activation,
-)
+from lpconvert.analysis.layers import Layer, LayerKind, find_layers
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
+from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
 from lpconvert.precisions.int8.lower.qdq import Adapters
+from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
 from lpconvert.quant.quantized_weight import CalibrationResult
 
 _FLOAT = ir.DataType.FLOAT
@@ -74,7 +69,7 @@ class _Int8Lowerer:
             layer, decision = self.layers.get(name_of(node)), self.plan[name_of(node)]
             if layer is not None:
                 self._lower_layer(layer, decision)
-            elif not is_op(node, "Relu", "Clip"):  # those are part of the node before them
+            elif not is_op(node, *CLAMPS):  # those are part of the node before them
                 self._quantize_inputs(node, range(len(data_inputs(node))))
                 self._quantize_result(node)
         if self.dialect.integer_results:

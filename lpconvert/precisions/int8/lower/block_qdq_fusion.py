@@ -9,15 +9,17 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import KEEPS_QPARAMS, Layer, LayerKind
+from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.constants import is_constant
 from lpconvert.graph.edit import Editor
+from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.walk import is_op
+from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS
 
 _AT_RISK = (LayerKind.CONV, LayerKind.TRANSPOSED_CONV, LayerKind.DENSE)
 # The runtime removes these, moves a Q or a DQ across them, or folds them into the layer.
 _SEEN_THROUGH = (*KEEPS_QPARAMS, "Cast", "Dropout", "Identity", "Pad", "Slice")
-_FOLDED = ("Add", "BatchNormalization", "Clip", "Mul", "Relu")
+_FOLDED = ("Add", "BatchNormalization", *CLAMPS, "Mul")
 
 
 def block_qdq_fusion(layers: Iterable[Layer], editor: Editor) -> None:

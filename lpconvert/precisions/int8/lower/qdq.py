@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Weight, qat_qparams
+from lpconvert.analysis.layers import Weight
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import name_of, required_input
+from lpconvert.precisions.int8.patterns import qat_qparams
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import CalibrationResult
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from lpconvert.analysis.cost import Shapes
-from lpconvert.analysis.layers import MASK_SIZE, Layer, LayerKind
+from lpconvert.analysis.layers import Layer, LayerKind
+from lpconvert.analysis.masks import MASK
 from lpconvert.graph.walk import op_name
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
@@ -98,7 +99,7 @@ def _decide(layer: Layer, policy: Policy, pinned: Decision | None) -> Decision:
         return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form.", storage)
     if override is None and policy.lists.get(op) not in (OpList.ALLOW, OpList.FOLLOW):
         return Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")
-    if not all(peak < MASK_SIZE for peak in weight_peaks(layer)):
+    if not all(peak < MASK for peak in weight_peaks(layer)):
         return Decision(
             Precision.FP32, Reason.CONSTANT_RANGE, "Its constant holds a mask or is not finite."
         )

@@ -8,20 +8,20 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import (
+from lpconvert.analysis.layers import Layer, LayerKind
+from lpconvert.graph.constants import is_constant
+from lpconvert.graph.op_traits import AVERAGE_POOLS, CLAMPS, QUANTIZERS
+from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
+from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.precisions.int8.patterns import (
     KEEPS_QPARAMS,
-    Layer,
-    LayerKind,
     data_inputs,
     fused_activation,
     qat_qparams,
 )
-from lpconvert.graph.constants import is_constant
-from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
-from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.settings.policy import OpList, Override, Policy
 
-_REQUANTIZE = ("Add", "Concat", "AveragePool", "GlobalAveragePool")
+_REQUANTIZE = ("Add", "Concat", *AVERAGE_POOLS)
 # Past this ratio between a Concat's inputs, the narrower one would lose more than two bits.
 _UNLIKE_RANGES = 4.0
 
@@ -106,14 +106,14 @@ class QdqPropagation:
 
     def _default(self, node: ir.Node, policy: Policy) -> Decision:
         op = op_name(node)
-        if is_op(node, "QuantizeLinear", "DequantizeLinear"):
+        if is_op(node, *QUANTIZERS):
             return Decision(Precision.OTHER, Reason.PREQUANTIZED, "The model already had it.")
         if not any(map(is_fp32, (*node.inputs, *node.outputs))):
             return _NOT_FLOAT
         override, op_list = policy.override(name_of(node), op), policy.lists.get(op)
         if override is Override.EXCLUDE:
             return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
-        if not is_op(node, "Relu", "Clip", *KEEPS_QPARAMS, *_REQUANTIZE):
+        if not is_op(node, *CLAMPS, *KEEPS_QPARAMS, *_REQUANTIZE):
             return Decision(
                 Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form worth having."
             )
@@ -123,7 +123,7 @@ class QdqPropagation:
         has_one_result = sum(bool(value.name) for value in node.outputs) == 1
         if (
             has_one_result
-            and not is_op(node, "Relu", "Clip")
+            and not is_op(node, *CLAMPS)
             and not any(map(is_constant, data_inputs(node)))
         ):
             self._candidates.add(node)

@@ -1,0 +1,34 @@
+"""Open a model so that its results show its real rounding."""
+
+import onnx_ir as ir
+
+from lpconvert.graph.constants import is_constant
+from lpconvert.graph.walk import all_values, is_op, is_tensor_of
+from lpconvert.passes.emulate_half import emulate_half
+from lpconvert.runtime import Runtime, Session
+
+_FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+
+
+def needs_emulation(model: ir.Model, runtime: Runtime) -> bool:
+    """Whether running `model` as it is would hide its rounding, or could not be done at all."""
+    if runtime.provider == "cuda":  # numpy has no bf16 to feed or fetch
+        return any(is_tensor_of(x, _BF16) for x in (*model.graph.inputs, *model.graph.outputs))
+    return any(
+        value.dtype == _BF16 or (value.dtype == _FP16 and not _is_stored_data(value))
+        for value in all_values(model.graph)
+    )
+
+
+def open_faithfully(model: ir.Model, runtime: Runtime) -> Session:
+    """A session whose results show the real rounding of a prepared, typed model."""
+    if needs_emulation(model, runtime):
+        return runtime.open(emulate_half(model), optimise=False)
+    return runtime.open(model)
+
+
+def _is_stored_data(value: ir.Value) -> bool:
+    producer = value.producer()
+    if producer is not None and is_op(producer, "Gather", "Transpose"):
+        return is_constant(producer.inputs[0])
+    return value.is_initializer()

@@ -1,0 +1,38 @@
+"""Groups of ops, by what they do. These are facts, where the op lists in configs are wishes."""
+
+LOOPS = ("Loop", "Scan")
+CONTROL_FLOW = ("If", *LOOPS)
+SHAPE_READERS = ("Shape", "Size")
+"""They take a tensor of any type and never look at its values."""
+
+LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RECURRENT = ("GRU", "LSTM", "RNN")
+PRODUCTS = (
+    *(*LINEAR, *RECURRENT, "DeformConv", "Einsum"),
+    *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
+)
+ATTENTIONS = (
+    *("Attention", "com.microsoft.Attention", "com.microsoft.GroupQueryAttention"),
+    "com.microsoft.MultiHeadAttention",
+)
+ADDITIONS = ("Add", "Sub", "Sum")
+ARITHMETIC = (*ADDITIONS, "Clip", "Div", "Max", "Min", "Mul")
+CLAMPS = ("Clip", "Relu")
+AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+RANDOM_DRAWS = (
+    *("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)  # fmt: skip
+
+RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+LAYOUT = (*RESHAPES, "Transpose")
+VIEWS = (*LAYOUT, "Cast", "Identity")
+"""The result is the whole first input, in another shape or type."""
+CUTS = ("Gather", "Slice", "Split")
+SELECTIONS = (*LAYOUT, *CUTS, "DepthToSpace", "Expand", "Identity", "SpaceToDepth", "Tile")
+"""Each element of the result is an element of the first input."""
+MOVES = (
+    *(*SELECTIONS, "Cast", "Compress", "Concat", "GatherElements", "GatherND", "Neg", "OneHot"),
+    *("Pad", "ScatterElements", "ScatterND", "Trilu", "Where"),
+)
+"""Each element of the result has the magnitude of an element of an input."""
