@@ -1,11 +1,10 @@
 """Stream samples through a model and reduce its inner tensors to statistics of fixed size."""
 
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from lpconvert.cluster import Executor, SerialExecutor
@@ -13,18 +12,10 @@ from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_values, is_fp32, name_of
 from lpconvert.passes.expose_values import ExposedValue, expose_values
 from lpconvert.progress import track
-from lpconvert.quant.observers import LargestShape, Range
+from lpconvert.quant.observers import LargestShape, Observer, Range, Watches
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
 from lpconvert.samples.run import first_samples, run_samples
-
-Key = TypeVar("Key", bound=Hashable)
-
-
-class Observer(Protocol):
-    def observe(self, array: np.ndarray, sample: int) -> None: ...
-
-    def merge(self, other: Self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,11 +31,11 @@ class _Pass:
 def observe(
     model: ir.Model,
     samples: Samples,
-    watches: Mapping[Key, tuple[str, Observer]],
+    watches: Watches,
     runtime: Runtime,
     executor: Executor,
     label: str = "Calibrating",
-) -> dict[Key, Any]:
+) -> dict[Any, Any]:
     """Show each named fp32 value to a copy of its empty observer, and return the copies."""
     watched = model.clone()
     exposed = expose_values(watched, dict.fromkeys(name for name, _ in watches.values()))

@@ -57,9 +57,9 @@ def calibrate(model: str | None, as_json: bool, quiet: bool, verbose: bool, **fl
     with _guarded(quiet, verbose):
         from lpconvert.commands.reference_model import locate
         from lpconvert.commands.write_scales import write_scales
-        from lpconvert.settings.policy import resolve_policy
+        from lpconvert.settings.config import resolve_config
 
-        scales = write_scales(locate(model), resolve_policy("calibrate", given_options(flags)))
+        scales = write_scales(locate(model), resolve_config("calibrate", given_options(flags)))
     if as_json:
         click.echo(json.dumps(scales.content, indent=2))
     elif not quiet:

@@ -74,6 +74,9 @@ class Decision:
     def changes_model(self) -> bool:
         return self.is_lowered or self.storage is not None
 
+    def stores(self, precision: Precision) -> bool:
+        return precision in (self.precision, self.storage)
+
 
 @dataclass(frozen=True)
 class Plan:

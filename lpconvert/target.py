@@ -1,59 +1,69 @@
 """What a deployment runtime can run, as plain data, so that planning for a GPU needs none."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import yaml
 
 from lpconvert.graph.schemas import signature
 from lpconvert.plan import Precision
-from lpconvert.settings.policy import CONFIGS
-
-_TABLES = ("cuda", "cpu")
+from lpconvert.settings.options import CONFIGS, TARGETS
 
 
 @dataclass(frozen=True)
-class Kernels:
-    """One ONNX Runtime provider's kernels. Ops are spelt as `graph.walk.op_name` spells them."""
+class Int8Conventions:
+    """How a target wants int8 written. docs/how-it-works.md explains each key."""
 
-    rows: Mapping[str, str]
-
-    def types(self, op: str, opset: int) -> frozenset[str] | None:
-        """The precisions of the op's kernels at an opset of its domain; None without any."""
-        domain, _, op_type = op.rpartition(".")
-        found = signature(domain, op_type, opset)
-        return _types(self.rows.get(op, ""), found.since if found else 1)
+    symmetric: bool = False
+    integer_results: bool = False
+    saturates: bool = False
+    microsoft_ops: bool = False
+    cpu_kernels: bool = False
+    float_only: Collection[str] = ()
+    fp16_remainder: bool = False
+    needs_adjacent_dequantize: bool = False
 
 
 @dataclass(frozen=True)
 class Target:
+    """One file of configs/targets. Ops are spelt as `graph.walk.op_name` spells them."""
+
     name: str
-    """`cuda`, `cpu`, `tensorrt` or `generic`."""
+    version: int
+    title: str
+    half_ops: Literal["kernels", "schema", "none"]
+    provider: str | None = None
+    default_for: Collection[str] = ()
+    fusions: Collection[str] = ()
+    int8: Int8Conventions = field(default_factory=Int8Conventions)
+    no_int8: str | None = None
+    kernels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def computes_in_half(self) -> bool:
+        return self.half_ops != "none"
 
     def runs(self, op: str, opset: int, precision: Precision) -> bool:
         """Whether a node whose schema admits a 16-bit `precision` should be given it."""
-        if self.name == "cpu":
-            return False
         domain, _, op_type = op.rpartition(".")
-        found, on_gpu = signature(domain, op_type, opset), kernels("cuda").types(op, opset)
-        has_kernel = on_gpu is not None or kernels("cpu").types(op, opset) is not None
+        found = signature(domain, op_type, opset)
+        if not self.computes_in_half or (found is not None and self.half_ops == "schema"):
+            return self.computes_in_half
+        # ONNX Runtime's kernels define its own ops, which have no schema.
+        types = (self if self.kernels else _of_provider("cuda"))._kernel_types(op, opset)
+        if types is not None or _of_provider("cpu")._kernel_types(op, opset) is not None:
+            return precision in (types or ())
         if found is None:
-            # ONNX Runtime's kernels define its own ops. For a custom op, the user's list is all.
-            return precision in (on_gpu or ()) or not (has_kernel or domain == "com.microsoft")
-        if self.name != "cuda":
-            return True
-        if has_kernel:
-            return precision in (on_gpu or ())
+            return domain != "com.microsoft"  # for a custom op, the user's list is all
         # It is expanded into simpler ops, nearly all of which have fp16 kernels but not bf16 ones.
         return found.is_function and precision is Precision.FP16
 
     def lost_kernels(self, ops: Iterable[str], opset: int, raised: int) -> list[str]:
         """The ops that have a kernel at `opset` but not at `raised`, here or on the CPU."""
-        tables = [kernels(name) for name in _TABLES if name in (self.name, "cpu")]
-        return sorted(
-            op for op in set(ops) if any(_loses(table, op, opset, raised) for table in tables)
-        )
+        targets = self, _of_provider("cpu")
+        return sorted(op for op in set(ops) if any(x._loses(op, opset, raised) for x in targets))
 
     def highest_safe_opset(self, ops: Iterable[str], opset: int, wanted: Iterable[int]) -> int:
         """The highest of `wanted` at which no op loses its kernel, or else `opset` itself."""
@@ -61,11 +71,40 @@ class Target:
         safe = (new for new in wanted if new > opset and not self.lost_kernels(ops, opset, new))
         return max(safe, default=opset)
 
+    def _kernel_types(self, op: str, opset: int) -> frozenset[str] | None:
+        """The precisions of the op's kernels at an opset of its domain; None without any."""
+        domain, _, op_type = op.rpartition(".")
+        found = signature(domain, op_type, opset)
+        return _types(self.kernels.get(op, ""), found.since if found else 1)
+
+    def _loses(self, op: str, opset: int, raised: int) -> bool:
+        new = signature("", op, raised)
+        if new is None or new.is_deprecated:  # another domain's, or replaced as the opset is raised
+            return False
+        before, after = self._kernel_types(op, opset), self._kernel_types(op, raised)
+        return before is not None and (after is None or Precision.FP32 in before - after)
+
 
 @functools.cache
-def kernels(provider: str) -> Kernels:
-    text = (CONFIGS / "targets" / f"{provider}.yaml").read_text(encoding="utf-8")
-    return Kernels(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["kernels"])
+def load_target(name: str) -> Target:
+    text = (CONFIGS / "targets" / f"{name}.yaml").read_bytes()
+    content = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return Target(name, int8=Int8Conventions(**content.pop("int8", {})), **content)
+
+
+def all_targets() -> list[Target]:
+    return [load_target(name) for name in TARGETS]
+
+
+def choose_target(name: str | None, precision: Precision) -> Target | None:
+    """The named one, or else the precision's default. fp32 has none."""
+    defaults = (target for target in all_targets() if precision in target.default_for)
+    return load_target(name) if name else next(defaults, None)
+
+
+@functools.cache
+def _of_provider(provider: str) -> Target:
+    return next(target for target in all_targets() if target.provider == provider)
 
 
 @functools.cache
@@ -77,11 +116,3 @@ def _types(rows: str, version: int) -> frozenset[str] | None:
         if int(first) <= version <= int(last or first):
             found = frozenset(types) | (found or frozenset())
     return found
-
-
-def _loses(table: Kernels, op: str, opset: int, raised: int) -> bool:
-    new = signature("", op, raised)
-    if new is None or new.is_deprecated:  # another domain's, or replaced as the opset is raised
-        return False
-    before, after = table.types(op, opset), table.types(op, raised)
-    return before is not None and (after is None or Precision.FP32 in before - after)

@@ -8,8 +8,8 @@ from lpconvert.passes.expose_values import expose_values
 from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.run import hold_out
+from lpconvert.settings.options import SampleOptions
 from tests.helpers import prepared, run
 
 NESTED = """g(float[n] x, int64 count)

@@ -1,6 +1,20 @@
+# ONNX Runtime's CPU provider. docs/how-it-works.md explains the keys.
+version: 1
+title: a CPU
+provider: cpu
+default_for: [int8]
+fusions: [gelu, attention]
+half_ops: none
+int8:
+  symmetric: false
+  integer_results: true
+  saturates: true
+  microsoft_ops: true
+  cpu_kernels: true
+  float_only: [ConvTranspose, GRU, RNN]
+
 # The CPU kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.
-version: 1
 kernels:
   Abs: 6-13 fp32
   Acos: 7-22 fp32

@@ -1,6 +1,15 @@
+# ONNX Runtime's CUDA provider. docs/how-it-works.md explains the keys.
+version: 1
+title: ONNX Runtime's CUDA provider
+provider: cuda
+default_for: [fp16, bf16]
+half_ops: kernels
+no_int8: >-
+  ONNX Runtime's CUDA provider has no fast int8 path.
+  For NVIDIA GPUs use --target tensorrt, or convert with lpconvert fp16.
+
 # The CUDA kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.
-version: 1
 kernels:
   Abs: 6-12 fp32 fp16, 13 fp32 fp16 bf16
   Add: 7-12 fp32 fp16, 13-14 fp32 fp16 bf16

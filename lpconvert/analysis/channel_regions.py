@@ -5,6 +5,7 @@ f(s x) = s f(x) when s is positive. If everything that feeds the region can divi
 everything that reads it can multiply by s, then rescaling it adds no node.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -69,7 +70,16 @@ def axes_after_channels(layer: Layer) -> int:
     return len(layer.weights[0].layout.shape) - 2
 
 
-def offset_operand(value: ir.Value, channels: int, axes_after: int) -> Operand | None:
+def free_offset(readers: Sequence[Layer]) -> Operand | None:
+    """A constant that can take a shift of the readers' input without anyone else noticing."""
+    first = readers[0]
+    others = [node for node in first.data.consumers() if not is_op(node, "Shape")]
+    if len(others) != len(readers) or first.data.is_graph_output():
+        return None
+    return _offset_operand(first.data, first.input_channels, axes_after_channels(first))
+
+
+def _offset_operand(value: ir.Value, channels: int, axes_after: int) -> Operand | None:
     """The constant that the producer of `value` adds last, if there is one."""
     node = value.producer()
     if node is not None and is_op(node, "LayerNormalization") and axes_after == 0:

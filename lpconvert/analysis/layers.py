@@ -75,6 +75,9 @@ class Weight:
         assert array is not None
         return array
 
+    def with_outputs_scaled(self, factors: np.ndarray) -> np.ndarray:
+        return self.array() * factors.reshape(self.layout.channel_shape).astype(np.float32)
+
     def matrices(self) -> np.ndarray:
         return self.layout.to_matrices(self.array())
 

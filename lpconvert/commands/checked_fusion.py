@@ -12,13 +12,14 @@ from lpconvert.errors import LpconvertError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.graph.inference import check_valid
-from lpconvert.graph.walk import all_nodes, name_of, op_name
+from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.passes.fusion.recurrent import Fusion, fuse_recurrent, may_fuse
 from lpconvert.results import FusionResult
 from lpconvert.samples.run import first_samples, run_samples
-from lpconvert.settings.policy import Override, Policy
+from lpconvert.settings.config import Config
+from lpconvert.target import Target
 
-Simplify = Callable[[ir.Model, Collection[str], str | None], int]
+Simplify = Callable[[ir.Model, Collection[str], bool], int]
 """Rewrites a model in place for a target, sparing the named nodes, and counts its rewrites."""
 
 # A fusion guesses at a cell's roles, where simplifying is plain algebra.
@@ -37,13 +38,13 @@ class Fused:
     changed: bool
 
 
-def fuse_checked(reference: ReferenceModel, policy: Policy, simplify: Simplify | None) -> Fused:
-    if not policy.settings.fuse:
+def fuse_checked(
+    reference: ReferenceModel, config: Config, target: Target | None, simplify: Simplify | None
+) -> Fused:
+    if not config.settings.fuse:
         return Fused(reference.model, [], [], changed=False)
     spared = {
-        name_of(node)
-        for node in all_nodes(reference.model.graph)
-        if policy.override(name_of(node), op_name(node)) is Override.EXCLUDE
+        name_of(node) for node in all_nodes(reference.model.graph) if config.policy.excludes(node)
     }
     model, results = (
         _fuse_recurrent(reference, spared) if may_fuse(reference.model) else (reference.model, [])
@@ -54,7 +55,9 @@ def fuse_checked(reference: ReferenceModel, policy: Policy, simplify: Simplify |
         if result.status == "undone"
     ]
     changed = any(result.status in ("verified", "not_verified") for result in results)
-    if simplify is not None and simplify(simpler := model.clone(), spared, policy.settings.target):
+    if simplify is not None and simplify(
+        simpler := model.clone(), spared, bool(target and target.fusions)
+    ):
         if _agrees(reference, simpler, _SAMPLES_FOR_ALGEBRA) is False:
             notes.append(
                 "Folding scales, shifts and activations changed the outputs and was undone."

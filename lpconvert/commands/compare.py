@@ -25,15 +25,16 @@ from lpconvert.model_io import LoadedModel, load_model
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision
 from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
-from lpconvert.settings.policy import Policy
+from lpconvert.settings.config import Config
+from lpconvert.settings.options import BudgetOptions
 from lpconvert.version import versions
 
 _NARROWEST_FIRST = (Precision.INT8, Precision.BF16, Precision.FP16)
 
 
-def inspect(path: Path, policy: Policy) -> Report:
+def inspect(path: Path, config: Config) -> Report:
     file = load_model(path)
-    check_destinations(policy.settings.report, file.files)
+    check_destinations(config.settings.report, file.files)
     _infer_what_can_be(file.model)
     report = Report(
         command="inspect",
@@ -46,19 +47,19 @@ def inspect(path: Path, policy: Policy) -> Report:
         nodes=describe_nodes(file.model, None),
         versions=versions(),
     )
-    write_reports(report, policy.settings.report)
+    write_reports(report, config.settings.report)
     return report
 
 
-def compare(original: Path, converted: Path, policy: Policy) -> Report:
-    settings = policy.settings
+def compare(original: Path, converted: Path, config: Config) -> Report:
+    settings = config.settings
     if settings.eval is None and settings.loader is None:
         raise ConfigError("compare needs samples: add --eval DATA.")
     if not converted.is_file():
         load_model(converted)  # raises the error that says what is there instead
     reference = open_reference(original, settings, loader_is_eval=True)
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
-    inputs = [*reference.file.files, converted, *input_files(policy)]
+    inputs = [*reference.file.files, converted, *input_files(config)]
     ops, nodes = {}, list[NodeResult]()
     try:
         file = load_model(converted)
@@ -68,7 +69,7 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
         ops, nodes = count_ops(typed), describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
         is_copy = file.digest == reference.file.digest
-        verdict = _measure(reference, file.model, nodes, policy, is_copy=is_copy)
+        verdict = _measure(reference, file.model, nodes, config, is_copy=is_copy)
     except (ModelError, RunError) as error:
         check_destinations(settings.report, inputs)
         verdict = not_measured(reference, "The converted model is invalid.")
@@ -93,7 +94,7 @@ def compare(original: Path, converted: Path, policy: Policy) -> Report:
         worst_nodes=findings.worst_nodes if findings else [],
         nodes=[replace(x, evidence=findings.by_node.get(x.name)) if findings else x for x in nodes],
         versions=versions(),
-        config=resolved_config(policy, "compare"),
+        config=resolved_config(config, "compare"),
     )
     write_reports(report, settings.report)
     return report
@@ -103,7 +104,7 @@ def _measure(
     reference: ReferenceModel,
     model: ir.Model,
     nodes: list[NodeResult],
-    policy: Policy,
+    config: Config,
     *,
     is_copy: bool,
 ) -> Verdict:
@@ -112,8 +113,9 @@ def _measure(
     lowest = next(
         (precision for precision in _NARROWEST_FIRST if precision in present), Precision.FP32
     )
-    budget = Budget.from_settings(policy.settings, lowest)
-    metrics = MetricSettings.for_model(reference.model, policy.settings)
+    limits = config.settings.only(BudgetOptions)
+    budget = Budget.from_options(limits, lowest)
+    metrics = MetricSettings.for_model(reference.model, limits)
     # These checks come before prepare, which would repair faults that a runtime will not.
     disorder = _check_any_order(model)
     if Precision.BF16 not in present:

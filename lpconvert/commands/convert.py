@@ -35,17 +35,19 @@ from lpconvert.model_io import stage_model, write_text
 from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.base import Context, Recipe
-from lpconvert.precisions.half.recipe import HalfRecipe
-from lpconvert.precisions.int8 import int8_recipe
+from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.precisions.int8.kernel_check import integer_kernels
-from lpconvert.precisions.int8.prepare import check_int8_settings
+from lpconvert.precisions.int8.prepare import check_int8_options
 from lpconvert.precisions.int8.scales_file import read_scales
+from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.precisions.plan_file import plan_text, read_plan, replayable, structure_hash
 from lpconvert.results import ModelFile, NodeResult, Report, SearchResult
 from lpconvert.samples import Samples
 from lpconvert.samples.run import hold_out
 from lpconvert.search.trials import meet_budget
-from lpconvert.settings.policy import Policy
+from lpconvert.settings.config import Config
+from lpconvert.settings.options import BudgetOptions, QuantizationOptions
+from lpconvert.target import choose_target
 from lpconvert.version import versions
 
 
@@ -53,19 +55,18 @@ from lpconvert.version import versions
 class _Conversion:
     precision: Precision
     ending: str
-    default_target: str | None
     simplify: Simplify | None
     spare_cost: float = 0.0
-    """See `search.search`. The coarser the format, the more its user wants speed over margin."""
+    """See `greedy.search`. The coarser the format, the more its user wants speed over margin."""
 
 
 # Timings move by a few percent, so a model at the same speed draws no warning.
 _SLOWER = 0.97
 _CONVERSIONS = {
-    "fp16": _Conversion(Precision.FP16, "fp16.onnx", "cuda", fold_batch_norms, spare_cost=0.5),
-    "bf16": _Conversion(Precision.BF16, "bf16.onnx", "cuda", fold_batch_norms, spare_cost=0.1),
-    "quantize": _Conversion(Precision.INT8, "int8.onnx", "cpu", simplify_for_int8, spare_cost=0.05),
-    "fuse": _Conversion(Precision.FP32, "fused.onnx", None, None),
+    "fp16": _Conversion(Precision.FP16, "fp16.onnx", fold_batch_norms, spare_cost=0.5),
+    "bf16": _Conversion(Precision.BF16, "bf16.onnx", fold_batch_norms, spare_cost=0.1),
+    "quantize": _Conversion(Precision.INT8, "int8.onnx", simplify_for_int8, spare_cost=0.05),
+    "fuse": _Conversion(Precision.FP32, "fused.onnx", None),
 }
 
 
@@ -81,33 +82,33 @@ class _Lowered:
     notes: list[str] = field(default_factory=list)
 
 
-def convert(command: str, path: Path, policy: Policy) -> Report:
-    conversion = _Pipeline(command, path, policy)
+def convert(command: str, path: Path, config: Config) -> Report:
+    conversion = _Pipeline(command, path, config)
     with collecting_in_step_with(conversion.reference.model):
         return conversion.run()
 
 
 class _Pipeline:
-    def __init__(self, command: str, path: Path, policy: Policy) -> None:
+    def __init__(self, command: str, path: Path, config: Config) -> None:
         self.name, self.command = command, _CONVERSIONS[command]
-        self.settings = replace(
-            policy.settings, target=policy.settings.target or self.command.default_target
-        )
-        self.policy = replace(policy, settings=self.settings)
-        self.budget = Budget.from_settings(self.settings, self.command.precision)
+        self.target = choose_target(config.settings.target, self.command.precision)
+        self.settings = replace(config.settings, target=self.target.name if self.target else None)
+        self.config = replace(config, settings=self.settings)
+        limits = self.settings.only(BudgetOptions)
+        self.budget = Budget.from_options(limits, self.command.precision)
         self.destination = Destination.for_input(path, self.command.ending, self.settings.output)
         self._check_settings()
         self.reference: ReferenceModel = open_reference(path, self.settings)
-        self.metrics = MetricSettings.for_model(self.reference.model, self.settings)
+        self.metrics = MetricSettings.for_model(self.reference.model, limits)
 
     def run(self) -> Report:
         self._check_destinations()
         as_deployed = self.reference.session
         if self.name != "fuse":
             self.reference.unfuse_quantizers()
-        fused = fuse_checked(self.reference, self.policy, self.command.simplify)
+        fused = fuse_checked(self.reference, self.config, self.target, self.command.simplify)
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
-        self.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
+        self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
         lowered = (
             _Lowered(fused.model, fused.model) if self.name == "fuse" else self._lower(fused.model)
         )
@@ -118,8 +119,12 @@ class _Pipeline:
 
     def _check_settings(self) -> None:
         settings = self.settings
-        if self.command.precision is Precision.INT8:
-            check_int8_settings(settings)
+        if self.target is not None and self.command.precision is Precision.INT8:
+            has_samples = settings.calib is not None or settings.loader is not None
+            options = settings.only(QuantizationOptions)
+            check_int8_options(
+                self.target, options, has_samples=has_samples, may_run=settings.verify
+            )
         if self.budget.explicit:
             flag = self.budget.explicit[0]
             if not settings.verify:
@@ -133,16 +138,24 @@ class _Pipeline:
             results = [to.model, to.report, to.failed_report, settings.save_plan]
             results += [to.failed_model] * settings.keep_failed
             results += [path for path in settings.report if path.resolve() != to.report.resolve()]
-            check_destinations(results, [*self.reference.file.files, *input_files(self.policy)])
+            check_destinations(results, [*self.reference.file.files, *input_files(self.config)])
 
     def _lower(self, model: ir.Model) -> _Lowered:
         reference, settings, precision = self.reference, self.settings, self.command.precision
+        assert self.target is not None
         saved = settings.plan and read_plan(settings.plan, precision, *self._plan_identity())
         fitting, held_out = reference.calib if settings.verify else None, None
         if precision is Precision.INT8 and fitting is not None:
             fitting, held_out = hold_out(fitting, settings.seed)
         with open_executor(settings.jobs, settings.scheduler) as executor:
-            context = Context(self.policy, reference.runtime, executor, fitting, reference.probes)
+            context = Context(
+                self.config.policy,
+                self.target,
+                reference.runtime,
+                executor,
+                fitting,
+                reference.probes,
+            )
             recipe = self._recipe(model, context)
             plan, search, notes = recipe.plan, None, list(recipe.notes)
             if saved:
@@ -169,12 +182,12 @@ class _Pipeline:
         return _Lowered(recipe.lower(plan), recipe.model, plan, recipe, search, held_out, notes)
 
     def _recipe(self, model: ir.Model, context: Context) -> Recipe:
-        if self.command.precision is not Precision.INT8:
-            return HalfRecipe(model, self.command.precision, context)
-        file = self.settings.scales
-        return int8_recipe(
-            model, context, read_scales(file, self.reference.file.digest) if file else None
-        )
+        settings, precision = self.settings, self.command.precision
+        if precision is not Precision.INT8:
+            return half_recipe(model, precision, context, keep_io_types=settings.keep_io_types)
+        options = settings.only(QuantizationOptions)
+        saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
+        return int8_recipe(model, context, options, saved, may_run=settings.verify)
 
     def _plan_identity(self) -> tuple[str, str]:
         return str(self.settings.target), structure_hash(self.reference.model)
@@ -226,8 +239,11 @@ class _Pipeline:
         return verdict
 
     def _runs_int8_here(self, lowered: _Lowered) -> bool:
-        wanted = self.name == "quantize" and self.settings.target == self.settings.provider == "cpu"
-        return wanted and lowered.recipe is not None and self.reference.session is not None
+        target = self.target
+        if target is None or lowered.recipe is None or self.reference.session is None:
+            return False
+        is_here = target.provider == self.settings.provider
+        return self.command.precision is Precision.INT8 and target.int8.cpu_kernels and is_here
 
     def _nodes(self, lowered: _Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
@@ -290,7 +306,7 @@ class _Pipeline:
                 worst_nodes=verdict.findings.worst_nodes if verdict.findings else [],
                 nodes=nodes,
                 versions=versions(),
-                config=resolved_config(self.policy, self.name),
+                config=resolved_config(self.config, self.name),
             )
             if report.written:
                 staged.commit()

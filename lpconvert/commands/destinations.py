@@ -11,8 +11,9 @@ from lpconvert.model_io import check_destination, write_text
 from lpconvert.report import render
 from lpconvert.results import Report
 from lpconvert.samples import data_files
+from lpconvert.settings.config import Config
 from lpconvert.settings.options import OPTIONS, applies_to
-from lpconvert.settings.policy import OpList, Policy
+from lpconvert.settings.policy import OpList
 from lpconvert.settings.user_code import split_spec
 
 
@@ -45,10 +46,10 @@ class Destination:
         return self.model.with_name(f"{self.model.name.removesuffix('.onnx')}.{ending}")
 
 
-def input_files(policy: Policy) -> list[Path]:
+def input_files(config: Config) -> list[Path]:
     """What a command reads besides the model. A plan may be saved over the one that it replays."""
-    settings = policy.settings
-    files = [*policy.files, *settings.custom_ops, settings.scales]
+    settings = config.settings
+    files = [*config.files, *settings.custom_ops, settings.scales]
     files += [settings.plan] * (settings.plan != settings.save_plan)
     files += [split_spec(x)[0] for x in (settings.loader, settings.metric) if isinstance(x, str)]
     for source in (settings.calib, settings.eval):
@@ -73,17 +74,17 @@ def write_reports(report: Report, paths: Iterable[Path]) -> None:
         write_text(path, render(report, path.suffix.lower()))
 
 
-def resolved_config(policy: Policy, command: str) -> dict[str, Any]:
+def resolved_config(config: Config, command: str) -> dict[str, Any]:
     """Every option that the command takes, with its value after files and defaults, as JSON."""
-    names = [name for name in OPTIONS if applies_to(name, command)]
-    config = {name: _as_json(getattr(policy.settings, name)) for name in names}
+    names, policy = [name for name in OPTIONS if applies_to(name, command)], config.policy
+    resolved = {name: _as_json(getattr(config.settings, name)) for name in names}
     if applies_to("exclude_ops", command):
-        config["ops"] = {
+        resolved["ops"] = {
             str(op_list): sorted(op for op, found in policy.lists.items() if found is op_list)
             for op_list in OpList
         }
-        config |= {"unlisted": policy.unlisted, "skip_rules": list(policy.skip_rules)}
-    return config
+        resolved |= {"unlisted": policy.unlisted, "skip_rules": list(policy.skip_rules)}
+    return resolved
 
 
 def _as_json(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -18,10 +17,9 @@ from lpconvert.passes.prepare import prepare
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples, loader_source, open_samples
-from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.run import first_samples, run_samples
 from lpconvert.samples.synthetic import probe_candidates
-from lpconvert.settings.options import Settings
+from lpconvert.settings.options import SampleOptions, Settings
 
 
 @dataclass
@@ -80,7 +78,10 @@ def open_reference(
         if sources[role] is not None:
             raise ConfigError(f"give either --{role} or --loader, not both.")
         sources[role] = loader_source(loader) if isinstance(loader, str) else loader
-    reference.calib, reference.eval = (_samples(x, file.model, settings) for x in sources.values())
+    reference.calib, reference.eval = (
+        None if source is None else open_samples(source, file.model, settings.only(SampleOptions))
+        for source in sources.values()
+    )
     if settings.state and reference.calib is None and reference.eval is None:
         raise ConfigError("--state needs samples: add --calib or --eval.")
     if settings.verify:
@@ -89,21 +90,6 @@ def open_reference(
     else:
         reference.not_measured = "--no-verify was given."
     return reference
-
-
-def _samples(source: Any, model: ir.Model, settings: Settings) -> Samples | None:
-    if source is None:
-        return None
-    options = SampleOptions(
-        batch_size=settings.batch_size,
-        state=settings.state,
-        image_size=settings.image_size,
-        image_mean=settings.image_mean or None,
-        image_std=settings.image_std or None,
-        image_channels=settings.image_channels,
-        image_layout=settings.image_layout,
-    )
-    return open_samples(source, model, options)
 
 
 def _start(reference: ReferenceModel, settings: Settings) -> None:

@@ -1,6 +1,6 @@
-"""The calibrate command: choose a grid for every value that int8 might need one for."""
+"""The calibrate command: choose a scale for every value that int8 might need one for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,15 @@ from lpconvert.model_io import write_text
 from lpconvert.passes.fusion.fold_affine import simplify_for_int8
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.int8.fit_qparams import choose_qparams, is_mask
-from lpconvert.precisions.int8.planner import Int8Graph
-from lpconvert.precisions.int8.prepare import check_int8_settings, int8_form
+from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.prepare import check_int8_options, int8_form
 from lpconvert.precisions.int8.scales_file import SCALES_FORMAT, SCALES_VERSION, scales_text
-from lpconvert.quant.gptq import WeightLimits
+from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.observers import Histogram
 from lpconvert.quant.quantized_weight import QuantizedWeight
-from lpconvert.settings.policy import Policy
+from lpconvert.settings.config import Config
+from lpconvert.settings.options import QuantizationOptions
+from lpconvert.target import Int8Conventions, choose_target
 from lpconvert.version import __version__
 
 
@@ -35,19 +37,22 @@ class WrittenScales:
     summary: str
 
 
-def write_scales(path: Path, policy: Policy) -> WrittenScales:
-    settings = replace(policy.settings, target=policy.settings.target or "cpu")
+def write_scales(path: Path, config: Config) -> WrittenScales:
+    settings, options = config.settings, config.settings.only(QuantizationOptions)
+    target = choose_target(settings.target, Precision.INT8)
+    assert target is not None
     if settings.calib is None and settings.loader is None:
         raise ConfigError("calibrate needs samples: add --calib DATA.")
-    check_int8_settings(settings)
+    check_int8_options(target, options, has_samples=True, may_run=True)
     destination = Destination.for_input(path, "scales.json", settings.output).model
-    reference, policy = open_reference(path, settings), replace(policy, settings=settings)
+    reference = open_reference(path, settings)
     assert reference.calib is not None
     if not settings.dry_run:
-        check_destinations([destination], [*reference.file.files, *input_files(policy)])
-    model, _ = int8_form(fuse_checked(reference, policy, simplify_for_int8).model, settings)
-    draft = Int8Graph(model, replace(policy, settings=replace(settings, target="generic")))
-    values = _candidates(draft)
+        check_destinations([destination], [*reference.file.files, *input_files(config)])
+    model, _ = int8_form(fuse_checked(reference, config, target, simplify_for_int8).model, target)
+    # The file must serve any target, so take the conventions that quantize the most values.
+    graph = Int8Graph(model, config.policy, Int8Conventions(integer_results=True))
+    values = _candidates(graph)
     with open_executor(settings.jobs, settings.scheduler) as executor:
         watches = {name: (name, Histogram()) for name in values}
         histograms = observe(model, reference.calib, watches, reference.runtime, executor)
@@ -57,7 +62,7 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
         if not histogram.range.count or is_mask(histogram):
             skipped[name] = str(Reason.MASK if is_mask(histogram) else Reason.NOT_MEASURED)
             continue
-        qparams = choose_qparams(values[name], histogram, settings)
+        qparams = choose_qparams(values[name], histogram, options, symmetric=target.int8.symmetric)
         tensors[name] = {
             "min": histogram.range.low,
             "max": histogram.range.high,
@@ -66,9 +71,9 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
             "dtype": np.dtype(qparams.dtype).name,
             "shape": list(shapes[name]) if name in shapes else None,
         }
-    limits = WeightLimits(peak=64 if settings.reduce_range else 127)
+    limits = SEVEN_BITS if options.reduce_range else WeightLimits()
     recurrent = [
-        x for x in draft.layers.values() if x.kind in (LayerKind.LSTM, LayerKind.OTHER_RECURRENT)
+        x for x in graph.layers.values() if x.kind in (LayerKind.LSTM, LayerKind.OTHER_RECURRENT)
     ]
     content = {
         "format": SCALES_FORMAT,
@@ -76,8 +81,8 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
         "lpconvert": __version__,
         "model": path.name,
         "model_hash": reference.file.digest,
-        "target": settings.target,
-        "method": settings.method,
+        "target": target.name,
+        "method": options.method,
         "samples": len(reference.calib),
         "tensors": tensors,
         "skipped": skipped,
@@ -92,13 +97,13 @@ def write_scales(path: Path, policy: Policy) -> WrittenScales:
     )
 
 
-def _candidates(draft: Int8Graph) -> dict[str, ir.Value]:
-    """The file must serve any target and any overrides, so every layer counts as quantized."""
+def _candidates(graph: Int8Graph) -> dict[str, ir.Value]:
+    """The file must serve any overrides, so every layer counts as quantized."""
     quantized = Decision(Precision.INT8, Reason.ALLOW, "")
-    values = draft.quantized_values(draft.plan(dict.fromkeys(draft.layers, quantized)))
+    values = graph.quantized_values(graph.plan(dict.fromkeys(graph.layers, quantized)))
     results = [
         x
-        for layer in draft.layers.values()
+        for layer in graph.layers.values()
         if layer.data_slots
         for x in layer.node.outputs
         if x.name

@@ -9,7 +9,7 @@ from lpconvert.evaluate.measure import Measurement
 from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.plan import Precision
 from lpconvert.results import Check
-from lpconvert.settings.options import Settings, flag_of
+from lpconvert.settings.options import BudgetOptions, flag_of
 
 DEFAULT_SQNR_DB = {Precision.FP16: 40.0, Precision.BF16: 25.0, Precision.INT8: 25.0}
 # Fusion only reorders fp32 arithmetic.
@@ -29,12 +29,12 @@ class Budget:
     """The flags that the user gave. Without any, the precision's default applies."""
 
     @classmethod
-    def from_settings(cls, settings: Settings, precision: Precision) -> "Budget":
-        if settings.min_metric is not None and settings.metric is None:
+    def from_options(cls, options: BudgetOptions, precision: Precision) -> "Budget":
+        if options.min_metric is not None and options.metric is None:
             raise ConfigError("--min-metric needs --metric FILE.py:FUNC.")
-        explicit = tuple(flag_of(name) for name in _LIMITS if getattr(settings, name) is not None)
-        min_sqnr = settings.min_sqnr if explicit else DEFAULT_SQNR_DB.get(precision, FP32_SQNR_DB)
-        return cls(min_sqnr, settings.min_cosine, settings.min_top1, settings.min_metric, explicit)
+        explicit = tuple(flag_of(name) for name in _LIMITS if getattr(options, name) is not None)
+        min_sqnr = options.min_sqnr if explicit else DEFAULT_SQNR_DB.get(precision, FP32_SQNR_DB)
+        return cls(min_sqnr, options.min_cosine, options.min_top1, options.min_metric, explicit)
 
     def checks(self, measurement: Measurement) -> list[Check]:
         checks = [

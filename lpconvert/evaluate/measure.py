@@ -13,7 +13,7 @@ from lpconvert.graph.walk import is_op, name_of, rank_of
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.run import SampleResult, run_samples
-from lpconvert.settings.options import Settings
+from lpconvert.settings.options import BudgetOptions
 from lpconvert.settings.user_code import load_function
 
 _CLASS_SCORE_WORDS = ("logit", "prob", "class")
@@ -62,20 +62,20 @@ class MetricSettings:
     metric: str | Callable[..., float] | None = None
 
     @classmethod
-    def for_model(cls, model: ir.Model, settings: Settings) -> "MetricSettings":
+    def for_model(cls, model: ir.Model, options: BudgetOptions) -> "MetricSettings":
         inputs = [name_of(value) for value in model.graph.inputs]
-        if settings.mask is not None and settings.mask not in inputs:
-            hint = suggestion(settings.mask, inputs)
-            raise ConfigError(f"--mask '{settings.mask}' is not an input of the model.{hint}")
-        if isinstance(settings.metric, str):
-            load_function(settings.metric)  # fail before the long work
+        if options.mask is not None and options.mask not in inputs:
+            hint = suggestion(options.mask, inputs)
+            raise ConfigError(f"--mask '{options.mask}' is not an input of the model.{hint}")
+        if isinstance(options.metric, str):
+            load_function(options.metric)  # fail before the long work
         outputs = {name_of(value): _class_axis(value) for value in model.graph.outputs}
         class_axes = {name: axis for name, axis in outputs.items() if axis is not None}
-        if settings.min_top1 is not None and not class_axes:
+        if options.min_top1 is not None and not class_axes:
             class_axes = dict.fromkeys(outputs, -1)
-        has_tolerance = settings.atol is not None or settings.rtol is not None
-        tolerance = (settings.atol or 0.0, settings.rtol or 0.0) if has_tolerance else None
-        return cls(class_axes, settings.mask, tolerance, settings.metric)
+        has_tolerance = options.atol is not None or options.rtol is not None
+        tolerance = (options.atol or 0.0, options.rtol or 0.0) if has_tolerance else None
+        return cls(class_axes, options.mask, tolerance, options.metric)
 
     def measure(
         self, reference: Iterable[SampleResult], candidate: Session, samples: Samples

@@ -11,8 +11,8 @@ from typing import Any
 from lpconvert.commands.destinations import Destination
 from lpconvert.errors import ConfigError, LpconvertError
 from lpconvert.jobs.job_file import COMMAND_OF, Entry
+from lpconvert.settings.config import Config, resolve_config
 from lpconvert.settings.options import OPTIONS, applies_to
-from lpconvert.settings.policy import Policy, resolve_policy
 
 _OUR_ENDINGS = tuple(f".{kind}.onnx" for kind in (*COMMAND_OF, "failed"))
 
@@ -21,7 +21,7 @@ _OUR_ENDINGS = tuple(f".{kind}.onnx" for kind in (*COMMAND_OF, "failed"))
 class Job:
     model: Path
     precision: str
-    policy: Policy
+    config: Config
     depends_on: tuple[Path, ...] = ()
     error: str | None = None
     """Why it cannot even start. That is this job's failure, and the others still run."""
@@ -33,12 +33,12 @@ class Job:
     @property
     def destination(self) -> Destination:
         ending = f"{self.precision}.onnx"
-        return Destination.for_input(self.model, ending, self.policy.settings.output)
+        return Destination.for_input(self.model, ending, self.config.settings.output)
 
     @property
     def results(self) -> list[Path]:
         """The files that it writes when it succeeds, external data apart."""
-        settings, to = self.policy.settings, self.destination
+        settings, to = self.config.settings, self.destination
         paths = [to.model, to.report, *settings.report, settings.save_plan]
         return list(dict.fromkeys(filter(None, paths)))
 
@@ -95,7 +95,7 @@ def _jobs_of(entry: Entry, folder: Path, flags: Flags) -> Iterator[tuple[Job, bo
     models = _matches(pattern, folder) if is_glob else {named: Path(named.stem)}
     if not models or named.is_dir():
         error = f"{named} is a folder. Write {named / '*.onnx'}." if models else "no model matches."
-        yield from ((Job(named, x, Policy(), error=error), False) for x in entry.options)
+        yield from ((Job(named, x, Config(), error=error), False) for x in entry.options)
         return
     for model, name in models.items():
         for precision, options in entry.options.items():
@@ -127,9 +127,9 @@ def _job(model: Path, name: Path, precision: str, written: Mapping[str, Any], fl
     folder, depends_on = options.pop("output_dir", None), options.pop("depends_on", ())
     if folder is not None:
         options.setdefault("output", folder / f"{name}.{precision}.onnx")
-    job = Job(model, precision, Policy(), depends_on)
+    job = Job(model, precision, Config(), depends_on)
     try:
-        return replace(job, policy=resolve_policy(command, options))
+        return replace(job, config=resolve_config(command, options))
     except LpconvertError as error:
         return replace(job, error=str(error))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lpconvert.errors import ConfigError, suggestion
+from lpconvert.settings.config import check_version, overlay
 from lpconvert.settings.files import read_yaml
 from lpconvert.settings.options import OPTIONS, applies_to, option_name, parse_options
-from lpconvert.settings.policy import check_version, overlay
 
 JOB_FILE_VERSION = 1
 DEFAULT_JOB_FILE = "lpconvert.yaml"

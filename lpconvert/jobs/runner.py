@@ -76,11 +76,11 @@ def _missing_dependency(job: Job) -> str | None:
 
 def _run_job(in_worker: bool, task: tuple[Job, str | None]) -> JobResult:
     job, fingerprint = task
-    settings = job.policy.settings
+    settings = job.config.settings
     if in_worker:  # which starts no workers of its own
         settings = replace(settings, jobs=1, scheduler=None)
     try:
-        report = convert(job.command, job.model, replace(job.policy, settings=settings))
+        report = convert(job.command, job.model, replace(job.config, settings=settings))
         if report.passed is False:
             return _outcome(job, report, Status.FAILED)
         if report.written and fingerprint is not None:
@@ -106,7 +106,7 @@ def _error(job: Job, message: str, trace: str = "") -> JobResult:
 
 def _outcome(job: Job, report: Report, status: Status) -> JobResult:
     to, failed = job.destination, status is Status.FAILED
-    has_files = status is Status.SKIPPED or not job.policy.settings.dry_run
+    has_files = status is Status.SKIPPED or not job.config.settings.dry_run
     return JobResult(
         model=str(job.model),
         precision=job.precision,

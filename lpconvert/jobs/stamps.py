@@ -47,9 +47,9 @@ class Fingerprints:
     def _inputs(self, job: Job) -> dict[str, Any]:
         if job.model not in self._models:
             self._models[job.model] = model_digest(job.model)
-        settings = job.policy.settings
+        settings = job.config.settings
         # This covers config files too, by the op lists and options that they resolve to.
-        options = resolved_config(job.policy, job.command)
+        options = resolved_config(job.config, job.command)
         for name in ("calib", "eval"):
             if (source := getattr(settings, name)) is not None:
                 options[name] = self._tree(source, data_files(source))

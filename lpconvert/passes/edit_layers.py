@@ -12,10 +12,7 @@ from lpconvert.graph.walk import is_op
 
 def scale_outputs(layer: Layer, factors: np.ndarray) -> None:
     """Multiply each output channel of the product, but not the bias."""
-    weight = layer.weights[0]
-    _set_weight(
-        layer, weight.array() * factors.reshape(weight.layout.channel_shape).astype(np.float32)
-    )
+    _set_weight(layer, layer.weights[0].with_outputs_scaled(factors))
 
 
 def scale_inputs(layer: Layer, factors: np.ndarray) -> None:

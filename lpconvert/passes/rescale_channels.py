@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.channel_regions import Operand, Region, axes_after_channels, offset_operand
+from lpconvert.analysis.channel_regions import Operand, Region, axes_after_channels, free_offset
 from lpconvert.analysis.layers import Layer
 from lpconvert.graph.constants import constant_array
 from lpconvert.graph.edit import Editor
@@ -31,12 +31,11 @@ def rescale_region(region: Region, scale: np.ndarray, editor: Editor) -> None:
 
 
 def rescale_input(
-    readers: Sequence[Layer], scale: np.ndarray, editor: Editor, unread: np.ndarray | None = None
+    readers: Sequence[Layer], scale: np.ndarray, editor: Editor, unread: np.ndarray
 ) -> None:
     """Where no producer can take the scale, a Mul does. It also zeroes the `unread` channels."""
     factors = 1 / scale
-    if unread is not None:
-        factors[unread] = 0
+    factors[unread] = 0
     _insert_before(readers, "Mul", factors, "smooth", editor)
     if (scale != 1).any():
         for layer in readers:
@@ -60,15 +59,6 @@ def shift_input(readers: Sequence[Layer], shift: np.ndarray, editor: Editor) -> 
         _update(operand, np.subtract, shift, editor)
     else:
         _insert_before(readers, "Add", -shift, "centre", editor)
-
-
-def free_offset(readers: Sequence[Layer]) -> Operand | None:
-    """A constant that can take a shift of the readers' input without anyone else noticing."""
-    first = readers[0]
-    others = [node for node in first.data.consumers() if not is_op(node, "Shape")]
-    if len(others) != len(readers) or first.data.is_graph_output():
-        return None
-    return offset_operand(first.data, first.input_channels, axes_after_channels(first))
 
 
 def _divide_result(layer: Layer, scale: np.ndarray, editor: Editor) -> None:

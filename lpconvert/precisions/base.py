@@ -6,11 +6,15 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
+from lpconvert.analysis.cost import Shapes
+from lpconvert.calibrate import observe, observe_shapes
 from lpconvert.cluster import Executor
 from lpconvert.plan import Decision, FallbackGroup, Plan
+from lpconvert.quant.observers import Watches
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
 from lpconvert.settings.policy import Policy
+from lpconvert.target import Target
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Context:
     """What a recipe may use. With no `samples` and no `probes` it must not run the model."""
 
     policy: Policy
+    target: Target
     runtime: Runtime
     executor: Executor
     samples: Samples | None = None
@@ -25,12 +30,26 @@ class Context:
     probes: Samples | None = None
     """Synthetic inputs, where the user gave no samples."""
 
+    def observe(self, model: ir.Model, watches: Watches, label: str) -> dict[Any, Any]:
+        """As `calibrate.observe`, and empty without samples."""
+        if self.samples is None or not watches:
+            return {}
+        return observe(model, self.samples, watches, self.runtime, self.executor, label)
+
+    def shapes(self, model: ir.Model) -> Shapes:
+        return {} if self.samples is None else observe_shapes(model, self.samples, self.runtime)
+
 
 class Recipe(Protocol):
-    plan: Plan
-    """The planner's choice, before any search."""
-    notes: list[str]
-    """Warnings for the report, each a sentence."""
+    """A finished value: no method changes it, and it can be pickled for a worker."""
+
+    @property
+    def plan(self) -> Plan:
+        """The planner's choice, before any search."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """Warnings for the report, each a sentence."""
 
     @property
     def model(self) -> ir.Model:

@@ -11,8 +11,8 @@ from lpconvert.errors import ConfigError, suggestion
 from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.walk import all_nodes, op_name
 from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
-from lpconvert.settings.policy import check_version
 
 PLAN_VERSION = 1
 _FORMAT = "lpconvert-plan"

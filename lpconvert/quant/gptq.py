@@ -35,6 +35,9 @@ class WeightLimits:
         return self.peak == WeightLimits.peak or bool(np.abs(integers).max() <= self.peak)
 
 
+SEVEN_BITS = WeightLimits(peak=64)
+
+
 def round_weights(
     matrices: np.ndarray,
     limits: WeightLimits,

@@ -4,8 +4,9 @@ Counts, extremes and histograms merge exactly. Sums merge up to floating-point r
 """
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -13,6 +14,18 @@ import numpy as np
 # Bins that depend on no observed range need no first pass, and any two histograms add up.
 _DROPPED_BITS = 18
 HISTOGRAM_BINS = 1 << (32 - _DROPPED_BITS)
+
+
+class Observer(Protocol):
+    def observe(self, array: np.ndarray, sample: int) -> None: ...
+
+    def merge(self, other: Self) -> None: ...
+
+
+Watches = Mapping[Any, tuple[str, Observer]]
+"""Under any key: a value's name, and an empty observer for it."""
+Observe = Callable[[Watches, str], dict[Any, Any]]
+"""Runs the samples under a progress label, and returns the filled observers by key."""
 
 
 def finite_part(array: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What calibration produces and lowering writes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,10 +37,12 @@ class QuantizedWeight:
         return cls(layout.from_matrices(values), scales.reshape(layout.channel_shape))
 
 
-@dataclass
+@dataclass(frozen=True)
 class CalibrationResult:
-    activations: dict[str, QuantParams] = field(default_factory=dict)
+    activations: Mapping[str, QuantParams] = field(default_factory=dict)
     """By value name."""
-    weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict)
-    bias_corrections: dict[str, np.ndarray] = field(default_factory=dict)
+    weights: Mapping[WeightKey, QuantizedWeight] = field(default_factory=dict)
+    bias_corrections: Mapping[str, np.ndarray] = field(default_factory=dict)
     """By node name: the mean error that rounding the weight leaves in each output channel."""
+    masks: frozenset[str] = frozenset()
+    """Values that got no scale because they hold a mask."""

@@ -11,9 +11,9 @@ from lpconvert.samples import polygraphy
 from lpconvert.samples.formats import proto_name, read_arrays
 from lpconvert.samples.images import IMAGE_SUFFIXES, ImageArray, image_recipe
 from lpconvert.samples.inputs import Input
-from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.spool import Spool
 from lpconvert.samples.stored import UNNAMED, Arrays, Record, reading
+from lpconvert.settings.options import SampleOptions
 
 _NAMED_SUFFIXES = (".npz", ".safetensors")
 _BARE_SUFFIXES = (".npy", ".pb")

@@ -11,8 +11,8 @@ import numpy as np
 
 from lpconvert.errors import ConfigError, SampleError
 from lpconvert.samples.inputs import Dim, Input
-from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.stored import Index, reading
+from lpconvert.settings.options import SampleOptions
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -50,8 +50,6 @@ def image_recipe(spec: Input, options: SampleOptions) -> ImageRecipe:
     depth, height, width = dims[-3:] if channels_first else (dims[-1], *dims[-3:-1])
     channels = options.image_channels or ("grey" if depth == 1 else "rgb")
     size = options.image_size or (_fixed(height), _fixed(width))
-    if options.image_size and min(options.image_size) < 1:
-        raise ConfigError(f"--image-size must be positive, not {options.image_size}.")
     mean, std = _normalisation(spec, options, 1 if channels == "grey" else 3)
     return ImageRecipe(*size, channels, channels_first, len(dims) == 4, mean, std)
 

@@ -11,9 +11,9 @@ from lpconvert.errors import ConfigError, SampleError
 from lpconvert.samples.collection import Samples, Store
 from lpconvert.samples.discover import Finder, is_image
 from lpconvert.samples.inputs import inputs_of
-from lpconvert.samples.options import SampleOptions
 from lpconvert.samples.spool import Loader, Spool, feeds_of
 from lpconvert.samples.state import check_state
+from lpconvert.settings.options import SampleOptions
 
 SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
 
@@ -21,8 +21,6 @@ SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
 def open_samples(source: SampleSource, model: ir.Model, options: SampleOptions) -> Samples:
     """Check the names and shapes of every sample, and the values of the first and the last."""
     batch_size = options.batch_size
-    if batch_size is not None and batch_size < 1:
-        raise ConfigError(f"--batch-size must be at least 1, not {batch_size}.")
     check_state(options.state, model)
     inputs = inputs_of(model)
     state = [spec for spec in inputs if spec.name in dict(options.state)]

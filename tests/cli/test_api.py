@@ -7,15 +7,9 @@ import click
 import pytest
 
 import lpconvert
-from lpconvert.api import Options
 from lpconvert.cli import main
 from lpconvert.report import to_dict
-from lpconvert.settings.options import OPTIONS
 from tests.cli.project import ROOT, feeds, report_of
-
-
-def test_the_typed_options_are_exactly_the_declared_ones():
-    assert list(Options.__annotations__) == list(OPTIONS)
 
 
 def test_the_manual_names_every_command_flag_and_public_name():

@@ -14,7 +14,7 @@ from lpconvert.passes.prepare import prepare
 from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
+from lpconvert.settings.options import SampleOptions
 
 FATAL_LOADER = "import os\ndef feeds(): os._exit(1)"
 

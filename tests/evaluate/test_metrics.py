@@ -22,7 +22,7 @@ def metered(*pairs, mask=None, **options):
 
 
 def failures(accumulator, **settings):
-    budget = Budget.from_settings(Settings(**settings), Precision.FP16)
+    budget = Budget.from_options(Settings(**settings), Precision.FP16)
     return [
         check.limit_name
         for check in budget.checks(Measurement((accumulator,), 1))
@@ -70,7 +70,7 @@ def test_integers_are_reported_by_their_share_of_equal_values():
     assert (accumulator.result().equal_share, accumulator.result().sqnr_db) == (0.75, None)
     assert failures(accumulator) == [] and failures(accumulator, min_top1=0.8) == ["min_top1"]
     with pytest.raises(ConfigError, match="--min-sqnr applies to none"):
-        Budget.from_settings(Settings(min_sqnr=9), Precision.FP16).require_measurable(
+        Budget.from_options(Settings(min_sqnr=9), Precision.FP16).require_measurable(
             Measurement((accumulator,), 1)
         )
 

@@ -7,7 +7,7 @@ from lpconvert.evaluate.per_node import gather_evidence
 from lpconvert.evaluate.per_node.partial_run import GraphIndex, PartialRun
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
+from lpconvert.settings.options import SampleOptions
 from tests.helpers import prepared, run, sqnr_db
 
 RANDOM = np.random.default_rng(0)

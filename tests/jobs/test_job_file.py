@@ -13,7 +13,7 @@ from lpconvert.jobs.job_file import read_job_file
 from lpconvert.settings.options import OPTIONS
 from tests.cli.project import refusal, write
 from tests.jobs.files import job_file
-from tests.settings.test_policy import VALUES
+from tests.settings.test_config import VALUES
 
 
 def planned(file):
@@ -32,7 +32,7 @@ def test_paths_are_relative_to_the_file():
     entry = {"path": "a.onnx", "calib": "data/{name}", "metric": "m.py:f", "config": "c.yaml"}
     write("ci/c.yaml", "eval: more")
     (job,) = planned(job_file(entry, at="ci/jobs.yaml", output_dir="../build"))
-    settings = job.policy.settings
+    settings = job.config.settings
     assert [job.model, settings.calib, settings.eval, settings.metric, job.destination.model] == [
         Path("ci/a.onnx"),
         Path("ci/data/a"),
@@ -45,7 +45,7 @@ def test_paths_are_relative_to_the_file():
 def test_a_key_goes_only_to_the_precisions_that_take_it():
     entry = {"path": "model.onnx", "precisions": ["bf16", "int8", "fused"], "method": "mse"}
     jobs = planned(job_file(entry, no_keep_io_types=True, save_plan="{name}.{precision}.json"))
-    found = [(x.method, x.keep_io_types, x.save_plan) for x in (j.policy.settings for j in jobs)]
+    found = [(x.method, x.keep_io_types, x.save_plan) for x in (j.config.settings for j in jobs)]
     assert found == [
         ("auto", False, Path("model.bf16.json")),
         ("mse", True, Path("model.int8.json")),
@@ -62,7 +62,7 @@ def test_the_nearest_value_wins_and_null_withdraws_a_default():
         min_sqnr=1,
         int8={"min_sqnr": 2},
     )
-    assert [job.policy.settings.min_sqnr for job in planned(file)] == [1, 2, 3, 3, None, 4]
+    assert [job.config.settings.min_sqnr for job in planned(file)] == [1, 2, 3, 3, None, 4]
 
 
 def test_a_glob_skips_outputs_and_keeps_subfolders_apart():

@@ -9,7 +9,7 @@ import onnx
 
 from lpconvert.graph.serde import from_proto
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
+from lpconvert.settings.options import SampleOptions
 from tests.helpers import parse
 
 COUNT = 12

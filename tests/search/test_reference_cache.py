@@ -8,8 +8,8 @@ from lpconvert.errors import OutputError
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
 from lpconvert.search.reference_cache import recorded
+from lpconvert.settings.options import SampleOptions
 from tests.helpers import prepared
 
 

@@ -35,7 +35,7 @@ class ScaleShift(NamedTuple):
     shift: np.ndarray
 
 
-def fold_batch_norms(model: ir.Model, spared: Collection[str], target: str | None) -> int:
+def fold_batch_norms(model: ir.Model, spared: Collection[str], microsoft_ops: bool) -> int:
     norms = [node for node in all_nodes(model.graph) if is_op(node, "BatchNormalization")]
     if not norms:
         return 0
@@ -47,10 +47,10 @@ def fold_batch_norms(model: ir.Model, spared: Collection[str], target: str | Non
     return count
 
 
-def simplify_for_int8(model: ir.Model, spared: Collection[str], target: str | None) -> int:
+def simplify_for_int8(model: ir.Model, spared: Collection[str], microsoft_ops: bool) -> int:
     editor = Editor(model)
-    count = shorten_activations(model, spared, editor, microsoft_ops=target == "cpu")
-    if target == "cpu":
+    count = shorten_activations(model, spared, editor, microsoft_ops=microsoft_ops)
+    if microsoft_ops:
         count += fuse_attention(model, spared, editor)
     remove_unused(model)
     layers = [

@@ -7,7 +7,7 @@ adapter, shared by all who ask and placed where the value is produced.
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import ml_dtypes
@@ -42,11 +42,11 @@ class HalfLowering:
     """What a plan leaves unsaid, by name."""
 
     dtype: ir.DataType
-    weights: Mapping[str, Collection[str]] = field(default_factory=dict)
+    weights: Mapping[str, Collection[str]]
     """By node: the weights that `Decision.storage` applies to."""
-    saturated: Container[str] = ()
+    saturated: Container[str]
     """Constants whose finite values must stay finite."""
-    interface: Container[str] = ()
+    interface: Container[str]
     """The model's inputs and outputs that become 16-bit."""
 
 

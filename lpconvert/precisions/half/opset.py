@@ -1,16 +1,15 @@
 """The opsets that would let a model be lowered further, and what stands in their way."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.schemas import float_slots
-from lpconvert.graph.walk import all_nodes, is_op, op_name, opset_of
+from lpconvert.graph.walk import all_nodes, is_op, name_of, op_name, opset_of
 from lpconvert.plan import Plan, Reason
-from lpconvert.target import Target
+from lpconvert.target import Target, all_targets
 
 # bf16 reaches convolutions, pooling and recurrent ops here.
 _WIDEST_OPSET = 22
@@ -35,22 +34,27 @@ def wanted_opsets(model: ir.Model, half: HalfFormat, target: Target) -> list[int
 
 
 def target_note(model: ir.Model, plan: Plan, half: HalfFormat, target: Target) -> list[str]:
-    """The products that the target leaves in fp32, where another target would lower them."""
-    generic = Target("generic")
-    ops = {op_name(node) for node in all_nodes(model.graph)}
-    reach = generic.highest_safe_opset(ops, opset_of(model), [half.first_opset, _WIDEST_OPSET])
-    left = Counter(
-        op_name(node)
-        for node in all_nodes(model.graph)
-        if is_op(node, *PRODUCTS)
-        and plan[node.name or ""].reason in (Reason.SCHEMA, Reason.TARGET)
-        and _can_lower(node, reach, half, generic)
-    )
-    if target.name != "cuda" or not left:
+    """The products that the target has no kernel for, where other targets would lower them."""
+    if target.half_ops != "kernels":
         return []
+    ops = {op_name(node) for node in all_nodes(model.graph)}
+    refused = [
+        node
+        for node in all_nodes(model.graph)
+        if is_op(node, *PRODUCTS) and plan[name_of(node)].reason in (Reason.SCHEMA, Reason.TARGET)
+    ]
+    left, flags = set[ir.Node](), []
+    for other in (x for x in all_targets() if x.half_ops == "schema"):
+        reach = other.highest_safe_opset(ops, opset_of(model), [half.first_opset, _WIDEST_OPSET])
+        if lowered := [node for node in refused if _can_lower(node, reach, half, other)]:
+            left.update(lowered)
+            flags.append(f"--target {other.name}")
+    if not left:
+        return []
+    counts = ", ".join(f"{n} {op}" for op, n in sorted(Counter(map(op_name, left)).items()))
     return [
-        f"{_listed(left)} stay in fp32 because ONNX Runtime's CUDA provider cannot run them in "
-        f"{half.precision} in this model. --target tensorrt or --target generic would lower them."
+        f"{counts} nodes stay in fp32 because {target.title} cannot run them in "
+        f"{half.precision} in this model. {' or '.join(flags)} would lower them."
     ]
 
 
@@ -59,7 +63,3 @@ def _can_lower(node: ir.Node, opset: int, half: HalfFormat, target: Target) -> b
         return False
     admitted = half.dtype in float_slots(node, {"": opset}).dtypes
     return admitted and target.runs(op_name(node), opset, half.precision)
-
-
-def _listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {op}" for op, count in sorted(counts.items())) + " nodes"

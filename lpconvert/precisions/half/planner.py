@@ -107,8 +107,9 @@ def plan_nodes(
     policy: Policy,
     target: Target,
     observed: Observed | None,
+    keep_io_types: bool,
 ) -> PartialPlan:
-    return _Sweeps(analysis, half, policy, target, observed).run()
+    return _Sweeps(analysis, half, policy, target, observed, keep_io_types).run()
 
 
 def fp32_nodes(analysis: GraphAnalysis) -> list[ir.Node]:
@@ -129,9 +130,11 @@ class _Sweeps:
         policy: Policy,
         target: Target,
         observed: Observed | None,
+        keep_io_types: bool,
     ) -> None:
         self.analysis, self.policy, self.target = analysis, policy, target
         self.half, self.precision = half, half.precision
+        self.keep_io_types = keep_io_types
         self.decided: dict[ir.Node, Decision] = {}
         self.spreading: list[ir.Node] = []
         self.constants, self.indices = ConstantRanges(analysis, half), IndexArithmetic(analysis)
@@ -203,11 +206,11 @@ class _Sweeps:
             self._constrain(fine_arithmetic(self.analysis))
         if self._uses("observed_range"):
             self._constrain(range_constraints(self.analysis, self.unfit))
-        if self.target.name == "tensorrt":
+        if self.target.int8.needs_adjacent_dequantize:
             self._constrain(list(self._integer_kernels()))
 
     def _integer_kernels(self) -> Iterator[Fp32Constraint]:
-        """TensorRT finds its int8 kernels by a DequantizeLinear that feeds the op directly."""
+        """The target finds its int8 kernels by a DequantizeLinear that feeds the op directly."""
         for node in self.analysis.nodes_of(*PRODUCTS):
             sources = [value.producer() for value in node.inputs[:2] if value is not None]
             if all(is_op(x, "DequantizeLinear") for x in sources) and any(
@@ -254,7 +257,7 @@ class _Sweeps:
 
     def _half_interface(self) -> frozenset[str]:
         model = self.analysis.model
-        if self.policy.settings.keep_io_types or opset_of(model) < self.half.first_opset:
+        if self.keep_io_types or opset_of(model) < self.half.first_opset:
             return frozenset()
         return frozenset(
             name_of(value)

@@ -1,12 +1,15 @@
 """Take over the weights and scales of a model from quantization-aware training (QAT)."""
 
+from collections.abc import Iterable, Mapping
+
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import as_layer
+from lpconvert.analysis.layers import Layer, as_layer
 from lpconvert.graph.constants import constant_array
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
 from lpconvert.graph.walk import BYTE_TYPES, all_nodes, input_at, is_fp32, is_op
+from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 
 
@@ -25,6 +28,17 @@ def adopt_quantized_weights(model: ir.Model) -> dict[WeightKey, QuantizedWeight]
             adopted |= _adopt(node, editor)
     remove_unused(model)
     return adopted
+
+
+def saturating_layers(
+    layers: Iterable[Layer], trained: Mapping[WeightKey, QuantizedWeight], limits: WeightLimits
+) -> frozenset[str]:
+    return frozenset(
+        layer.name
+        for layer in layers
+        for w in layer.weights
+        if w.key in trained and not limits.allow(w.layout.to_matrices(trained[w.key].values))
+    )
 
 
 def _parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

@@ -1,64 +1,112 @@
-"""A model in the form that int8 works on, with the layers and the values that need a grid."""
+"""Decide the layers. Each step after the first returns only the decisions that it changes."""
 
 from collections.abc import Collection, Mapping
 
-import onnx_ir as ir
+from lpconvert.analysis.cost import Shapes
+from lpconvert.analysis.dataflow import GraphAnalysis
+from lpconvert.analysis.index_arithmetic import IndexArithmetic
+from lpconvert.analysis.layers import LayerKind
+from lpconvert.graph.walk import all_nodes, is_op, name_of, op_name
+from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.patterns import data_inputs
+from lpconvert.precisions.int8.rules.layers import decide_layer, in_float
+from lpconvert.precisions.int8.rules.propagation import refuse_unlike_ranges
+from lpconvert.precisions.int8.rules.speed import faster_layers
+from lpconvert.quant.observers import Observe, Range
+from lpconvert.quant.qparams import QuantParams
+from lpconvert.quant.quantized_weight import CalibrationResult
+from lpconvert.settings.policy import Override
 
-from lpconvert.analysis.layers import Layer, LayerKind, find_layers
-from lpconvert.graph.op_traits import CLAMPS
-from lpconvert.graph.walk import all_nodes, is_op, name_of
-from lpconvert.plan import Decision, Plan
-from lpconvert.precisions.int8.patterns import data_inputs, qat_qparams
-from lpconvert.precisions.int8.rules.propagation import QdqPropagation
-from lpconvert.settings.policy import Policy
+Decisions = dict[str, Decision]
+
+_UNREACHED = "No sample reached it."
+_FROM_QAT = Decision(Precision.INT8, Reason.PREQUANTIZED, "It keeps its trained scales.")
+OUTLIER_PRODUCT = Decision(
+    Precision.FP32, Reason.UNLIKE_RANGES, "It takes the channels too wide for a layer's scale."
+)
 
 
-class Int8Graph:
-    """It describes the model as it was when the draft was made. After a rewrite, make another."""
-
-    def __init__(self, model: ir.Model, policy: Policy, im2col: Collection[str] = ()) -> None:
-        self.model, self.target = model, policy.settings.target
-        self.layers = find_layers(model)
-        self.propagation = QdqPropagation(model, self.layers, policy, im2col)
-
-    @property
-    def has_integer_results(self) -> bool:
-        return self.target != "tensorrt"
-
-    def has_quantized_result(self, layer: Layer) -> bool:
-        return self.has_integer_results and self.propagation.has_quantized_result(layer)
-
-    def plan(
-        self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None = None
-    ) -> Plan:
-        """Complete the layers' decisions."""
-        propagation = self.propagation
-        others = (
-            propagation.settle(decisions, calibrated)
-            if self.has_integer_results
-            else propagation.in_float()
+def plan_layers(
+    graph: Int8Graph,
+    shapes: Shapes,
+    qat_layers: Collection[str],
+    *,
+    weights_only: bool,
+    ignore_speed: bool,
+) -> Decisions:
+    """By the op lists, the overrides, the target's kernels and speed."""
+    policy, indices = graph.policy, IndexArithmetic(GraphAnalysis(graph.model)).constraints()
+    pinned = {x.node: Decision(Precision.FP32, x.reason, x.detail) for x in indices}
+    decisions = {
+        name: decide_layer(
+            layer, policy, graph.conventions, pinned.get(layer.node), weights_only=weights_only
         )
-        names = map(name_of, all_nodes(self.model.graph))
-        return Plan(
-            {name: decisions[name] if name in self.layers else others[name] for name in names}
-        )
+        for name, layer in graph.layers.items()
+    }
+    eligible = {x: y for x, y in graph.layers.items() if decisions[x].is_lowered and y.data_slots}
+    faster = set(eligible) if ignore_speed else faster_layers(eligible, graph, shapes)
+    # Only a sample gives a value a shape, so one without was in a branch that never ran.
+    unreached = {
+        name
+        for name, layer in eligible.items()
+        if layer.node.graph is not graph.model.graph
+        and not any(x.name in shapes for x in layer.node.outputs)
+    }
+    for name, layer in eligible.items():
+        is_included = policy.override(name, op_name(layer.node)) is Override.INCLUDE
+        if name in qat_layers:
+            decisions[name] = _FROM_QAT
+        elif name in unreached:
+            decisions[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
+        elif name not in faster and not is_included:
+            decisions[name] = in_float(layer, Reason.SLOWER, "int8 would not make it faster.")
+    return decisions
 
-    def values_of(self, node: ir.Node) -> list[ir.Value]:
-        """The values that need a grid from calibration if `node` runs in int8."""
-        layer = self.layers.get(name_of(node))
-        if is_op(node, *CLAMPS) or (
-            layer and layer.kind is LayerKind.LSTM and self.target == "cpu"
-        ):
-            return []
-        values = (
-            data_inputs(node)
-            if layer is None
-            else [x for x in (node.inputs[i] for i in layer.data_slots) if x]
-        )
-        if layer is None or self.has_quantized_result(layer):
-            values.append(self.propagation.result(node))
-        return [value for value in values if qat_qparams(value) is None]
 
-    def quantized_values(self, plan: Plan) -> dict[str, ir.Value]:
-        nodes = [node for node in all_nodes(self.model.graph) if plan[name_of(node)].is_lowered]
-        return {name_of(value): value for node in nodes for value in self.values_of(node)}
+def refuse_concats(
+    graph: Int8Graph, plan: Plan, known: Mapping[str, QuantParams], observe: Observe
+) -> Decisions:
+    """Those whose inputs differ too much in range to share a scale."""
+    parts = {
+        name_of(node): [name_of(value) for value in data_inputs(node)]
+        for node in all_nodes(graph.model.graph)
+        if is_op(node, "Concat") and plan[name_of(node)].is_lowered
+    }
+    watches = {x: (x, Range()) for names in parts.values() for x in names if x not in known}
+    peaks = {name: max(-qparams.low, qparams.high) for name, qparams in known.items()}
+    peaks |= {name: seen.peak for name, seen in observe(watches, "Calibrating").items()}
+    return {
+        name: refusal
+        for name, inputs in parts.items()
+        if (refusal := refuse_unlike_ranges([peaks.get(x, 0.0) for x in inputs]))
+    }
+
+
+def withdraw_uncalibrated(
+    graph: Int8Graph, decisions: Decisions, calibration: CalibrationResult
+) -> Decisions:
+    withdrawn = {}
+    for name, layer in graph.layers.items():
+        value = decisions[name].is_lowered and graph.uncalibrated(layer, calibration.activations)
+        if value in calibration.masks:
+            detail = f"{value} holds a mask or values that are not finite, which no scale covers."
+            withdrawn[name] = in_float(layer, Reason.MASK, detail)
+        elif value:
+            withdrawn[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
+    return withdrawn
+
+
+def repair_float_kernels(
+    graph: Int8Graph, float_kernels: Mapping[str, str], keep: Collection[str]
+) -> tuple[set[str], Decisions]:
+    """For layers that would run in float: the products to write as integer ops, and the rest."""
+    layers = {name: layer for name, layer in graph.layers.items() if name in float_kernels}
+    products = {name for name, layer in layers.items() if layer.kind is LayerKind.DENSE}
+    return products, {
+        name: in_float(
+            x, Reason.SLOWER, f"ONNX Runtime would run it as a float {float_kernels[name]}."
+        )
+        for name, x in layers.items()
+        if name not in products and name not in keep
+    }

@@ -10,8 +10,8 @@ from typing import Any
 
 from lpconvert.errors import ConfigError
 from lpconvert.quant.qparams import QuantParams
+from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
-from lpconvert.settings.policy import check_version
 
 SCALES_VERSION = 1
 SCALES_FORMAT = "lpconvert-scales"

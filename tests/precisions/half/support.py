@@ -14,11 +14,12 @@ from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision
 from lpconvert.precisions.base import Context
-from lpconvert.precisions.half.recipe import HalfRecipe
+from lpconvert.precisions.half.recipe import HalfRecipe, half_recipe
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
-from lpconvert.settings.policy import resolve_policy
+from lpconvert.settings.config import resolve_config
+from lpconvert.settings.options import SampleOptions
+from lpconvert.target import choose_target
 from tests.helpers import parse, run, sqnr_db
 
 FP32, FP16, BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -42,8 +43,10 @@ def recipe_for(proto, precision="fp16", samples=None, probes=None, **options):
     model = from_proto(onnx.ModelProto.FromString(proto.SerializeToString()))
     prepare(model)
     data = (feeds and open_samples(feeds, model, SampleOptions()) for feeds in (samples, probes))
-    context = Context(resolve_policy(precision, options), Runtime(), SerialExecutor(), *data)
-    return HalfRecipe(model, Precision(precision), context)
+    config, half = resolve_config(precision, options), Precision(precision)
+    target = choose_target(config.settings.target, half)
+    context = Context(config.policy, target, Runtime(), SerialExecutor(), *data)
+    return half_recipe(model, half, context, keep_io_types=config.settings.keep_io_types)
 
 
 @dataclass

@@ -6,7 +6,7 @@ import pytest
 from lpconvert.errors import ConfigError
 from lpconvert.graph.serde import to_proto
 from lpconvert.plan import Precision
-from lpconvert.settings.policy import resolve_policy, standard_ops
+from lpconvert.settings.config import resolve_config, standard_ops
 from tests.precisions.half.support import FP16, FP32, X, convert, graph, normal
 
 MLP = "a = MatMul(x, W) b = Tanh(a) y = MatMul(b, V)"
@@ -14,7 +14,7 @@ MLP = "a = MatMul(x, W) b = Tanh(a) y = MatMul(b, V)"
 
 @pytest.mark.parametrize("preset", ["fp16", "bf16", "aggressive", "onnxconverter-common"])
 def test_presets_list_every_standard_op(preset):
-    assert standard_ops() <= set(resolve_policy("fp16", {"config": preset}).lists)
+    assert standard_ops() <= set(resolve_config("fp16", {"config": preset}).policy.lists)
 
 
 def test_a_chain_is_cast_once_at_each_end_and_keeps_its_names():

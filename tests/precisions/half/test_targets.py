@@ -2,7 +2,7 @@ import pytest
 
 from lpconvert.graph.walk import opset_of
 from lpconvert.plan import Precision
-from lpconvert.target import Target
+from lpconvert.target import load_target
 from tests.helpers import run
 from tests.precisions.half.support import BF16, FP16, convert, graph, normal
 
@@ -29,14 +29,14 @@ def convolution(tail, opset=17):
     ],
 )
 def test_what_cuda_runs(op, opset, precision, runs):
-    assert Target("cuda").runs(op, opset, Precision(precision)) is runs
+    assert load_target("cuda").runs(op, opset, Precision(precision)) is runs
 
 
 def test_the_highest_safe_opset():
-    assert Target("cuda").highest_safe_opset(["Conv", "MaxPool"], 11, [13, 21, 22]) == 21
-    assert Target("generic").highest_safe_opset(["Conv", "MaxPool"], 11, [13, 22]) == 22
-    assert Target("generic").highest_safe_opset(["RoiAlign"], 16, [13, 22]) == 16
-    assert Target("cpu").highest_safe_opset(["Upsample"], 9, [13]) == 13
+    assert load_target("cuda").highest_safe_opset(["Conv", "MaxPool"], 11, [13, 21, 22]) == 21
+    assert load_target("generic").highest_safe_opset(["Conv", "MaxPool"], 11, [13, 22]) == 22
+    assert load_target("generic").highest_safe_opset(["RoiAlign"], 16, [13, 22]) == 16
+    assert load_target("cpu").highest_safe_opset(["Upsample"], 9, [13]) == 13
 
 
 def test_cuda_keeps_the_opset_that_a_kernel_needs_and_says_what_that_cost():

@@ -10,7 +10,7 @@ import pytest
 
 import lpconvert
 from lpconvert import LpconvertError
-from lpconvert.precisions.int8 import recipe
+from lpconvert.precisions.int8 import stages
 from tests import cases, judge
 from tests.helpers import parse
 from tests.precisions.int8.support import kernel, normal_feeds, quantize, weight
@@ -89,7 +89,7 @@ def test_a_model_without_layers_is_written_unchanged(tmp_path, rng):
 def test_a_pattern_that_falls_back_to_float_is_repaired_or_withdrawn(
     tmp_path, network, monkeypatch
 ):
-    monkeypatch.setattr(recipe, "integer_kernels", lambda *_: {"c": "FusedConv", "m": "Gemm"})
+    monkeypatch.setattr(stages, "integer_kernels", lambda *_: {"c": "FusedConv", "m": "Gemm"})
     result = quantize(tmp_path, *network)
     assert (result.node("c").reason, result.node("c").storage) == ("slower", "int8")
     assert result.node("m").op_type == "MatMulIntegerToFloat" and result.report.passed

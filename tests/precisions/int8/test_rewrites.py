@@ -12,11 +12,12 @@ from lpconvert.graph.inference import check_valid
 from lpconvert.passes.canonical_gemm import make_gemms_plain
 from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
 from lpconvert.precisions.base import Context
-from lpconvert.precisions.int8.recipe import Int8Recipe
+from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
-from lpconvert.samples.options import SampleOptions
-from lpconvert.settings.policy import resolve_policy
+from lpconvert.settings.config import resolve_config
+from lpconvert.settings.options import QuantizationOptions, SampleOptions
+from lpconvert.target import load_target
 from tests.helpers import op_counts, prepared, run, sqnr_db
 from tests.precisions.int8.support import kernel, normal_feeds, weight
 
@@ -31,7 +32,7 @@ def rewritten(model, rewrite, feed):
 
 
 def for_cpu(model):
-    return simplify_for_int8(model, (), "cpu")
+    return simplify_for_int8(model, (), True)
 
 
 def test_batch_norm_folds_unless_it_is_spared(rng):
@@ -97,7 +98,7 @@ def test_activations_are_known_by_their_values(rng, body, left):
     feed = {"x": np.float32(np.linspace(-7, 7, 64))}
     assert rewritten(model, for_cpu, feed) == left
     assert not {"Gelu", "FastGelu"} & set(
-        rewritten(model, lambda m: simplify_for_int8(m, (), "generic"), feed)
+        rewritten(model, lambda m: simplify_for_int8(m, (), False), feed)
     )
 
 
@@ -187,11 +188,13 @@ def test_smoothing_is_exact_and_any_levels_lower_to_a_valid_model(is_conv, steps
         {"x": np.float32(x["x"] * per_channel[0] + 3 * per_channel[1])}
         for x in normal_feeds(rng, 6, x=shape)
     ]
-    policy = resolve_policy("quantize", {"target": target, "ignore_speed": True})
-    recipe = Int8Recipe(
-        model,
-        Context(policy, Runtime(), SerialExecutor(), open_samples(feeds, model, SampleOptions())),
+    policy, samples = (
+        resolve_config("quantize", {}).policy,
+        open_samples(feeds, model, SampleOptions()),
     )
+    context = Context(policy, load_target(target), Runtime(), SerialExecutor(), samples)
+    recipe = int8_recipe(model, context, QuantizationOptions(ignore_speed=True))
+    recipe = getattr(recipe, "quantized", recipe)  # without the fp16 remainder
     expected = run(model, **feeds[0])["y"]
     assert sqnr_db(expected, run(recipe.model, **feeds[0])["y"]) > 80
     levels = [
@@ -223,8 +226,8 @@ def test_long_attention_becomes_one_op_on_the_cpu_alone():
     model, feed = _attention()
     ops = rewritten(model, for_cpu, feed)
     assert ops["MultiHeadAttention"] == 1 and not {"MatMul", "Softmax"} & set(ops)
-    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, (), "generic"), feed)
-    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, {"p"}, "cpu"), feed)
+    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, (), False), feed)
+    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, {"p"}, True), feed)
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,8 @@ def _refusal(
     opset = analysis.model.opset_imports.get(node.domain, 1)
     if any(value.type is None for value in ports):
         return Reason.UNKNOWN_TYPE, "The type of one of its tensors cannot be inferred."
-    if target.name == "cpu":
-        return Reason.TARGET, "On a CPU, 16-bit arithmetic is no faster."
+    if not target.computes_in_half:
+        return Reason.TARGET, f"On {target.title}, 16-bit arithmetic is no faster."
     holds_floats = (x.dtype == ir.DataType.FLOAT and not is_fp32(x) for x in ports)
     if any(holds_floats) and not is_op(node, *CONTROL_FLOW):
         return Reason.SEQUENCE, "Cast cannot convert a sequence or an optional."

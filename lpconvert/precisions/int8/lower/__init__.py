@@ -8,15 +8,18 @@ import onnx_ir as ir
 
 from lpconvert.analysis.layers import Layer, LayerKind, find_layers
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
+from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import CLAMPS
-from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
+from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
-from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
 from lpconvert.precisions.int8.lower.qdq import Adapters
+from lpconvert.precisions.int8.lower.uint8_weights import store_weights_as_uint8
 from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
 from lpconvert.quant.quantized_weight import CalibrationResult
+from lpconvert.target import Int8Conventions
 
 _FLOAT = ir.DataType.FLOAT
 _LSTM_FLOAT_INPUTS = 8
@@ -24,42 +27,38 @@ _INTEGER_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """The patterns that a target wants."""
+class Int8Lowering:
+    """What a plan leaves unsaid, by node name."""
 
-    integer_results: bool
-    """Convolutions write 8 bits and take int32 biases."""
-    microsoft_ops: bool
-    explicit: Collection[str] = ()
+    conventions: Int8Conventions
+    integer_ops: frozenset[str] = frozenset()
     """Products and convolutions to write as an integer matrix product, not as a pattern."""
+    uint8_weights: frozenset[str] = frozenset()
+    sums: frozenset[str] = frozenset()
+    """Adds to write as Sum while they are in float."""
 
 
 def lower_int8(
-    model: ir.Model, plan: Plan, calibration: CalibrationResult, dialect: Dialect
+    model: ir.Model, plan: Plan, calibration: CalibrationResult, lowering: Int8Lowering
 ) -> ir.Model:
     lowered = model.clone()
-    _Int8Lowerer(lowered, plan, calibration, dialect).run()
-    if dialect.microsoft_ops:
-        _keep_residuals_unfused(lowered, plan)
+    _Int8Lowerer(lowered, plan, calibration, lowering).run()
+    for node in all_nodes(lowered.graph):
+        if node.name in lowering.sums and not plan[name_of(node)].is_lowered:
+            node.op_type = "Sum"
     remove_unused(lowered)
+    if saturating := {name for name in lowering.uint8_weights if plan[name].is_lowered}:
+        store_weights_as_uint8(lowered, saturating)
+    infer_types(lowered)
     return lowered
-
-
-def _keep_residuals_unfused(model: ir.Model, plan: Plan) -> None:
-    """ONNX Runtime would fuse Add and LayerNormalization into a CPU kernel slower than both."""
-    for node in all_nodes(model.graph):
-        add = required_input(node, 0).producer() if is_op(node, "LayerNormalization") else None
-        if add is not None and is_op(add, "Add") and is_fp32(add.outputs[0]):
-            decision = plan.decisions.get(name_of(add))
-            if decision is not None and decision.reason is Reason.NOT_FED:
-                add.op_type = "Sum"
 
 
 class _Int8Lowerer:
     def __init__(
-        self, model: ir.Model, plan: Plan, calibration: CalibrationResult, dialect: Dialect
+        self, model: ir.Model, plan: Plan, calibration: CalibrationResult, lowering: Int8Lowering
     ) -> None:
-        self.plan, self.calibration, self.dialect = plan, calibration, dialect
+        self.plan, self.calibration = plan, calibration
+        self.conventions, self.integer_ops = lowering.conventions, lowering.integer_ops
         self.layers, self.editor = find_layers(model), Editor(model)
         self.adapters = Adapters(self.editor, calibration)
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
@@ -72,7 +71,7 @@ class _Int8Lowerer:
             elif not is_op(node, *CLAMPS):  # those are part of the node before them
                 self._quantize_inputs(node, range(len(data_inputs(node))))
                 self._quantize_result(node)
-        if self.dialect.integer_results:
+        if self.conventions.integer_results:
             in_float = [x for name, x in self.layers.items() if not self.plan[name].is_lowered]
             block_qdq_fusion(in_float, self.editor)
 
@@ -81,7 +80,7 @@ class _Int8Lowerer:
         correction = self.calibration.bias_corrections.get(layer.name)
         if storage is Precision.INT8 and correction is not None:
             set_bias(layer, bias_or_zeros(layer) + correction, self.editor)
-        is_explicit = layer.name in self.dialect.explicit or layer.kind is LayerKind.BATCHED
+        is_explicit = layer.name in self.integer_ops or layer.kind is LayerKind.BATCHED
         if layer.kind is LayerKind.TABLE:
             self._gather_narrow_rows(layer, storage)
         elif not decision.is_lowered:
@@ -93,11 +92,11 @@ class _Int8Lowerer:
             for weight in layer.weights:
                 widened = self.adapters.oriented(widen(weight), weight.perm, layer.node)
                 layer.node.replace_input_with(weight.slot, widened)
-        elif self.dialect.microsoft_ops and layer.kind is LayerKind.LSTM:
+        elif self.conventions.microsoft_ops and layer.kind is LayerKind.LSTM:
             self._write_integer_lstm(layer)
         elif is_explicit and layer.kind is LayerKind.CONV:
             self._write_im2col(layer)
-        elif self.dialect.microsoft_ops and is_explicit:
+        elif self.conventions.microsoft_ops and is_explicit:
             self._write_integer_product(layer)
         else:
             self._write_pattern(layer)
@@ -120,18 +119,18 @@ class _Int8Lowerer:
 
     def _write_pattern(self, layer: Layer) -> None:
         node = layer.node
-        if self.dialect.integer_results and self._needs_integer_bias(layer):
+        if self.conventions.integer_results and self._needs_integer_bias(layer):
             self._quantize_bias(layer)
         self._quantize_inputs(node, layer.data_slots)
         for weight in layer.weights:
             # DQ has one scale axis, so a recurrent weight's directions are joined for it. And
             # ONNX Runtime fuses a stack's DQ into a kernel that then refuses its scales.
             as_matrix = (layer.kind is LayerKind.LSTM and weight.layout.groups > 1) or (
-                layer.kind is LayerKind.BATCHED and self.dialect.integer_results
+                layer.kind is LayerKind.BATCHED and self.conventions.integer_results
             )
             restored = self.adapters.dequantized_weight(weight, node, as_matrix=as_matrix)
             node.replace_input_with(weight.slot, restored)
-        if self.dialect.integer_results and layer.kind is LayerKind.CONV:
+        if self.conventions.integer_results and layer.kind is LayerKind.CONV:
             self._quantize_result(node)
 
     def _needs_integer_bias(self, layer: Layer) -> bool:

@@ -26,6 +26,7 @@ _REQUANTIZE = ("Add", "Concat", *AVERAGE_POOLS)
 _UNLIKE_RANGES = 4.0
 
 _NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It computes on no fp32 value.")
+_NOT_FED = Decision(Precision.FP32, Reason.NOT_FED, "It does not lie between integer kernels.")
 _FOLLOWS = Decision(Precision.INT8, Reason.FOLLOW, "It lies between integer kernels.")
 _FUSED = Decision(Precision.INT8, Reason.FOLLOW, "Quantizing the result does its work.")
 
@@ -48,15 +49,13 @@ class QdqPropagation:
     ) -> None:
         self._layers, self._im2col = layers, im2col
         self._nodes = list(all_nodes(model.graph))
-        self._candidates: set[ir.Node] = set()
-        self._defaults = {
-            name_of(node): self._default(node, policy)
-            for node in self._nodes
-            if node.name not in layers
-        }
+        self._defaults = {x: _default(x, policy) for x in self._nodes if x.name not in layers}
+        self.allowed = {node for node, decision in self._defaults.items() if decision is _NOT_FED}
+        """The nodes that could pass 8-bit values on, and that the user lets do so."""
+        self._candidates = set(filter(_stands_alone, self.allowed))
 
     def in_float(self) -> dict[str, Decision]:
-        return dict(self._defaults)
+        return {name_of(node): decision for node, decision in self._defaults.items()}
 
     def settle(
         self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None = None
@@ -96,38 +95,10 @@ class QdqPropagation:
 
     def activation(self, node: ir.Node) -> ir.Node | None:
         activation = fused_activation(node)
-        is_allowed = (
-            activation is not None and self._defaults[name_of(activation)].reason is Reason.NOT_FED
-        )
-        return activation if is_allowed else None
+        return activation if activation in self.allowed else None
 
     def result(self, node: ir.Node) -> ir.Value:
         return (self.activation(node) or node).outputs[0]
-
-    def _default(self, node: ir.Node, policy: Policy) -> Decision:
-        op = op_name(node)
-        if is_op(node, *QUANTIZERS):
-            return Decision(Precision.OTHER, Reason.PREQUANTIZED, "The model already had it.")
-        if not any(map(is_fp32, (*node.inputs, *node.outputs))):
-            return _NOT_FLOAT
-        override, op_list = policy.override(name_of(node), op), policy.lists.get(op)
-        if override is Override.EXCLUDE:
-            return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
-        if not is_op(node, *CLAMPS, *KEEPS_QPARAMS, *_REQUANTIZE):
-            return Decision(
-                Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form worth having."
-            )
-        if override is None and op_list in (OpList.DENY, None):
-            reason = Reason.UNLISTED if op_list is None else Reason.DENY
-            return Decision(Precision.FP32, reason, "The op lists keep it in float.")
-        has_one_result = sum(bool(value.name) for value in node.outputs) == 1
-        if (
-            has_one_result
-            and not is_op(node, *CLAMPS)
-            and not any(map(is_constant, data_inputs(node)))
-        ):
-            self._candidates.add(node)
-        return Decision(Precision.FP32, Reason.NOT_FED, "It does not lie between integer kernels.")
 
     def _supplied(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
         """Those whose inputs are in 8 bits anyway, at least one straight from an integer kernel."""
@@ -155,3 +126,27 @@ class QdqPropagation:
             ):
                 wanted.add(node)
         return wanted
+
+
+def _default(node: ir.Node, policy: Policy) -> Decision:
+    op = op_name(node)
+    if is_op(node, *QUANTIZERS):
+        return Decision(Precision.OTHER, Reason.PREQUANTIZED, "The model already had it.")
+    if not any(map(is_fp32, (*node.inputs, *node.outputs))):
+        return _NOT_FLOAT
+    override, op_list = policy.override(name_of(node), op), policy.lists.get(op)
+    if override is Override.EXCLUDE:
+        return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
+    if not is_op(node, *CLAMPS, *KEEPS_QPARAMS, *_REQUANTIZE):
+        return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form worth having.")
+    if override is None and op_list in (OpList.DENY, None):
+        reason = Reason.UNLISTED if op_list is None else Reason.DENY
+        return Decision(Precision.FP32, reason, "The op lists keep it in float.")
+    return _NOT_FED
+
+
+def _stands_alone(node: ir.Node) -> bool:
+    """Whether it has an integer kernel of its own. A clamp is only ever part of another's."""
+    has_one_result = sum(bool(value.name) for value in node.outputs) == 1
+    reads_constant = any(map(is_constant, data_inputs(node)))
+    return has_one_result and not reads_constant and not is_op(node, *CLAMPS)

@@ -13,6 +13,7 @@ from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_add
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 
@@ -42,16 +43,15 @@ def time_saved(layer: Layer, shapes: Shapes) -> float:
     return saved
 
 
-def faster_layers(
-    eligible: Mapping[str, Layer],
-    layers: Mapping[str, Layer],
-    propagation: QdqPropagation,
-    shapes: Shapes,
-) -> set[str]:
+def faster_layers(eligible: Mapping[str, Layer], graph: Int8Graph, shapes: Shapes) -> set[str]:
+    """Without a cost model for the target, all that have a weight."""
+    if not graph.conventions.cpu_kernels:
+        return {name for name, layer in eligible.items() if layer.weights}
+    layers, propagation = graph.layers, graph.propagation
     faster = {
         name
         for name, layer in eligible.items()
-        if layer.kind is not LayerKind.CONV
+        if layer.kind in (LayerKind.DENSE, LayerKind.BATCHED, LayerKind.LSTM)
         and time_saved(layer, shapes) > _NODE_OVERHEAD + ELEMENT_COST * elements(layer.data, shapes)
     }
     convolutions = {name: layer for name, layer in eligible.items() if layer.kind is LayerKind.CONV}
@@ -67,16 +67,14 @@ def faster_layers(
     return faster
 
 
-def im2col_convolutions(
-    layers: Mapping[str, Layer], plan: Plan, propagation: QdqPropagation
-) -> set[str]:
+def im2col_convolutions(graph: Int8Graph, plan: Plan) -> frozenset[str]:
     """Those whose result only float ops read, and whose patches are cheap to cut out."""
     im2col = set()
-    for name, layer in layers.items():
+    for name, layer in graph.layers.items():
         window = layer.window
         if window is None or not plan[name].is_lowered or window.groups > 1:
             continue
-        readers = propagation.result(layer.node).consumers()
+        readers = graph.propagation.result(layer.node).consumers()
         feeds_integers = any(
             plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers
         )
@@ -87,22 +85,32 @@ def im2col_convolutions(
             and math.prod(window.kernel) <= _MAX_IM2COL_POSITIONS
         ):
             im2col.add(name)
-    return im2col
+    return frozenset(im2col)
 
 
-def products_to_join_with_bias(layers: Mapping[str, Layer], plan: Plan, shapes: Shapes) -> set[str]:
+def products_to_join_with_bias(graph: Int8Graph, plan: Plan, shapes: Shapes) -> set[str]:
     """The integer op adds a bias for nothing. A fused Q/DQ pattern leaves it a pass of its own."""
     return {
         name
-        for name, layer in layers.items()
+        for name, layer in graph.layers.items()
         if layer.kind is LayerKind.DENSE
         and is_op(layer.node, "MatMul")
-        and plan[name].reason is Reason.ALLOW
+        and plan[name].is_lowered
         and (found := layer.bias_slot()) is not None
         and not plan[name_of(found[0])].changes_model
-        and plan[name_of(found[0])].reason is not Reason.EXCLUDED
+        and not graph.policy.excludes(found[0])
         and ELEMENT_COST * elements(layer.node.outputs[0], shapes) > 4 * _NODE_OVERHEAD
     }
+
+
+def residuals_to_keep_unfused(graph: Int8Graph) -> frozenset[str]:
+    """ONNX Runtime would fuse Add and LayerNormalization into a CPU kernel slower than both."""
+    return frozenset(
+        name_of(node)
+        for node in graph.propagation.allowed
+        if is_op(node, "Add")
+        and any(is_op(x, "LayerNormalization") and slot == 0 for x, slot in node.outputs[0].uses())
+    )
 
 
 def _chains(

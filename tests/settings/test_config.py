@@ -8,15 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpconvert.errors import ConfigError
+from lpconvert.settings.config import preset_names, resolve_config
 from lpconvert.settings.options import OPTIONS, parse_options
-from lpconvert.settings.policy import OpList, Override, preset_names, resolve_policy
+from lpconvert.settings.policy import OpList, Override
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(text, command="fp16", **flags):
         (tmp_path / "mine.yaml").write_text(text, encoding="utf-8")
-        return resolve_policy(command, {"config": tmp_path / "mine.yaml", **flags})
+        return resolve_config(command, {"config": tmp_path / "mine.yaml", **flags})
 
     return load
 
@@ -24,18 +25,18 @@ def load(tmp_path):
 def test_the_presets_load():
     assert preset_names() == ["aggressive", "bf16", "fp16", "int8", "onnxconverter-common"]
     for name in preset_names():
-        assert resolve_policy("fp16", {"config": name}).lists["MatMul"] is OpList.ALLOW
+        assert resolve_config("fp16", {"config": name}).policy.lists["MatMul"] is OpList.ALLOW
 
 
 def test_a_file_moves_ops_between_lists_and_keeps_the_rest(load):
-    policy = load("extends: fp16\nops: {deny: [MatMul, ai.onnx.Conv], follow: [com.example.Op]}")
+    config = load("extends: fp16\nops: {deny: [MatMul, ai.onnx.Conv], follow: [com.example.Op]}")
     moved = {"MatMul": "deny", "Conv": "deny", "com.example.Op": "follow"}
-    assert policy.lists == {**resolve_policy("fp16", {}).lists, **moved}
+    assert config.policy.lists == {**resolve_config("fp16", {}).policy.lists, **moved}
 
 
 @pytest.mark.parametrize("command", ["fp16", "bf16", "quantize"])
 def test_an_empty_file_extends_the_commands_own_preset(load, command):
-    assert load("", command).lists == resolve_policy(command, {}).lists
+    assert load("", command).policy.lists == resolve_config(command, {}).policy.lists
 
 
 def test_flags_beat_the_file_which_beats_what_it_extends(load, tmp_path):
@@ -48,10 +49,10 @@ def test_flags_beat_the_file_which_beats_what_it_extends(load, tmp_path):
 
 def test_a_flag_withdraws_what_contradicts_it_in_the_file(load):
     text = "exclude_ops: [Conv, MatMul]\ncalib: data"
-    policy = load(text, include_ops="MatMul", loader="feeds.py:f")
-    assert policy.override("n", "MatMul") is Override.INCLUDE
-    assert policy.override("n", "Conv") is Override.EXCLUDE
-    assert policy.settings.calib is None
+    config = load(text, include_ops="MatMul", loader="feeds.py:f")
+    assert config.policy.override("n", "MatMul") is Override.INCLUDE
+    assert config.policy.override("n", "Conv") is Override.EXCLUDE
+    assert config.settings.calib is None
 
 
 def test_numbers_may_be_quoted(load):
@@ -66,10 +67,13 @@ def test_one_file_serves_several_commands(load):
 
 
 def test_unlisted_ops_warn_stop_or_pass(load):
-    assert "com.example.Op" in load("unlisted: warn").check_unlisted(["com.example.Op", "Relu"])[0]
-    assert load("unlisted: ignore").check_unlisted(["com.example.Op"]) == []
+    assert (
+        "com.example.Op"
+        in load("unlisted: warn").policy.check_unlisted(["com.example.Op", "Relu"])[0]
+    )
+    assert load("unlisted: ignore").policy.check_unlisted(["com.example.Op"]) == []
     with pytest.raises(ConfigError, match=r"com\.example\.Op"):
-        load("unlisted: error").check_unlisted(["com.example.Op"])
+        load("unlisted: error").policy.check_unlisted(["com.example.Op"])
 
 
 @pytest.mark.parametrize(
@@ -131,6 +135,6 @@ def test_any_structure_loads_or_is_refused(tmp_path_factory, key, value):
     file = tmp_path_factory.mktemp("config") / "mine.yaml"
     file.write_text(yaml.safe_dump({key: value}))
     try:
-        assert "MatMul" in resolve_policy("fp16", {"config": file}).lists
+        assert "MatMul" in resolve_config("fp16", {"config": file}).policy.lists
     except ConfigError as error:
         assert str(file.parent) in str(error)

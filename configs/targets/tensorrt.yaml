@@ -1,0 +1,11 @@
+# TensorRT, which takes each layer's precision from the file. docs/how-it-works.md explains the keys.
+version: 1
+title: TensorRT
+half_ops: schema
+int8:
+  symmetric: true
+  integer_results: false
+  saturates: false
+  float_only: [GRU, RNN]
+  fp16_remainder: true
+  needs_adjacent_dequantize: true

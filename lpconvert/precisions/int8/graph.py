@@ -1,0 +1,79 @@
+"""An fp32 model as int8 sees it: its layers, the ops between them, and the values to quantize."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from lpconvert.analysis.layers import Layer, LayerKind, find_layers
+from lpconvert.graph.op_traits import CLAMPS
+from lpconvert.graph.serde import to_skeleton
+from lpconvert.graph.walk import all_nodes, is_op, name_of
+from lpconvert.plan import Decision, Plan
+from lpconvert.precisions.int8.patterns import data_inputs, qat_qparams
+from lpconvert.precisions.int8.rules.propagation import QdqPropagation
+from lpconvert.settings.policy import Policy
+from lpconvert.target import Int8Conventions
+
+
+@dataclass(frozen=True)
+class Int8Graph:
+    model: ir.Model
+    policy: Policy
+    conventions: Int8Conventions
+    im2col: frozenset[str] = frozenset()
+    """Convolutions that become a product over patches, which has a float result."""
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        return find_layers(self.model)
+
+    @cached_property
+    def propagation(self) -> QdqPropagation:
+        return QdqPropagation(self.model, self.layers, self.policy, self.im2col)
+
+    def has_quantized_result(self, layer: Layer) -> bool:
+        return self.conventions.integer_results and self.propagation.has_quantized_result(layer)
+
+    def plan(
+        self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None = None
+    ) -> Plan:
+        """Complete the layers' decisions."""
+        if self.conventions.integer_results:
+            others = self.propagation.settle(decisions, calibrated)
+        else:
+            others = self.propagation.in_float()
+        names = map(name_of, all_nodes(self.model.graph))
+        return Plan({x: decisions[x] if x in self.layers else others[x] for x in names})
+
+    def values_of(self, node: ir.Node) -> list[ir.Value]:
+        """The values that need a scale from calibration if `node` runs in int8."""
+        layer = self.layers.get(name_of(node))
+        is_dynamic = layer and layer.kind is LayerKind.LSTM and self.conventions.microsoft_ops
+        if is_dynamic or is_op(node, *CLAMPS):
+            return []
+        if layer is None:
+            values = data_inputs(node)
+        else:
+            values = [x for slot in layer.data_slots if (x := node.inputs[slot])]
+        if layer is None or self.has_quantized_result(layer):
+            values.append(self.propagation.result(node))
+        return [value for value in values if qat_qparams(value) is None]
+
+    def uncalibrated(self, layer: Layer, calibrated: Collection[str]) -> str | None:
+        """A value for want of whose scale the layer cannot run in int8."""
+        return next((x.name for x in self.values_of(layer.node) if x.name not in calibrated), None)
+
+    def quantized_values(self, plan: Plan) -> dict[str, ir.Value]:
+        nodes = [node for node in all_nodes(self.model.graph) if plan[name_of(node)].is_lowered]
+        return {name_of(value): value for node in nodes for value in self.values_of(node)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A graph is too deeply linked to pickle."""
+        state = {x.name: getattr(self, x.name) for x in fields(self)}
+        return state | {"model": to_skeleton(self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=state["model"].to_model())

@@ -1,0 +1,259 @@
+"""Measure channels, and choose where smoothing and outlier decomposition pay for themselves."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.channel_regions import Region, axes_after_channels, find_region, free_offset
+from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_adds
+from lpconvert.analysis.layers import Layer, LayerKind
+from lpconvert.graph.walk import is_op, name_of
+from lpconvert.plan import Plan
+from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.quant.moments import ChannelStats
+from lpconvert.quant.observers import Observe
+from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, widest_channels
+
+# An added op must buy this many dB in its layers' own error for doubling their time.
+_DB_PER_DOUBLING = 25.0
+_MIN_GAIN_DB = 0.3
+_OUTLIER_CHANNELS, _MIN_CHANNELS_TO_SPLIT = 8, 128
+# In multiply-adds. Along the last axis, ONNX Runtime's Gather copies one element at a time.
+_GATHER_COST = 700.0
+
+
+class Placement(Enum):
+    """Where a step's scale goes."""
+
+    FOLDED = auto()
+    """Into whatever feeds and reads the value's region."""
+    BEFORE_READERS = auto()
+    AFTER_PRODUCER = auto()
+    NOWHERE = auto()
+    """The step only shifts."""
+
+
+@dataclass(frozen=True)
+class SmoothingStep:
+    """One rewrite, by names."""
+
+    placement: Placement
+    smoothing: Smoothing
+    value: str
+    axes_after: int
+    layers: Sequence[str]
+    """The value's readers, or with `AFTER_PRODUCER` its producer."""
+    quantized: Collection[str] = ()
+    """The quantized values of a region."""
+    outliers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Channels that go round the readers, in float."""
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A quantized value with a known channel axis."""
+
+    value: ir.Value
+    channels: int
+    axes_after: int
+    readers: list[Layer]
+    producer: Layer | None
+
+    @property
+    def may_scale(self) -> bool:
+        """A tied or shared weight cannot take up a scale."""
+        return all(layer.owns_weight for layer in self.readers)
+
+    def step(self, placement: Placement, smoothing: Smoothing) -> SmoothingStep:
+        layers = [x.name for x in self.readers or filter(None, [self.producer])]
+        return SmoothingStep(placement, smoothing, name_of(self.value), self.axes_after, layers)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """Smoothing by added ops."""
+
+    smoothing: Smoothing
+    outliers: np.ndarray
+    price: float
+
+
+def choose_smoothing(
+    graph: Int8Graph, plan: Plan, shapes: Shapes, frozen: Collection[str], observe: Observe
+) -> list[SmoothingStep]:
+    """Steps to apply in order. The weights of `frozen` layers must not change."""
+    quantized = graph.quantized_values(plan)
+    sites = list(_sites(graph, plan, quantized.values(), frozen))
+    regions: dict[ir.Value, Region] = {}
+    for site in sites:
+        if site.value not in regions:
+            region = find_region(site.value, site.channels, site.axes_after)
+            regions |= dict.fromkeys(region.axes_after, region)
+    watches = {
+        name: (name, ChannelStats(-1 - regions[x].axes_after[x], regions[x].channels))
+        for name, x in quantized.items()
+        if x in regions
+    }
+    stats = {name: x for name, x in observe(watches, "Measuring channels").items() if x.is_usable}
+    chooser, steps, done = _Chooser(graph, plan, shapes, stats), [], set[ir.Value]()
+    for site in sites:
+        if site.value.name not in stats or site.value in done:
+            continue
+        region = regions[site.value]
+        touches_frozen = any(layer.name in frozen for layer in (*region.producers, *region.readers))
+        if region.is_closed and not touches_frozen:
+            done.update(region.axes_after)
+            steps.append(chooser.in_region(region, site))
+        elif step := chooser.at_readers(site) if site.readers else chooser.at_result(site):
+            steps.append(step)
+    return steps
+
+
+def _sites(
+    graph: Int8Graph, plan: Plan, values: Collection[ir.Value], frozen: Collection[str]
+) -> Iterator[_Site]:
+    active = [
+        layer
+        for name, layer in graph.layers.items()
+        if layer.is_linear and plan[name].is_lowered and name not in frozen
+    ]
+    producers = {
+        graph.propagation.result(x.node): x for x in active if graph.has_quantized_result(x)
+    }
+    readers: dict[ir.Value, list[Layer]] = {}
+    for layer in active:
+        readers.setdefault(layer.data, []).append(layer)
+    for value in values:
+        reading, producer = readers.get(value, []), producers.get(value)
+        if reading and len({layer.kind for layer in reading}) == 1:
+            first = reading[0]
+            yield _Site(value, first.input_channels, axes_after_channels(first), reading, producer)
+        elif producer is not None and not reading:
+            channels = producer.weights[0].layout.channels
+            yield _Site(value, channels, axes_after_channels(producer), [], producer)
+
+
+class _Chooser:
+    def __init__(
+        self, graph: Int8Graph, plan: Plan, shapes: Shapes, stats: Mapping[str, ChannelStats]
+    ) -> None:
+        self.graph, self.plan, self.shapes, self.stats = graph, plan, shapes, stats
+        self._output_factors: dict[str, np.ndarray] = {}
+        """By layer: what the steps so far will multiply its output channels by."""
+
+    def in_region(self, region: Region, site: _Site) -> SmoothingStep:
+        values = [value for value in region.axes_after if value.name in self.stats]
+        layers = [layer for layer in region.readers if layer.data in values]
+        readers = list(map(self._reader, layers))
+        # A value that only an Add or a Mul reads matters as much as the region's others do.
+        gains = sum(r.gains / (r.gains.mean() or 1.0) for r in readers) + np.zeros(region.channels)
+        gains = gains if readers else np.ones(region.channels)
+        others = [x for x in values if all(x is not layer.data for layer in layers)]
+        readers += [Reader(self.stats[name_of(x)], gains) for x in others]
+        best = self._best(readers, scale=True, shift=False)
+        if values == [site.value] and len(layers) == len(site.readers):
+            best = self._perhaps_shifted(best, readers, site, scale=True, is_folded=True)
+        self._output_factors |= {layer.name: 1 / best.scale for layer in region.producers}
+        return replace(site.step(Placement.FOLDED, best), quantized=set(map(name_of, values)))
+
+    def at_readers(self, site: _Site) -> SmoothingStep | None:
+        if (producer := site.value.producer()) is not None and self._is_integer(producer):
+            layer = self.graph.layers.get(name_of(producer))
+            if layer is None or self.graph.has_quantized_result(layer):
+                return None  # an added op would break an integer chain
+        readers = list(map(self._reader, site.readers))
+        plain = self._best(readers, scale=False, shift=False)
+        offers = [self._offer(site, readers, count) for count in self._outlier_counts(site)]
+        offer = max(offers, key=lambda x: _gain_db(plain, x.smoothing) - x.price)
+        # Without a scale or outliers there is only a shift, which may come for nothing.
+        needs_mul = site.may_scale or offer.outliers.size > 0
+        if needs_mul and _gain_db(plain, offer.smoothing) > offer.price:
+            step = site.step(Placement.BEFORE_READERS, offer.smoothing)
+            return replace(step, outliers=offer.outliers)
+        best = self._perhaps_shifted(plain, readers, site, scale=False, is_folded=True)
+        return None if best.shift is None else site.step(Placement.NOWHERE, best)
+
+    def at_result(self, site: _Site) -> SmoothingStep | None:
+        layer, value = site.producer, site.value
+        if layer is None or not layer.owns_weight or is_op(value.producer(), "Clip"):
+            return None
+        if any(map(self._is_integer, value.consumers())):
+            return None
+        readers = [Reader(self.stats[name_of(value)], np.ones(site.channels))]
+        plain, scaled = (self._best(readers, scale=scale, shift=False) for scale in (False, True))
+        pays = _gain_db(plain, scaled) > self._price(value, [layer])
+        return site.step(Placement.AFTER_PRODUCER, scaled) if pays else None
+
+    def _reader(self, layer: Layer) -> Reader:
+        weight, factors = layer.weights[0], self._output_factors.get(layer.name)
+        array = weight.array() if factors is None else weight.with_outputs_scaled(factors)
+        matrices = weight.layout.to_matrices(array)
+        groups, _, outputs = matrices.shape
+        by_position = matrices.reshape(groups, -1, layer.input_channels // groups, outputs)
+        gains = np.einsum("gtcn,gtcn->gc", by_position, by_position).reshape(-1).astype(np.float64)
+        peaks = np.abs(by_position[0]).max(axis=0) if groups == 1 else None
+        return Reader(self.stats[name_of(layer.data)], gains, peaks, by_position.shape[1])
+
+    def _outlier_counts(self, site: _Site) -> list[int]:
+        """The price of splitting channels off is known only for ONNX Runtime's CPU kernels."""
+        is_priced = self.graph.conventions.cpu_kernels and site.readers[0].kind is LayerKind.DENSE
+        return (
+            [0, _OUTLIER_CHANNELS] if is_priced and site.channels >= _MIN_CHANNELS_TO_SPLIT else [0]
+        )
+
+    def _offer(self, site: _Site, readers: Sequence[Reader], count: int) -> _Offer:
+        outliers, layers = widest_channels(readers, count), site.readers
+        readers = [reader.without(outliers) for reader in readers]
+        scaled = self._best(readers, scale=site.may_scale, shift=False)
+        # Scaling and shifting together can pay where neither does alone.
+        both = self._perhaps_shifted(scaled, readers, site, scale=site.may_scale, is_folded=False)
+        price = self._price(site.value, layers) * (1 if both.shift is None else 2)
+        if count:
+            picked = elements(site.value, self.shapes) / site.channels * count
+            results = sum(elements(layer.node.outputs[0], self.shapes) for layer in layers)
+            time = _GATHER_COST * picked + (2 * ELEMENT_COST + count) * results
+            price += _MIN_GAIN_DB + _DB_PER_DOUBLING * time / self._work(layers)
+        return _Offer(both, outliers, price)
+
+    def _perhaps_shifted(
+        self,
+        plain: Smoothing,
+        readers: Sequence[Reader],
+        site: _Site,
+        *,
+        scale: bool,
+        is_folded: bool,
+    ) -> Smoothing:
+        layers = site.readers
+        if not layers or site.producer is not None or any(layer.is_padded for layer in layers):
+            return plain
+        price = 0.0 if is_folded and free_offset(layers) else self._price(site.value, layers)
+        for layer in layers:
+            if is_op(layer.node, "MatMul") and layer.bias_slot() is None:
+                price += self._price(layer.node.outputs[0], layers)
+        shifted = self._best(readers, scale=scale, shift=True)
+        return shifted if _gain_db(plain, shifted) > price else plain
+
+    def _best(self, readers: Sequence[Reader], *, scale: bool, shift: bool) -> Smoothing:
+        symmetric = self.graph.conventions.symmetric
+        return best_smoothing(readers, scale=scale, shift=shift, symmetric=symmetric)
+
+    def _is_integer(self, node: ir.Node) -> bool:
+        return self.plan[name_of(node)].is_lowered and not is_op(node, "Gather", "LSTM")
+
+    def _price(self, value: ir.Value, layers: Sequence[Layer]) -> float:
+        """The gain in dB that justifies one more pass over `value`."""
+        share = ELEMENT_COST * elements(value, self.shapes) / self._work(layers)
+        return _MIN_GAIN_DB + _DB_PER_DOUBLING * min(share, 0.25)
+
+    def _work(self, layers: Sequence[Layer]) -> float:
+        """Their time on integer kernels."""
+        return max(sum(multiply_adds(layer.node, self.shapes) for layer in layers) / 2, 1.0)
+
+
+def _gain_db(before: Smoothing, after: Smoothing) -> float:
+    return 10 * math.log10((before.error + 1e-30) / (after.error + 1e-30))

@@ -1,0 +1,128 @@
+"""The int8 stages in order. Each takes values and returns one.
+
+prepare -> plan -> smooth -> calibrate -> choose patterns -> check kernels -> fp16 remainder
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
+
+from lpconvert.graph.walk import opset_of
+from lpconvert.plan import Decision, Reason
+from lpconvert.precisions.base import Context, Recipe
+from lpconvert.precisions.int8 import planner
+from lpconvert.precisions.int8.fit_qparams import calibrate_plan
+from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.import_qat import saturating_layers
+from lpconvert.precisions.int8.kernel_check import integer_kernels, is_integer_kernel
+from lpconvert.precisions.int8.lower import Int8Lowering
+from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
+from lpconvert.precisions.int8.recipe import Int8Recipe
+from lpconvert.precisions.int8.rules import speed
+from lpconvert.precisions.int8.rules.smoothing import choose_smoothing
+from lpconvert.precisions.int8.scales_file import Scales
+from lpconvert.precisions.int8.smooth import apply_smoothing
+from lpconvert.precisions.int8.with_fp16 import with_fp16_remainder
+from lpconvert.quant.gptq import WeightLimits
+from lpconvert.quant.quantized_weight import CalibrationResult
+from lpconvert.runtime import Runtime
+from lpconvert.settings.options import QuantizationOptions
+
+
+def int8_recipe(
+    model: ir.Model,
+    context: Context,
+    options: QuantizationOptions,
+    saved: Scales | None = None,
+    *,
+    may_run: bool = True,
+) -> Recipe:
+    target, conventions = context.target, context.target.int8
+    limits = weight_limits(target, reduce_range=options.reduce_range, may_run=may_run)
+    prepared, trained = int8_form(model, target)
+    graph = Int8Graph(prepared, context.policy, conventions)
+    known = CalibrationResult(
+        saved.qparams(symmetric=conventions.symmetric) if saved else {}, trained
+    )
+    qat = frozenset(
+        x.name for x in graph.layers.values() if any(w.key in trained for w in x.weights)
+    )
+    shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
+
+    decisions = planner.plan_layers(
+        graph, shapes, qat, weights_only=options.weights_only, ignore_speed=options.ignore_speed
+    )
+    # Before smoothing, which can then even out what such a Concat hands on.
+    observe = partial(context.observe, prepared)
+    decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, observe)
+    if conventions.microsoft_ops:
+        graph = replace(graph, im2col=speed.im2col_convolutions(graph, graph.plan(decisions)))
+
+    headrooms: Mapping[str, float] = {}
+    if saved is None and context.samples is not None and not options.weights_only:
+        steps = choose_smoothing(graph, graph.plan(decisions), shapes, qat, observe)
+        smoothed, headrooms = apply_smoothing(prepared, steps)
+        graph, shapes = replace(graph, model=smoothed), context.shapes(smoothed)
+        observe = partial(context.observe, smoothed)
+        decisions = dict.fromkeys(graph.layers, planner.OUTLIER_PRODUCT) | decisions
+
+    plan = graph.plan(decisions)
+    calibration = calibrate_plan(graph, plan, known, headrooms, options, limits, observe)
+    decisions |= planner.withdraw_uncalibrated(graph, decisions, calibration)
+
+    notes = [*idle_options(options), *_notes(model, graph, decisions, limits)]
+    saturating = saturating_layers(graph.layers.values(), trained, limits)
+    lowering = Int8Lowering(
+        conventions, graph.im2col, saturating if conventions.saturates else frozenset()
+    )
+    recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
+    if conventions.cpu_kernels:
+        recipe = _choose_cpu_patterns(recipe)
+    if conventions.cpu_kernels and may_run and any(x.is_lowered for x in decisions.values()):
+        keep = frozenset(graph.layers) if options.ignore_speed else qat
+        recipe = _check_kernels(recipe, context.runtime, keep)
+    return with_fp16_remainder(recipe, context) if conventions.fp16_remainder else recipe
+
+
+def _choose_cpu_patterns(recipe: Int8Recipe) -> Int8Recipe:
+    graph = recipe.graph
+    products = speed.products_to_join_with_bias(graph, recipe.plan, recipe.shapes)
+    integer_ops = graph.im2col | (products - recipe.qat_layers)
+    sums = speed.residuals_to_keep_unfused(graph)
+    return replace(recipe, lowering=replace(recipe.lowering, integer_ops=integer_ops, sums=sums))
+
+
+def _check_kernels(recipe: Int8Recipe, runtime: Runtime, keep: frozenset[str]) -> Int8Recipe:
+    """Repair or withdraw whatever the runtime would run in float."""
+    kernels = integer_kernels(recipe.lower(recipe.plan), runtime)
+    in_float = {
+        name: kernels[name]
+        for name, decision in recipe.plan.decisions.items()
+        if decision.is_lowered and name in kernels and not is_integer_kernel(kernels[name])
+    }
+    products, withdrawn = planner.repair_float_kernels(recipe.graph, in_float, keep)
+    lowering = replace(recipe.lowering, integer_ops=recipe.lowering.integer_ops | products)
+    return replace(recipe, decisions={**recipe.decisions, **withdrawn}, lowering=lowering)
+
+
+def _notes(
+    original: ir.Model, graph: Int8Graph, decisions: Mapping[str, Decision], limits: WeightLimits
+) -> list[str]:
+    notes = []
+    if (opset := opset_of(graph.model)) != opset_of(original):
+        notes.append(f"The opset was raised from {opset_of(original)} to {opset} for int8.")
+    multiplies = any(decisions[x].is_lowered and y.data_slots for x, y in graph.layers.items())
+    if multiplies and graph.conventions.cpu_kernels and limits == WeightLimits():
+        notes.append(
+            "The weights use all 8 bits. For x86 processors without VNNI, add --reduce-range."
+        )
+    if unreached := sum(x.reason is Reason.NOT_MEASURED for x in decisions.values()):
+        notes.append(
+            "No sample reached 1 layer. It keeps float arithmetic, and is not measured."
+            if unreached == 1
+            else f"No sample reached {unreached} layers. "
+            "They keep float arithmetic, and are not measured."
+        )
+    return notes
