@@ -1,7 +1,6 @@
 """Polygraphy's JSON: a list of feeds, in which each array is an .npy file as text."""
 
 import base64
-import binascii
 import io
 import json
 import zipfile
@@ -13,7 +12,7 @@ import numpy as np
 
 from lpconvert.errors import SampleError
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, Header, reading
-from lpconvert.settings.files import text_encoding, unique_keys
+from lpconvert.settings.files import as_text, unique_keys
 
 _BLOCK = 1 << 18
 
@@ -21,26 +20,22 @@ _BLOCK = 1 << 18
 def is_polygraphy(path: Path) -> bool:
     """Whether a JSON file in a folder holds samples, rather than notes about them."""
     with reading(path), path.open("rb") as file:
-        encoding = text_encoding(file.read(4))
-        # Each array's class follows its data, so look at the end, from a whole character on.
-        file.seek(max(0, path.stat().st_size - 4096) // 4 * 4)
-        end = file.read()
-    return b"polygraphy" in (end if encoding.startswith("utf-8") else end.replace(b"\0", b""))
+        # Each array's class follows its data, so skip the middle, in whole UTF-32 characters.
+        start = file.read(4)
+        file.seek(max(4, path.stat().st_size - 4096) // 4 * 4)
+        return "polygraphy" in as_text(io.BytesIO(start + file.read()), errors="replace").read()
 
 
 def read_feeds(path: Path) -> Iterator[Any]:
     """The file's feeds, one at a time. Arrays may also be written as nested lists."""
-    with reading(path):
-        with path.open("rb") as raw:
-            encoding = text_encoding(raw.read(4))
-        with path.open(encoding=encoding) as file:
-            for number, feed in enumerate(_Items(file, path)):
-                if isinstance(feed, dict) and feed.get("polygraphy_class") == "IterationResult":
-                    feed = feed["outputs"]
-                if not isinstance(feed, dict):
-                    raise SampleError(f"{path} must hold a list of objects, keyed by input name.")
-                where = f"{path}[{number}]"
-                yield {key: _decode(value, f"'{key}' in {where}") for key, value in feed.items()}
+    with reading(path), path.open("rb") as raw, as_text(raw) as file:
+        for number, feed in enumerate(_Items(file, path)):
+            if isinstance(feed, dict) and feed.get("polygraphy_class") == "IterationResult":
+                feed = feed["outputs"]
+            if not isinstance(feed, dict):
+                raise SampleError(f"{path} must hold a list of objects, keyed by input name.")
+            where = f"{path}[{number}]"
+            yield {key: _decode(value, f"'{key}' in {where}") for key, value in feed.items()}
 
 
 def _decode(value: Any, what: str) -> Any:
@@ -50,14 +45,12 @@ def _decode(value: Any, what: str) -> Any:
         return _decode(value["values"], what)
     if "tensor" in value:
         raise SampleError(f"{what} is a pickled PyTorch tensor, which is never loaded. Use NumPy.")
-    if not isinstance(value.get("array"), str):
+    if not isinstance(text := value.get("array"), str):
         return value
     with reading(what):
-        try:
-            data = base64.b64decode(value["array"], validate=True)
-        except (binascii.Error, ValueError):
-            data = value["array"].encode("latin-1")  # as early versions wrote it
-        return _load_npy(data, what)
+        if text.startswith(("\x93NUMPY", "PK")):  # early versions wrote a character for each byte
+            return _load_npy(text.encode("latin-1"), what)
+        return _load_npy(base64.b64decode(text, validate=True), what)
 
 
 def _load_npy(data: bytes, what: str) -> np.ndarray:

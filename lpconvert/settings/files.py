@@ -1,9 +1,10 @@
 """Reading YAML and JSON as editors save them, within stated limits."""
 
+import io
 import json
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import yaml
 
@@ -51,9 +52,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return _as_mapping(content, path)
 
 
-def text_encoding(start: bytes) -> str:
-    """The encoding of a text file, from its first four bytes."""
-    return json.detect_encoding(start[:4])
+def as_text(file: IO[bytes], errors: str = "strict") -> IO[str]:
+    """A file's text from its start: UTF-8, 16 or 32, with or without a byte-order mark."""
+    file.seek(0)
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -67,22 +71,22 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_text(path: Path, limit: int) -> str:
-    data = bytearray()
+    data = io.BytesIO()  # the file may be a pipe, which has no size and cannot seek
     try:
         with path.open("rb") as file:
-            while len(data) <= limit and (block := file.read(1 << 20)):
-                data += block
+            while data.tell() <= limit and (block := file.read(1 << 20)):
+                data.write(block)
     except FileNotFoundError as error:
         raise ConfigError(f"{path} does not exist.") from error
     except OSError as error:
         cause = "it is a folder" if path.is_dir() else error.strerror
         raise ConfigError(f"cannot read {path}: {cause}.") from error
-    if len(data) > limit:
+    if data.tell() > limit:
         raise ConfigError(f"{path} is larger than the limit of {limit >> 20} MiB.")
     try:
-        return data.decode(text_encoding(bytes(data[:4])))
+        return as_text(data).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(
             f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
         ) from error

@@ -28,6 +28,7 @@ STRAYS = {
     ".DS_Store": b"\0\0\0\1Bud1",
     "._0.npz": b"\0\5\x16\7",
     "README.md": b"# Samples",
+    "notes.json": '{"place": "café"}'.encode("cp1252"),
     "meta.json": b'{"source": "camera"}',
     "preview.png": b"",
     "labels.npy": npy(np.arange(12)),
@@ -82,6 +83,9 @@ TWO_INPUT_LAYOUTS = {
     "polygraphy": {"inputs.json": polygraphy(FEEDS)},
     "polygraphy in UTF-16": {"inputs.json": polygraphy(FEEDS, "utf-16")},
     "polygraphy with a BOM": {"inputs.json": polygraphy(FEEDS, "utf-8-sig")},
+    "early polygraphy without zip": {
+        "inputs.json": polygraphy(FEEDS, pack=lambda x: npy(x).decode("latin-1"))
+    },
     "early polygraphy": {
         "inputs.json": polygraphy(FEEDS, pack=lambda x: npz({"arr_0": x}).decode("latin-1"))
     },
@@ -130,6 +134,14 @@ def test_plain_json_is_read_across_block_boundaries(tmp_path, monkeypatch, name)
     texts = [json.dumps({key: x.tolist() for key, x in feed.items()}) for feed in FEEDS]
     text = f"[{' , '.join(texts)}]" if name == "list.json" else "\r\n".join(texts)
     assert_same(opened(write(tmp_path, {name: text.encode()}), TWO_INPUTS), FEEDS)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_polygraphy_counts_beside_arrays_in_any_encoding(tmp_path, encoding, mark):
+    text = mark + polygraphy(FEEDS[1:]).decode()
+    write(tmp_path, {"0.npz": npz(FEEDS[0]), "1.json": text.encode(encoding)})
+    assert_same(opened(tmp_path, TWO_INPUTS), FEEDS)
 
 
 def test_bfloat16_safetensors(tmp_path):

@@ -1,9 +1,13 @@
+import os
+import sys
+from pathlib import Path
+
 import pytest
 
 from lpconvert.errors import ConfigError
 from lpconvert.settings.files import MAX_YAML_BYTES, read_json, read_yaml
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 
 
 @pytest.fixture
@@ -16,7 +20,7 @@ def saved(tmp_path):
     return save
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_way_of_saving_reads_the_same(saved, encoding, newline):
     expected = {"atol": 0.001, "nodes": ["/tête/*"]}
@@ -97,6 +101,15 @@ def test_bad_yaml_names_the_file_and_the_cause(saved, content, message):
 def test_bad_json_names_the_file_and_the_cause(saved, content, message):
     with pytest.raises(ConfigError, match=f"settings.yaml.*{message}"):
         read_json(saved(content))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/fd")
+def test_a_pipe_is_read_like_a_file():
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb"):
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write("atol: 1".encode("utf-16"))
+        assert read_yaml(Path(f"/dev/fd/{reader}")) == {"atol": 1}
 
 
 def test_missing_file_and_folder(tmp_path):
