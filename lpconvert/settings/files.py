@@ -30,7 +30,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     text = _read_text(path, MAX_YAML_BYTES)
     text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
     try:
-        content = yaml.load(text, _Loader)
+        content = yaml.load(text, _CheckingLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}, line {line}: {_explain(error)}") from error
@@ -105,19 +105,19 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
         return "YAML does not allow a tab here. Use spaces."
     if "'`'" in problem:
         return "a value cannot start with '`'. Remove any Markdown fence around the text."
-    if "alias" in problem and not isinstance(error, _Refusal):
+    if "alias" in problem and not isinstance(error, _RefusedNodeError):
         return f"{problem}. Put quotes around a pattern that starts with '*'."
     if "double-quoted" in problem and "escape" in problem:
         return f"{problem}. Put a path with backslashes in single quotes."
     return f"{problem}."
 
 
-class _Refusal(yaml.MarkedYAMLError):
+class _RefusedNodeError(yaml.MarkedYAMLError):
     def __init__(self, problem: str, mark: Any) -> None:
         super().__init__(problem=problem, problem_mark=mark)
 
 
-class _Loader(yaml.SafeLoader):
+class _CheckingLoader(yaml.SafeLoader):
     """Checks each node as it is composed, before any alias is expanded."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
@@ -140,13 +140,15 @@ class _Loader(yaml.SafeLoader):
         if not is_alias:
             self._measure(node)
         elif node not in self._expanded:
-            raise _Refusal("an alias refers to the value that holds it", mark)
+            raise _RefusedNodeError("an alias refers to the value that holds it", mark)
         self._check_depth(self._depth + self._expanded[node][1], mark)
         return node
 
     def _check_depth(self, depth: int, mark: Any) -> None:
         if depth > MAX_DEPTH:
-            raise _Refusal(f"values are nested deeper than the limit of {MAX_DEPTH} levels", mark)
+            raise _RefusedNodeError(
+                f"values are nested deeper than the limit of {MAX_DEPTH} levels", mark
+            )
 
     def _measure(self, node: yaml.Node) -> None:
         children = node.value if isinstance(node, yaml.SequenceNode) else []
@@ -157,17 +159,17 @@ class _Loader(yaml.SafeLoader):
         levels = 1 + max((self._expanded[child][1] for child in children), default=0)
         if values > MAX_EXPANDED_VALUES:
             problem = f"aliases expand to more than the limit of {MAX_EXPANDED_VALUES:,} values"
-            raise _Refusal(problem, node.start_mark)
+            raise _RefusedNodeError(problem, node.start_mark)
         self._expanded[node] = values, levels
 
     def _check_keys(self, node: yaml.MappingNode) -> None:
         lines: dict[str, int] = {}
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _Refusal("a key must be plain text", key.start_mark)
+                raise _RefusedNodeError("a key must be plain text", key.start_mark)
             if key.value in lines:
                 problem = f"duplicate key '{key.value}', first set on line {lines[key.value]}"
-                raise _Refusal(problem, key.start_mark)
+                raise _RefusedNodeError(problem, key.start_mark)
             lines[key.value] = key.start_mark.line + 1
             if key.tag != f"{_TAG}merge":
                 key.tag = f"{_TAG}str"  # `on` and `1` are names too
@@ -176,6 +178,6 @@ class _Loader(yaml.SafeLoader):
         return int(node.value.replace("_", ""), 16 if node.value.startswith("0x") else 10)
 
 
-_Loader.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("-+0123456789"))
-_Loader.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
-_Loader.add_constructor(f"{_TAG}int", _Loader.construct_yaml_int)
+_CheckingLoader.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("-+0123456789"))
+_CheckingLoader.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+_CheckingLoader.add_constructor(f"{_TAG}int", _CheckingLoader.construct_yaml_int)
