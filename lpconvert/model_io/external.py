@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import ModelError
-from lpconvert.model_io.identify import START_BYTES, identify
+from lpconvert.model_io.identify import LFS_POINTER, START_BYTES, identify
 from lpconvert.model_io.parse import OWN_FILE
 from lpconvert.model_io.source_file import SourceFile
 
@@ -73,8 +73,8 @@ class DataFiles:
         return found
 
     def _too_short(self, file: SourceFile, name: str, needed: int) -> ModelError:
-        what = identify(file.read(0, min(file.size, START_BYTES)).tobytes()) or ""
-        if "LFS" not in what:
+        what = identify(file.read(0, min(file.size, START_BYTES)).tobytes())
+        if what is not LFS_POINTER:
             what = (
                 f"too short: it has {file.size:,} bytes, but tensor '{name}' ends at byte "
                 f"{needed:,}. Copy or download it again."

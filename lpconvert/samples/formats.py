@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from lpconvert.errors import SampleError
-from lpconvert.model_io.identify import START_BYTES, identify
+from lpconvert.model_io.identify import CHECKPOINT, LFS_POINTER, PICKLE, START_BYTES, identify
 from lpconvert.samples.stored import (
     MAX_SAMPLE_BYTES,
     UNNAMED,
@@ -51,18 +51,18 @@ def read_arrays(path: Path, is_sequence: bool = False) -> Arrays:
 
 def _reader_for(path: Path, start: bytes, is_sequence: bool) -> Callable[[IO[bytes], Path], Arrays]:
     """NumPy's formats go by content, as numpy.load does."""
-    suffix, what = path.suffix.lower(), identify(start) or ""
+    suffix, what = path.suffix.lower(), identify(start)
     if not start and not is_sequence:
         raise SampleError(f"{path} is empty. Save it again.")
     if start.startswith(b"\x93NUMPY"):
         return _read_npy
-    if "LFS" in what:
+    if what is LFS_POINTER:
         raise SampleError(f"{path} is {what}")
     if suffix == ".safetensors":
         return _read_safetensors
     if suffix == ".pb":
         return _read_sequence_proto if is_sequence else _read_tensor_proto
-    if "PyTorch" in what:
+    if what in (CHECKPOINT, PICKLE):
         raise SampleError(f"{path} is a pickle, which is never loaded. Save it with numpy.savez.")
     if start.startswith(b"PK"):
         return _read_npz

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from lpconvert.samples.stored import MAX_SAMPLE_BYTES, Header, reading
 from lpconvert.settings.files import as_text, unique_keys
 
 _BLOCK = 1 << 18
+_CLOSING_QUOTE = re.compile(r'"(?<!\\")')
 
 
 def is_polygraphy(path: Path) -> bool:
@@ -105,12 +107,17 @@ class _Items:
             try:
                 value, end = self._decoder.raw_decode(self._text)
             except json.JSONDecodeError as error:
-                may_be_cut = "Unterminated" in error.msg or error.pos > len(self._text) - 16
-                if not (may_be_cut and self._read_more()):
+                if not (self._may_be_cut(error.pos) and self._read_more()):
                     raise self._invalid(error.msg, error.pos) from error
             else:
                 self._drop(end)
                 return value
+
+    def _may_be_cut(self, position: int) -> bool:
+        """Whether the token here reaches the end of the text. Only a string can be long."""
+        if self._text.startswith('"', position):
+            return not _CLOSING_QUOTE.search(self._text, position + 1)
+        return position > len(self._text) - 16
 
     def _read_more(self) -> bool:
         if len(self._text) > MAX_SAMPLE_BYTES:

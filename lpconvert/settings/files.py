@@ -33,7 +33,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         content = yaml.load(text, _CheckingLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: {_explain(error)}") from error
+        raise ConfigError(f"{path}, line {line}: {_explain(error, text)}") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         # PyYAML lets Python's own errors out when a value does not match its tag.
         raise ConfigError(f"{path} is not valid YAML: {brief(error)}") from error
@@ -99,15 +99,19 @@ def _as_mapping(content: Any, path: Path) -> dict[str, Any]:
     return content
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = ", ".join(part for part in (error.context, error.problem) if part)
-    if "'\\t'" in problem:
+    mark, start = error.problem_mark, error.context_mark or error.problem_mark
+    if isinstance(error, _RefusedNodeError) or mark is None or start is None:
+        return f"{problem}."
+    found, first = text[mark.index : mark.index + 1], text[start.index : start.index + 1]
+    if found == "\t" and start.line == mark.line:
         return "YAML does not allow a tab here. Use spaces."
-    if "'`'" in problem:
+    if found == "`" and start.line == mark.line:
         return "a value cannot start with '`'. Remove any Markdown fence around the text."
-    if "alias" in problem and not isinstance(error, _RefusedNodeError):
+    if "*" in (found, first):
         return f"{problem}. Put quotes around a pattern that starts with '*'."
-    if "double-quoted" in problem and "escape" in problem:
+    if first == '"' and "\\" in text[mark.index - 2 : mark.index]:  # after the \ of \m, or \U
         return f"{problem}. Put a path with backslashes in single quotes."
     return f"{problem}."
 

@@ -1,3 +1,4 @@
+import base64
 import json
 import pickle
 
@@ -142,6 +143,21 @@ def test_polygraphy_counts_beside_arrays_in_any_encoding(tmp_path, encoding, mar
     text = mark + polygraphy(FEEDS[1:]).decode()
     write(tmp_path, {"0.npz": npz(FEEDS[0]), "1.json": text.encode(encoding)})
     assert_same(opened(tmp_path, TWO_INPUTS), FEEDS)
+
+
+@pytest.mark.parametrize("pack", [base64.b64encode, bytes])
+def test_long_strings_are_read_across_block_boundaries(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr("lpconvert.samples.polygraphy._BLOCK", 7)
+    quotes = np.frombuffer(b'"\\\\"' * 6, np.float32).reshape(1, 2, 3)
+    content = polygraphy([{"x": quotes}] * 3, pack=lambda x: pack(npy(x)).decode("latin-1"))
+    assert_same(opened(write(tmp_path, {"0.json": content})), [{"x": quotes}] * 3)
+
+
+def test_a_missing_comma_is_reported_without_reading_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("lpconvert.samples.polygraphy._BLOCK", 64)
+    monkeypatch.setattr("lpconvert.samples.polygraphy.MAX_SAMPLE_BYTES", 256)
+    with pytest.raises(SampleError, match="line 2: not valid JSON"):
+        opened(write(tmp_path, {"0.json": b'[{"x": 1\n"y": 2}' + b', {"x": 1}' * 100 + b"]"}))
 
 
 def test_bfloat16_safetensors(tmp_path):

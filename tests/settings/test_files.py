@@ -73,6 +73,8 @@ def _doubling(template):
         ("ops:\n\tdeny: []", "line 2: .*tab"),
         ("nodes: [*head]", "Put quotes around"),
         ('path: "C:\\models\\x.onnx"', "single quotes"),
+        ('path: "C:\\Users\\x.onnx"', "single quotes"),
+        ("nodes:\n  - */head/*", "line 2: .*Put quotes around"),
         ("```yaml\na: 1\n```", "Markdown fence"),
         ("- a\n- b", "holds a list"),
         ("a: 1\n---\nb: 2", "line 2"),
