@@ -1,4 +1,8 @@
-"""Locks between processes, which the system releases when their holder dies."""
+"""Locks between processes, which the system releases when their holder dies.
+
+filelock leaves its lock file behind, and both it and portalocker fail where a network file system
+has no locks (ENOLCK).
+"""
 
 import contextlib
 import os

@@ -95,6 +95,7 @@ def _read_npz(file: IO[bytes], path: Path) -> Arrays:
 
 
 def _read_safetensors(file: IO[bytes], path: Path) -> Arrays:
+    # The safetensors package (0.8) cannot give fp8 tensors to NumPy, and hides their offsets.
     size = int.from_bytes(file.read(8), "little")
     available = path.stat().st_size - 8 - size
     if size > _MAX_SAFETENSORS_HEADER or available < 0:

@@ -69,7 +69,10 @@ def _load_npy(data: bytes, what: str) -> np.ndarray:
 
 
 class _Items:
-    """The items of a top-level JSON list, or a lone object, without the whole file in memory."""
+    """The items of a top-level JSON list, or a lone object, without the whole file in memory.
+
+    ijson refuses Infinity, which masks hold. json-stream reads `[1 2]` as if it had the comma.
+    """
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path

@@ -160,6 +160,19 @@ def test_a_missing_comma_is_reported_without_reading_on(tmp_path, monkeypatch):
         opened(write(tmp_path, {"0.json": b'[{"x": 1\n"y": 2}' + b', {"x": 1}' * 100 + b"]"}))
 
 
+def test_json_may_hold_infinity_for_masks(tmp_path):
+    write(tmp_path, {"0.json": b'[{"x": [-Infinity, Infinity]}]'})
+    assert_same(opened(tmp_path, "float[2] x"), [{"x": np.float32([-np.inf, np.inf])}])
+
+
+def test_fp8_safetensors(tmp_path):
+    rounded = XS[0].astype(ml_dtypes.float8_e4m3fn)
+    header = json.dumps({"x": {"dtype": "F8_E4M3", "shape": [1, 2, 3], "data_offsets": [0, 6]}})
+    content = len(header).to_bytes(8, "little") + header.encode() + rounded.tobytes()
+    write(tmp_path, {"0.safetensors": content})
+    assert_same(opened(tmp_path), [{"x": rounded.astype(np.float32)}])
+
+
 def test_bfloat16_safetensors(tmp_path):
     rounded = XS[0].astype(ml_dtypes.bfloat16)
     write(tmp_path, {"0.safetensors": safetensors({"x": rounded})})
