@@ -2,7 +2,7 @@
 
 from lpconvert.model_io.atomic import check_destination, write_text
 from lpconvert.model_io.find import find_model
-from lpconvert.model_io.load import LoadedModel, load_model, model_digest, model_files
+from lpconvert.model_io.load import LoadedModel, load_model, model_digest
 from lpconvert.model_io.save import StagedModel, stage_model
 from lpconvert.model_io.tensors import ConvertedTensor, read_chunks
 
@@ -14,7 +14,6 @@ __all__ = [
     "find_model",
     "load_model",
     "model_digest",
-    "model_files",
     "read_chunks",
     "stage_model",
     "write_text",

@@ -77,11 +77,6 @@ def model_digest(path: Path) -> str:
     return digest_of([file.hash() for file in _read_checked(path)[1].all()])
 
 
-def model_files(path: Path) -> tuple[Path, ...]:
-    """`load_model(path).files`, without building the graph."""
-    return (path, *(file.path for file in _read_checked(path)[1].all()[1:]))
-
-
 def _read_checked(path: Path) -> tuple[onnx.ModelProto, DataFiles]:
     """The model, in which only large tensors that have a slot in the IR are still external."""
     proto, model_file = parse_model(path)

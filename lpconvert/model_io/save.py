@@ -69,10 +69,9 @@ class StagedModel:
             with writing(destination):
                 self._model_file = self._write(self._graph_file())  # it names its data file
 
-    def commit(self, destination: Path | None = None) -> Path:
-        """Publish the model, after a `rename` if a destination is given."""
-        destination = destination or self._destination
-        self.rename(destination)
+    def commit(self) -> None:
+        """Publish the model under its latest name."""
+        destination = self._destination
         with writing(destination):
             for file in self._files():
                 file.sync()
@@ -83,7 +82,6 @@ class StagedModel:
                     self._model_file.publish(destination)
                 finally:
                     _remove_unused_data(destination, self._protect)
-        return destination
 
     def _files(self) -> list[PendingFile]:
         return [file for file in (self._model_file, self._data_file) if file is not None]

@@ -19,7 +19,6 @@ from lpconvert.model_io import (
     find_model,
     load_model,
     model_digest,
-    model_files,
     read_chunks,
     stage_model,
 )
@@ -77,7 +76,7 @@ def test_weights_are_found_wherever_they_are(tmp_path, options, file_count):
     loaded = load_model(path)
     expected = X @ weights(0) @ weights(1) @ weights(2) @ weights(3)
     np.testing.assert_allclose(run(loaded.model, x=X)["y"], expected, atol=0.1)
-    assert set(loaded.files) == set(model_files(path)) == set(path.parent.iterdir())
+    assert set(loaded.files) == set(path.parent.iterdir())
     assert len(loaded.files) == file_count and loaded.has_external_data == (file_count > 1)
     assert loaded.size == sum(file.stat().st_size for file in loaded.files)
     assert loaded.digest == model_digest(path)
@@ -109,7 +108,8 @@ def test_other_types_survive_a_round_trip(tmp_path, dtype, data):
     proto.graph.initializer.append(onnx.numpy_helper.from_array(array, "odd"))
     model = load_model(save(proto, tmp_path / "m.onnx", data)).model
     with stage_model(model, tmp_path / "out.onnx", external_data=not data, protect=()) as staged:
-        found = tensor_of(staged.commit(), "odd").numpy()
+        staged.commit()
+    found = tensor_of(tmp_path / "out.onnx", "odd").numpy()
     assert found.dtype == array.dtype and found.tobytes() == array.tobytes()
 
 

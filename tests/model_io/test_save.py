@@ -18,8 +18,9 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX lin
 
 def write(model, path, external_data=True, protect=(), rename=None):
     with stage_model(model, path, external_data=external_data, protect=protect) as staged:
-        path = staged.commit(rename)
-    loaded = load_model(path)
+        staged.rename(rename or path)
+        staged.commit()
+    loaded = load_model(rename or path)
     assert (staged.size, staged.digest) == (loaded.size, loaded.digest)
     return loaded
 
