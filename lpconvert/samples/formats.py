@@ -90,7 +90,7 @@ def _read_npz(file: IO[bytes], path: Path) -> Arrays:
             with archive.open(member) as content:
                 header = Header.of_npy(content)
                 header.check_fits(member.file_size - content.tell())
-                arrays[key] = ZipArray(header, path, member, content.tell())
+                arrays[key] = ZipArray(header, path, content.tell(), member)
     return arrays
 
 

@@ -1,13 +1,14 @@
 """Arrays whose shape is known before their values are read."""
 
 import contextlib
+import functools
 import math
 import struct
 import tempfile
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol
 
@@ -150,36 +151,24 @@ class FileArray:
             return self.header.read_from(file, self.path)
 
 
-@dataclass
-class ZipArray:
+@dataclass(frozen=True)
+class ZipArray(FileArray):
     """A member of an .npz file, whose values start at `offset` once it is unpacked."""
 
-    header: Header
-    path: Path
     member: zipfile.ZipInfo
-    offset: int
-    _unpacked: tuple[IO[bytes], int] | None = field(default=None, init=False)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.header.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.header.dtype
 
     def read(self, index: Index = ()) -> np.ndarray:
         self.header.refuse_pickle(f"'{self.member.filename[:-4]}' in {self.path}")
         with reading(self.path):
             if index:
-                self._unpacked = self._unpacked or self._unpack()
                 file, start = self._unpacked
                 return self.header.read_part(file, start + self.offset, index)
             with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as file:
                 file.read(self.offset)
                 return self.header.read_from(file, self.path)
 
-    def _unpack(self) -> tuple[IO[bytes], int]:
+    @functools.cached_property
+    def _unpacked(self) -> tuple[IO[bytes], int]:
         """A file with the member's plain bytes, and where they start. This tests its checksum."""
         is_plain = self.member.compress_type == zipfile.ZIP_STORED
         if not is_plain and self.member.file_size > MAX_TEMPORARY_BYTES:
