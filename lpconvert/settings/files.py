@@ -109,10 +109,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
         return "YAML does not allow a tab here. Use spaces."
     if found == "`" and start.line == mark.line:
         return "a value cannot start with '`'. Remove any Markdown fence around the text."
-    if "*" in (found, first):
-        return f"{problem}. Put quotes around a pattern that starts with '*'."
     if first == '"' and "\\" in text[mark.index - 2 : mark.index]:  # after the \ of \m, or \U
         return f"{problem}. Put a path with backslashes in single quotes."
+    if "*" in (found, first):
+        return f"{problem}. Put quotes around a pattern that starts with '*'."
     return f"{problem}."
 
 

@@ -75,6 +75,7 @@ def _doubling(template):
         ('path: "C:\\models\\x.onnx"', "single quotes"),
         ('path: "C:\\Users\\x.onnx"', "single quotes"),
         ("nodes:\n  - */head/*", "line 2: .*Put quotes around"),
+        ('path: "C:\\*.onnx"', "single quotes"),
         ("```yaml\na: 1\n```", "Markdown fence"),
         ("- a\n- b", "holds a list"),
         ("a: 1\n---\nb: 2", "line 2"),
