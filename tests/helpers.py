@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from lpconvert.graph.inference import check_valid
 from lpconvert.graph.serde import from_proto
 from lpconvert.graph.walk import all_nodes
 from lpconvert.passes.prepare import prepare
@@ -51,3 +52,12 @@ def sqnr_db(expected, actual):
     assert expected.shape == actual.shape
     noise = np.square(expected - actual).sum()
     return 150.0 if noise == 0 else 10 * np.log10(np.square(expected).sum() / noise)
+
+
+def rewritten(model, rewrite, feed):
+    before, copy = run(model, **feed), model.clone()
+    rewrite(copy)
+    check_valid(copy)
+    assert sqnr_db(before["y"], run(copy, **feed)["y"]) > 100
+    assert np.array_equal(before["y"], run(model, **feed)["y"]), "the original changed"
+    return dict(op_counts(copy))

@@ -2,8 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -12,18 +12,13 @@ from lpconvert.errors import LpconvertError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.graph.inference import check_valid
-from lpconvert.graph.walk import all_nodes, name_of
-from lpconvert.passes.fusion.recurrent import Fusion, fuse_recurrent, may_fuse
+from lpconvert.passes.fusion import Fusion, apply_rules
+from lpconvert.passes.fusion.rule import Rule
 from lpconvert.results import FusionResult
 from lpconvert.samples.run import first_samples, run_samples
-from lpconvert.settings.config import Config
-from lpconvert.target import Target
+from lpconvert.settings.policy import Policy
 
-Simplify = Callable[[ir.Model, Collection[str], bool], int]
-"""Rewrites a model in place for a target, sparing the named nodes, and counts its rewrites."""
-
-# A fusion guesses at a cell's roles, where simplifying is plain algebra.
-_SAMPLES_FOR_FUSION, _SAMPLES_FOR_ALGEBRA = 8, 2
+# After this many wrong fusions were found singly, the next one takes all of its kind with it.
 _MAX_SEARCHES = 8
 # The noise of random ops is estimated from few samples, so it varies too.
 _NOISE_MARGIN = 10
@@ -38,89 +33,56 @@ class Fused:
     changed: bool
 
 
-def fuse_checked(
-    reference: ReferenceModel, config: Config, target: Target | None, simplify: Simplify | None
-) -> Fused:
-    if not config.settings.fuse:
-        return Fused(reference.model, [], [], changed=False)
-    spared = {
-        name_of(node) for node in all_nodes(reference.model.graph) if config.policy.excludes(node)
-    }
-    model, results = (
-        _fuse_recurrent(reference, spared) if may_fuse(reference.model) else (reference.model, [])
-    )
-    notes = [
-        f"The fusion into {result.node} changed the outputs and was undone."
-        for result in results
-        if result.status == "undone"
-    ]
-    changed = any(result.status in ("verified", "not_verified") for result in results)
-    if simplify is not None and simplify(
-        simpler := model.clone(), spared, bool(target and target.fusions)
-    ):
-        if _agrees(reference, simpler, _SAMPLES_FOR_ALGEBRA) is False:
-            notes.append(
-                "Folding scales, shifts and activations changed the outputs and was undone."
-            )
-        else:
-            model, changed = simpler, True
-    return Fused(model, results, notes, changed)
-
-
-def _fuse_recurrent(
-    reference: ReferenceModel, spared: Collection[str]
-) -> tuple[ir.Model, list[FusionResult]]:
+def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy: Policy) -> Fused:
     """Start afresh after each rejection: a narrower fusion may take a rejected one's place."""
-    rejected: dict[str, FusionResult] = {}
-    for attempt in itertools.count():
+
+    def attempt(admits: Callable[[str], bool]) -> tuple[ir.Model, list[Fusion], bool | None]:
         model = reference.model.clone()
-        fusions = fuse_recurrent(model, skip=rejected)
+        fusions = apply_rules(model, rules, policy.excludes, admits)
+        kinds = {fusion.kind for fusion in fusions if fusion.applied}
+        if not kinds:
+            return reference.model, fusions, None
+        count = max(rule.check_samples for rule in rules if rule.kind in kinds)
+        return model, fusions, _agrees(reference, model, count)
+
+    def first_wrong(applied: Sequence[Fusion]) -> Fusion:
+        """A fusion builds only on those before it, so any first few can be tried by themselves."""
+
+        def spoils(last: int) -> bool:
+            return attempt({x.key for x in applied[: last + 1]}.__contains__)[2] is False
+
+        return applied[bisect.bisect_left(range(len(applied) - 1), True, key=spoils)]
+
+    undone: dict[str, Fusion] = {}
+    for searches in itertools.count():
+        model, fusions, agrees = attempt(lambda key: key not in undone)
         applied = [fusion for fusion in fusions if fusion.applied]
-        if excluded := [x for x in applied if any(name in spared for name in x.absorbed)]:
-            why = "refused", "excluded", "It would absorb an excluded node."
-            rejected |= {x.key: _result(x, *why) for x in excluded}
-            continue
-        agrees = _agrees(reference, model) if applied else None
         if agrees is not False:
             break
-        undone = [_first_wrong(reference, applied)] if attempt < _MAX_SEARCHES else applied
-        why = "undone", "disagrees", "It changed the model's outputs."
-        rejected |= {x.key: _result(x, *why) for x in undone}
+        wrong = first_wrong(applied)
+        alike = (
+            [x for x in applied if x.kind == wrong.kind] if searches >= _MAX_SEARCHES else [wrong]
+        )
+        undone.update(
+            {
+                x.key: replace(x, reason="disagrees", detail="It changed the model's outputs.")
+                for x in alike
+            }
+        )
     status = "verified" if agrees else "not_verified"
-    results = [
-        _result(x, status if x.applied else "refused", x.reason, x.detail)
-        for x in fusions
-        if x.key not in rejected
+    results = [_result(x, status if x.applied else "refused") for x in fusions]
+    results += [_result(x, "undone") for x in undone.values()]
+    notes = [
+        f"The fusion into {x.node} changed the outputs and was undone." for x in undone.values()
     ]
-    return model if applied else reference.model, [*results, *rejected.values()]
+    return Fused(model, results, notes, changed=bool(applied))
 
 
-@dataclass(frozen=True)
-class _AllBut:
-    keys: Collection[str]
-
-    def __contains__(self, key: object) -> bool:
-        return key not in self.keys
+def _result(x: Fusion, status: str) -> FusionResult:
+    return FusionResult(x.kind, x.node, list(x.absorbed), status, x.reason, x.detail)
 
 
-def _first_wrong(reference: ReferenceModel, applied: Sequence[Fusion]) -> Fusion:
-    """A fusion builds only on those before it, so any first few can be tried by themselves."""
-
-    def spoils(last: int) -> bool:
-        model = reference.model.clone()
-        fuse_recurrent(model, skip=_AllBut({fusion.key for fusion in applied[: last + 1]}))
-        return _agrees(reference, model) is False
-
-    return applied[bisect.bisect_left(range(len(applied) - 1), True, key=spoils)]
-
-
-def _result(fusion: Fusion, status: str, reason: str, detail: str) -> FusionResult:
-    return FusionResult(fusion.kind, fusion.node, list(fusion.absorbed), status, reason, detail)
-
-
-def _agrees(
-    reference: ReferenceModel, fused: ir.Model, count: int = _SAMPLES_FOR_FUSION
-) -> bool | None:
+def _agrees(reference: ReferenceModel, fused: ir.Model, count: int) -> bool | None:
     """None where nothing can be run or repeated. Evaluation samples never inform a decision."""
     samples = reference.probes if reference.calib is None else reference.calib
     if reference.session is None or samples is None:

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import onnx_ir as ir
 
 from lpconvert.cluster import open_executor
-from lpconvert.commands.checked_fusion import Fused, Simplify, fuse_checked
+from lpconvert.commands.checked_fusion import Fused, fuse_checked
 from lpconvert.commands.destinations import (
     Destination,
     check_destinations,
@@ -32,7 +32,7 @@ from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
-from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
+from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.half.recipe import half_recipe
@@ -55,7 +55,6 @@ from lpconvert.version import versions
 class _Conversion:
     precision: Precision
     ending: str
-    simplify: Simplify | None
     spare_cost: float = 0.0
     """See `greedy.search`. The coarser the format, the more its user wants speed over margin."""
 
@@ -63,10 +62,10 @@ class _Conversion:
 # Timings move by a few percent, so a model at the same speed draws no warning.
 _SLOWER = 0.97
 _CONVERSIONS = {
-    "fp16": _Conversion(Precision.FP16, "fp16.onnx", fold_batch_norms, spare_cost=0.5),
-    "bf16": _Conversion(Precision.BF16, "bf16.onnx", fold_batch_norms, spare_cost=0.1),
-    "quantize": _Conversion(Precision.INT8, "int8.onnx", simplify_for_int8, spare_cost=0.05),
-    "fuse": _Conversion(Precision.FP32, "fused.onnx", None),
+    "fp16": _Conversion(Precision.FP16, "fp16.onnx", spare_cost=0.5),
+    "bf16": _Conversion(Precision.BF16, "bf16.onnx", spare_cost=0.1),
+    "quantize": _Conversion(Precision.INT8, "int8.onnx", spare_cost=0.05),
+    "fuse": _Conversion(Precision.FP32, "fused.onnx"),
 }
 
 
@@ -106,7 +105,8 @@ class _Pipeline:
         as_deployed = self.reference.session
         if self.name != "fuse":
             self.reference.unfuse_quantizers()
-        fused = fuse_checked(self.reference, self.config, self.target, self.command.simplify)
+        rules = rules_for(self.command.precision, self.target) if self.settings.fuse else []
+        fused = fuse_checked(self.reference, rules, self.config.policy)
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
         lowered = (

@@ -16,7 +16,7 @@ from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.prepare import prepare
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
-from lpconvert.samples import Samples, loader_source, open_samples
+from lpconvert.samples import Loader, Samples, open_samples
 from lpconvert.samples.run import first_samples, run_samples
 from lpconvert.samples.synthetic import probe_candidates
 from lpconvert.settings.options import SampleOptions, Settings
@@ -77,7 +77,7 @@ def open_reference(
         role = "eval" if loader_is_eval else "calib"
         if sources[role] is not None:
             raise ConfigError(f"give either --{role} or --loader, not both.")
-        sources[role] = loader_source(loader) if isinstance(loader, str) else loader
+        sources[role] = Loader(loader) if isinstance(loader, str) else loader
     reference.calib, reference.eval = (
         None if source is None else open_samples(source, file.model, settings.only(SampleOptions))
         for source in sources.values()

@@ -16,7 +16,7 @@ from lpconvert.commands.reference_model import open_reference
 from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import name_of
 from lpconvert.model_io import write_text
-from lpconvert.passes.fusion.fold_affine import simplify_for_int8
+from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.int8.fit_qparams import choose_qparams, is_mask
 from lpconvert.precisions.int8.graph import Int8Graph
@@ -49,7 +49,8 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
     assert reference.calib is not None
     if not settings.dry_run:
         check_destinations([destination], [*reference.file.files, *input_files(config)])
-    model, _ = int8_form(fuse_checked(reference, config, target, simplify_for_int8).model, target)
+    rules = rules_for(Precision.INT8, target) if settings.fuse else []
+    model, _ = int8_form(fuse_checked(reference, rules, config.policy).model, target)
     # The file must serve any target, so take the conventions that quantize the most values.
     graph = Int8Graph(model, config.policy, Int8Conventions(integer_results=True))
     values = _candidates(graph)

@@ -150,11 +150,8 @@ def _accuracy(report: Report) -> list[str]:
     if report.original is None:
         return []
     if how.data == "none":
-        is_labelled = "not measured" in how.detail.lower()
-        return [how.detail if is_labelled else f"Not measured. {how.detail}".strip()]
+        return [f"Not measured. {how.detail}".strip()]
     text = how.detail or f"Measured on {samples_used(how)}."
-    if how.data == "synthetic" and "synthetic" not in text.lower():
-        text = f"Synthetic probes only. {text}"
     return [text] if how.metric is None else [text, f"Your metric: {how.metric:.6g}"]
 
 
@@ -180,7 +177,7 @@ def _fusions(report: Report) -> list[str]:
     for fusion in report.fusions:
         groups.setdefault((fusion.kind, fusion.status, fusion.reason), []).append(fusion.detail)
     return [
-        f"{len(details):,} {kind} {status.replace('_', ' ')}"
+        f"{len(details):,} {kind} {status}".replace("_", " ")
         + ("" if status == "verified" else f": {details[0]}")
         for (kind, status, _), details in groups.items()
     ]

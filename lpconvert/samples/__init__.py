@@ -10,6 +10,6 @@ from lpconvert.samples.collection import Samples
 from lpconvert.samples.discover import data_files
 from lpconvert.samples.inputs import Feed
 from lpconvert.samples.opening import SampleSource, open_samples
-from lpconvert.samples.spool import loader_source
+from lpconvert.samples.spool import Loader
 
-__all__ = ["Feed", "SampleSource", "Samples", "data_files", "loader_source", "open_samples"]
+__all__ = ["Feed", "Loader", "SampleSource", "Samples", "data_files", "open_samples"]

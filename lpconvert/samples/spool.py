@@ -30,7 +30,7 @@ from lpconvert.settings.user_code import load_function
 
 @dataclass(frozen=True)
 class Loader:
-    """The function that `--loader FILE.py:FUNC` names."""
+    """The function that `--loader FILE.py:FUNC` names. It returns or yields feeds."""
 
     spec: str
 
@@ -39,11 +39,6 @@ class Loader:
 
     def __str__(self) -> str:
         return self.spec
-
-
-def loader_source(spec: str) -> Loader:
-    """A source for `open_samples`. FUNC takes no arguments, and returns or yields feeds."""
-    return Loader(spec)
 
 
 def feeds_of(source: Iterable[Any] | Callable[[], Any], name: str) -> Iterator[Any]:

@@ -5,8 +5,10 @@ import pytest
 
 import lpconvert
 from lpconvert.graph.serde import to_proto
+from lpconvert.passes.fusion import fold_affine
 from lpconvert.passes.fusion.recurrent import fold_linear as linear
 from lpconvert.passes.fusion.recurrent import lstm
+from tests.helpers import parse
 from tests.passes.fusion.recurrent.graphs import Net, random
 from tests.passes.fusion.recurrent.test_cells import STATES
 from tests.passes.fusion.recurrent.test_loops import scan
@@ -67,3 +69,28 @@ def test_a_random_model_keeps_its_fusion_unverified_and_says_why(tmp_path):
     report = fuse_file(net.model("float[4, 2, 3] x", node), tmp_path)
     assert statuses(report) == {node: "not_verified"}
     assert "two runs of the original itself agree to only" in report.warnings[0]
+
+
+def normalised_convolutions(folder, count):
+    lines = [
+        f"c{i} = Conv(t{i}, k{i}) t{i + 1} = BatchNormalization(c{i}, v, v, v, v)"
+        for i in range(count)
+    ]
+    text = f"g(float[1,4,3,3] t0) => (float[1,4,3,3] t{count}) {{ {' '.join(lines)} }}"
+    kernels = {f"k{i}": random(4, 4, 1, 1, seed=i) for i in range(count)}
+    onnx.save(parse(text, v=abs(random(4)) + 1, **kernels), folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize(("count", "wrong"), [(3, []), (3, [1]), (12, range(12))])
+def test_a_batch_norm_is_reported_and_undone_by_itself(count, wrong, tmp_path, monkeypatch):
+    scale, spoilt = fold_affine.scale_outputs, {f"c{i}" for i in wrong}
+    monkeypatch.setattr(
+        fold_affine, "scale_outputs", lambda x, factors: scale(x, factors + (x.name in spoilt))
+    )
+    report = lpconvert.to_fp16(normalised_convolutions(tmp_path, count))
+    assert {(x.kind, x.node, *x.absorbed, x.status) for x in report.fusions} == {
+        ("batch_norm", f"c{i}", f"t{i + 1}", "undone" if i in wrong else "verified")
+        for i in range(count)
+    }
+    assert sum(report.ops.get("BatchNormalization", {}).values()) == len(wrong)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from lpconvert.errors import ConfigError, SampleError
-from lpconvert.samples import loader_source
+from lpconvert.samples import Loader
 from tests.samples.sample_files import TWO_INPUTS, assert_same, feeds, npz, opened, write
 
 
@@ -144,7 +144,7 @@ def test_loaders(tmp_path, monkeypatch):
     )
 
     def load(name):
-        return opened(loader_source(f"{tmp_path / 'load.py'}:{name}"), "float[1] x")
+        return opened(Loader(f"{tmp_path / 'load.py'}:{name}"), "float[1] x")
 
     assert [feed["x"].item() for feed in load("pairs")] == [0, 1, 2]
     failures = {"broken": "OSError: no camera", "endless": "limit of 20", "forgetful": "None"}

@@ -1,1 +1,97 @@
-"""Exact fp32 rewrites that replace several nodes by fewer."""
+"""Exact fp32 rewrites that replace several nodes by fewer: the list of rules, and their driver."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from lpconvert.graph.edit import Editor
+from lpconvert.graph.walk import name_of
+from lpconvert.passes.fusion.activations import GeluFusion, HardSwishFusion
+from lpconvert.passes.fusion.attention import AttentionFusion
+from lpconvert.passes.fusion.fold_affine import BatchNormFold, InputScaleFold, OutputScaleFold
+from lpconvert.passes.fusion.recurrent.fold_linear import LinearFold
+from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion
+from lpconvert.passes.fusion.rule import Refusal, Rule
+from lpconvert.plan import Precision
+from lpconvert.target import Target
+
+# In the order applied. Activations come before the folds, which would take their constants.
+RULES: tuple[type[Rule], ...] = (
+    CellFusion,
+    LinearFold,
+    GeluFusion,
+    HardSwishFusion,
+    AttentionFusion,
+    BatchNormFold,
+    OutputScaleFold,
+    InputScaleFold,
+)
+_EXCLUDED = Refusal("excluded", "It would absorb or change an excluded node.")
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """One match, applied or refused, by names."""
+
+    kind: str
+    node: str
+    absorbed: tuple[str, ...]
+    applied: bool
+    reason: str
+    detail: str
+    key: str
+    """The same on every clone of the model."""
+
+
+def rules_for(precision: Precision, target: Target | None) -> list[type[Rule]]:
+    listed = target.fusions if target else ()
+    helpful = (rule for rule in RULES if precision in rule.precisions)
+    return [rule for rule in helpful if rule.kind in listed or not rule.writes_runtime_ops]
+
+
+def apply_rules(
+    model: ir.Model,
+    rules: Iterable[type[Rule]],
+    is_excluded: Callable[[ir.Node], bool] = lambda _: False,
+    admits: Callable[[str], bool] = lambda _: True,
+) -> list[Fusion]:
+    """Rewrite a prepared model in place, with the fusions whose keys `admits` accepts."""
+    editor, fusions = Editor(model), dict[object, Fusion]()
+
+    def is_open(key: str) -> bool:
+        return key not in fusions and admits(key)
+
+    for rule in rules:
+        while True:  # one fusion can reveal the next
+            sweep = _sweep(rule(editor), is_excluded, is_open)
+            if not any(fusion.applied for fusion in sweep):
+                break
+            fusions |= {fusion.key: fusion for fusion in sweep if fusion.applied}
+        for refused in sweep:  # two rules may refuse the same nodes for the same reason
+            fusions.setdefault((refused.node, refused.absorbed, refused.reason), refused)
+    return list(fusions.values())
+
+
+def _sweep(
+    rule: Rule, is_excluded: Callable[[ir.Node], bool], is_open: Callable[[str], bool]
+) -> list[Fusion]:
+    fusions, written = [], []
+    for anchor in rule.anchors():
+        for match in rule.matches(anchor):
+            if not is_open(key := f"{rule.kind}:{match.variant}:{anchor.name}"):
+                continue
+            if match.rewrite and any(map(is_excluded, (*match.absorbed, *match.edited))):
+                match = _EXCLUDED.of(match.node, match.absorbed)
+            absorbed = tuple(map(name_of, match.absorbed))
+            fused = match.rewrite() if match.rewrite else None
+            name = name_of(fused) if fused else match.node
+            fusions.append(
+                Fusion(rule.kind, name, absorbed, bool(fused), match.reason, match.detail, key)
+            )
+            if fused:
+                written.append(fused)
+                break
+    if written:
+        rule.tidy(written)
+    return fusions

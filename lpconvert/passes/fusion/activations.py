@@ -5,15 +5,18 @@ these functions in many orders, so one is recognised by its values and not by it
 """
 
 import math
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.constants import constant_array, is_constant
-from lpconvert.graph.edit import Editor
-from lpconvert.graph.walk import all_nodes, is_fp32, name_of, op_name
+from lpconvert.graph.walk import is_fp32, op_name
+from lpconvert.passes.fusion.rule import Match, Rule
+from lpconvert.plan import Precision
 
 _POINTS = np.concatenate([np.linspace(-8, 8, 161), [-1e4, -300, -20, 20, 300, 1e4]])
 _MAX_NODES = 12
@@ -30,50 +33,57 @@ _POINTWISE: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-class _Activation(NamedTuple):
-    values: np.ndarray
-    op: str | None
-    """None for hard swish, which is x * HardSigmoid(x)."""
+class _ActivationFusion(Rule):
+    precisions = (Precision.INT8,)
+    title: ClassVar[str]
+    expected: ClassVar[Mapping[str, np.ndarray]]
+    """The activation's values at `_POINTS`, by the op that gives its spelling away."""
+
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        for source in _upstream(anchor) if is_fp32(anchor.outputs[0]) else ():
+            if nodes := _nodes_computing(self.expected[anchor.op_type], source):
+                detail = f"{len(nodes)} nodes spelled out one activation."
+                rewrite = partial(self._replace, anchor, source, nodes[-1])
+                yield Match(f"{nodes[-1].name}/{self.title}", nodes, detail, rewrite)
+                return
+
+    def _replace(self, anchor: ir.Node, source: ir.Value, last: ir.Node) -> ir.Node:
+        fused = self.write(anchor, source, last, f"{last.name}/{self.title}")
+        last.prepend(fused)
+        self.editor.substitute(last.outputs[0], fused.outputs[0])
+        return fused
+
+    @abstractmethod
+    def write(self, anchor: ir.Node, source: ir.Value, last: ir.Node, name: str) -> ir.Node:
+        """The node that takes the place of `last`."""
 
 
-_BY_TELLTALE_OP = {
-    "Clip": _Activation(_POINTS * np.clip(_POINTS / 6 + 0.5, 0, 1), None),
-    "Erf": _Activation(_POINTS / 2 * (1 + _erf(_POINTS / math.sqrt(2))), "com.microsoft.Gelu"),
-    "Tanh": _Activation(
-        _POINTS / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))),
-        "com.microsoft.FastGelu",
-    ),
-}
+class GeluFusion(_ActivationFusion):
+    kind, title = "gelu", "Gelu"
+    anchor_ops = ("Erf", "Tanh")
+    writes_runtime_ops = True
+    expected: ClassVar = {
+        "Erf": _POINTS / 2 * (1 + _erf(_POINTS / math.sqrt(2))),
+        "Tanh": _POINTS
+        / 2
+        * (1 + np.tanh((2 / math.pi) ** 0.5 * (_POINTS + 0.044715 * _POINTS**3))),
+    }
+
+    def write(self, anchor: ir.Node, source: ir.Value, last: ir.Node, name: str) -> ir.Node:
+        op = "com.microsoft.Gelu" if anchor.op_type == "Erf" else "com.microsoft.FastGelu"
+        return self.editor.node(op, [source], name, [ir.DataType.FLOAT])
 
 
-def shorten_activations(
-    model: ir.Model, spared: Collection[str], editor: Editor, *, microsoft_ops: bool
-) -> int:
-    """The replaced nodes are left without readers, for the caller to remove."""
-    count = 0
-    for node in list(all_nodes(model.graph)):
-        activation = _BY_TELLTALE_OP.get(op_name(node))
-        if (
-            activation is None
-            or not is_fp32(node.outputs[0])
-            or (activation.op and not microsoft_ops)
-        ):
-            continue
-        for source in _upstream(node):
-            result = _result_equal_to(activation.values, source, spared)
-            if result is not None and (last := result.producer()) is not None:
-                editor.substitute(result, _write(activation, source, last, editor))
-                count += 1
-                break
-    return count
+class HardSwishFusion(_ActivationFusion):
+    kind, title = "hard_swish", "HardSwish"
+    anchor_ops = ("Clip",)
+    expected: ClassVar = {"Clip": _POINTS * np.clip(_POINTS / 6 + 0.5, 0, 1)}
 
-
-def _write(activation: _Activation, source: ir.Value, last: ir.Node, editor: Editor) -> ir.Value:
-    if activation.op is not None:
-        return editor.before(last, activation.op, [source], f"{name_of(last)}/Gelu")
-    hint = f"{name_of(last)}/HardSwish"
-    gate = editor.before(last, "HardSigmoid", [source], f"{hint}/gate", alpha=1 / 6, beta=0.5)
-    return editor.before(last, "Mul", [source, gate], hint)
+    def write(self, anchor: ir.Node, source: ir.Value, last: ir.Node, name: str) -> ir.Node:
+        gate = self.editor.before(
+            last, "HardSigmoid", [source], f"{name}/gate", alpha=1 / 6, beta=0.5
+        )
+        return self.editor.node("Mul", [source, gate], name, [ir.DataType.FLOAT])
 
 
 def _upstream(node: ir.Node) -> list[ir.Value]:
@@ -86,15 +96,12 @@ def _upstream(node: ir.Node) -> list[ir.Value]:
     return found
 
 
-def _result_equal_to(
-    wanted: np.ndarray, source: ir.Value, spared: Collection[str]
-) -> ir.Value | None:
+def _nodes_computing(wanted: np.ndarray, source: ir.Value) -> list[ir.Node]:
+    """The nodes from `source` to a value that equals `wanted`, in order; none if no value does."""
     known, reached = {source: _POINTS}, [source]
     for value in reached:
         for node in value.consumers():
-            is_usable = (
-                op_name(node) in _POINTWISE and not node.attributes and node.name not in spared
-            )
+            is_usable = op_name(node) in _POINTWISE and not node.attributes
             if not is_usable or node.outputs[0] in known or node.graph is not source.graph:
                 continue
             operands = [known[x] if x in known else _scalar(x, source) for x in node.inputs]
@@ -103,9 +110,13 @@ def _result_equal_to(
             with np.errstate(all="ignore"):
                 known[node.outputs[0]] = result = _POINTWISE[op_name(node)](*operands)
             if np.allclose(result, wanted, rtol=1e-6, atol=1e-5):
-                return node.outputs[0]
+                nodes = [node]
+                for earlier in reversed(reached[1:]):
+                    if any(earlier in x.inputs for x in nodes) and (maker := earlier.producer()):
+                        nodes.append(maker)
+                return nodes[::-1]
             reached.append(node.outputs[0])
-    return None
+    return []
 
 
 def _scalar(value: ir.Value | None, source: ir.Value) -> float | None:

@@ -4,16 +4,14 @@ Attention stays in float, and so takes most of a quantized model's time. The fus
 blocks that stay in the cache, and never writes out the whole matrix of scores.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.constants import is_constant
-from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import (
-    all_nodes,
     is_fp32,
     is_op,
     name_of,
@@ -21,80 +19,79 @@ from lpconvert.graph.walk import (
     required_input,
     sole_consumer,
 )
+from lpconvert.passes.fusion.rule import Match, Refusal, Rule
+from lpconvert.plan import Precision
 
 # With fewer scores for each head, the spelled-out form is as fast.
 _MIN_SCORES = 512 * 512
 _SOFTMAX_ON_LAST_AXIS_OPSET = 13
+_UNKNOWN_SHAPE = Refusal(
+    "unknown_shape", "The heads, lengths or widths are not fixed in the graph."
+)
+_BROADCAST = Refusal("broadcast", "Keys or values may be broadcast, which the fused op cannot do.")
+_SLOWER = Refusal("slower", "Over so short a sequence, the spelled-out form is as fast.")
 
 
-class _Attention(NamedTuple):
-    queries: ir.Value
-    """[batch, heads, length, width], like the values."""
-    keys: ir.Value
-    """[batch, heads, width, length]"""
-    values: ir.Value
-    last: ir.Node
-    heads: int
+class AttentionFusion(Rule):
+    kind = "attention"
+    anchor_ops = ("Softmax",)
+    precisions = (Precision.INT8,)
+    writes_runtime_ops = True
+
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        default_axis = -1 if opset_of(self.editor.model) >= _SOFTMAX_ON_LAST_AXIS_OPSET else 1
+        if anchor.attributes.get_int("axis", default_axis) not in (-1, 3):
+            return
+        scores, weights = required_input(anchor, 0), anchor.outputs[0]
+        first, last = scores.producer(), sole_consumer(weights)
+        if first is None or last is None or sole_consumer(scores) is None or not is_fp32(scores):
+            return
+        if not (is_op(first, "MatMul") and is_op(last, "MatMul") and last.inputs[0] is weights):
+            return
+        inputs = required_input(first, 0), required_input(first, 1), required_input(last, 1)
+        if any(map(is_constant, inputs)):
+            return
+        name, absorbed, heads = f"{name_of(last)}/Attention", [first, anchor, last], _heads(*inputs)
+        if isinstance(heads, Refusal):
+            yield heads.of(name, absorbed)
+        else:
+            detail = f"Attention of {heads} heads became one MultiHeadAttention."
+            yield Match(name, absorbed, detail, partial(self._write, name, inputs, heads, last))
+
+    def _write(self, name: str, inputs: Sequence[ir.Value], heads: int, last: ir.Node) -> ir.Node:
+        editor = self.editor
+
+        def transposed(value: ir.Value, *perm: int) -> ir.Value:
+            return editor.before(last, "Transpose", [value], f"{name}/Transpose", perm=perm)
+
+        def reshaped(value: ir.Value, *tail: int) -> ir.Value:
+            shape = editor.constant(f"{name}/shape", np.array([0, 0, *tail], np.int64), last.graph)
+            return editor.before(last, "Reshape", [value, shape], f"{name}/Reshape")
+
+        perms = (0, 2, 1, 3), (0, 3, 1, 2), (0, 2, 1, 3)
+        flat = [reshaped(transposed(x, *perm), -1) for x, perm in zip(inputs, perms, strict=True)]
+        op, types = "com.microsoft.MultiHeadAttention", [ir.DataType.FLOAT]
+        fused = editor.node(op, flat, name, types, num_heads=heads, scale=1.0)
+        last.prepend(fused)
+        editor.substitute(
+            last.outputs[0], transposed(reshaped(fused.outputs[0], heads, -1), 0, 2, 1, 3)
+        )
+        return fused
 
 
-def fuse_attention(model: ir.Model, spared: Collection[str], editor: Editor) -> int:
-    """The replaced nodes are left without readers, for the caller to remove."""
-    default_axis = -1 if opset_of(model) >= _SOFTMAX_ON_LAST_AXIS_OPSET else 1
-    found = [
-        attention
-        for node in all_nodes(model.graph)
-        if is_op(node, "Softmax") and node.attributes.get_int("axis", default_axis) in (-1, 3)
-        if (attention := _around(node, spared)) is not None
-    ]
-    for attention in reversed(found):  # a later one may read an earlier one's result
-        _write(attention, editor)
-    return len(found)
-
-
-def _around(softmax: ir.Node, spared: Collection[str]) -> _Attention | None:
-    scores, weights = required_input(softmax, 0), softmax.outputs[0]
-    first, last = scores.producer(), sole_consumer(weights)
-    if first is None or last is None or sole_consumer(scores) is None or not is_fp32(scores):
-        return None
-    if not (is_op(first, "MatMul") and is_op(last, "MatMul") and last.inputs[0] is weights):
-        return None
-    inputs = required_input(first, 0), required_input(first, 1), required_input(last, 1)
-    if any(x.name in spared for x in (first, softmax, last)) or any(map(is_constant, inputs)):
-        return None
+def _heads(*inputs: ir.Value) -> int | Refusal:
+    """Queries and values are [batch, heads, length, width]. Keys have the last two swapped."""
     queries, keys, values = (list(x.shape or ()) for x in inputs)
-    if not len(queries) == len(keys) == len(values) == 4:
-        return None
-    # The op does not broadcast. Exporters often hide the keys' shape, which is the values'.
+    # Exporters often hide the keys' shape, which is the values'.
     sizes = [size for size in (*queries[1:], *values[1:]) if isinstance(size, int)]
-    if len(sizes) < 6 or queries[:2] != values[:2] or _is_unknown(queries[0]):
-        return None
-    if not all(_is_unknown(a) or a == b for a, b in zip(keys[:2], values[:2], strict=True)):
-        return None
+    if not len(queries) == len(keys) == len(values) == 4 or len(sizes) < 6:
+        return _UNKNOWN_SHAPE
+    keys_agree = all(_is_unknown(a) or a == b for a, b in zip(keys[:2], values[:2], strict=True))
+    if queries[:2] != values[:2] or _is_unknown(queries[0]) or not keys_agree:
+        return _BROADCAST
     heads, query_length, _, _, key_length, _ = sizes
-    return _Attention(*inputs, last, heads) if query_length * key_length >= _MIN_SCORES else None
+    return heads if query_length * key_length >= _MIN_SCORES else _SLOWER
 
 
 def _is_unknown(size: int | ir.SymbolicDim) -> bool:
     return not isinstance(size, int) and size.value is None
-
-
-def _write(attention: _Attention, editor: Editor) -> None:
-    last, hint = attention.last, f"{name_of(attention.last)}/Attention"
-
-    def transposed(value: ir.Value, *perm: int) -> ir.Value:
-        return editor.before(last, "Transpose", [value], f"{hint}/Transpose", perm=perm)
-
-    def reshaped(value: ir.Value, *tail: int) -> ir.Value:
-        shape = editor.constant(f"{hint}/shape", np.array([0, 0, *tail], np.int64), last.graph)
-        return editor.before(last, "Reshape", [value, shape], f"{hint}/Reshape")
-
-    inputs = [
-        reshaped(transposed(attention.queries, 0, 2, 1, 3), -1),
-        reshaped(transposed(attention.keys, 0, 3, 1, 2), -1),
-        reshaped(transposed(attention.values, 0, 2, 1, 3), -1),
-    ]
-    joined = editor.before(
-        last, "com.microsoft.MultiHeadAttention", inputs, hint, num_heads=attention.heads, scale=1.0
-    )
-    result = transposed(reshaped(joined, attention.heads, -1), 0, 2, 1, 3)
-    editor.substitute(last.outputs[0], result)

@@ -7,17 +7,19 @@ An inference BatchNormalization is such a scale and shift. Every op that goes is
 where a value is rounded or leaves the integer kernels.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import Layer, LayerKind, as_layer
+from lpconvert.analysis.layers import Layer, as_layer
 from lpconvert.analysis.masks import holds_mask
+from lpconvert.analysis.scale_shift import SCALE_SHIFT_OPS, as_scale_shift, data_operand
 from lpconvert.graph.constants import constant_array, is_constant
-from lpconvert.graph.edit import Editor, remove_node, remove_unused
-from lpconvert.graph.walk import all_nodes, is_op, rank_of, required_input, sole_consumer
+from lpconvert.graph.edit import remove_node
+from lpconvert.graph.walk import is_op, rank_of, sole_consumer
 from lpconvert.passes.edit_layers import (
     bias_or_zeros,
     response_to,
@@ -25,138 +27,104 @@ from lpconvert.passes.edit_layers import (
     scale_outputs,
     set_bias,
 )
-from lpconvert.passes.fusion.activations import shorten_activations
-from lpconvert.passes.fusion.attention import fuse_attention
+from lpconvert.passes.fusion.rule import Match, Refusal, Rule
+from lpconvert.plan import Precision
+
+_SHARED = Refusal("shared_weight", "The layer's weight has another reader.")
+_USED_ELSEWHERE = Refusal("used_elsewhere", "The value between the two has another reader.")
+_BROADCAST = Refusal("broadcast", "The constant may broadcast the layer's input.")
+_PADDED = Refusal("padded", "The layer's padding would be shifted too.")
 
 
-class ScaleShift(NamedTuple):
-    source: ir.Value
-    scale: np.ndarray
-    shift: np.ndarray
+class OutputScaleFold(Rule):
+    kind = "output_scale"
+    anchor_ops: ClassVar[tuple[str, ...]] = SCALE_SHIFT_OPS
+    precisions: ClassVar[tuple[Precision, ...]] = (Precision.INT8,)
+
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        result = data_operand(anchor)
+        layer = _linear_layer(result.producer(), "Conv", "Gemm")
+        if layer is None or anchor.graph is not result.graph:
+            return
+        if vectors := _scale_and_shift(anchor, layer, layer.weights[0].layout.channels):
+            yield _match(anchor, layer, result, partial(self._fold, anchor, layer, *vectors))
+
+    def _fold(self, node: ir.Node, layer: Layer, scale: np.ndarray, shift: np.ndarray) -> ir.Node:
+        set_bias(layer, bias_or_zeros(layer) * scale + shift, self.editor)
+        scale_outputs(layer, scale)
+        self.editor.substitute(node.outputs[0], layer.node.outputs[0])
+        remove_node(node)
+        return layer.node
 
 
-def fold_batch_norms(model: ir.Model, spared: Collection[str], microsoft_ops: bool) -> int:
-    norms = [node for node in all_nodes(model.graph) if is_op(node, "BatchNormalization")]
-    if not norms:
-        return 0
-    editor = Editor(model)
-    producers = [required_input(norm, 0).producer() for norm in norms]
-    layers = [layer for node in producers if (layer := _foldable(node, spared)) is not None]
-    count = sum(_fold_follower(layer, spared, editor) for layer in layers)
-    remove_unused(model)
-    return count
+class BatchNormFold(OutputScaleFold):
+    kind = "batch_norm"
+    anchor_ops = ("BatchNormalization",)
+    precisions = (Precision.FP16, Precision.BF16, Precision.INT8)
 
 
-def simplify_for_int8(model: ir.Model, spared: Collection[str], microsoft_ops: bool) -> int:
-    editor = Editor(model)
-    count = shorten_activations(model, spared, editor, microsoft_ops=microsoft_ops)
-    if microsoft_ops:
-        count += fuse_attention(model, spared, editor)
-    remove_unused(model)
-    layers = [
-        layer for node in all_nodes(model.graph) if (layer := _foldable(node, spared)) is not None
-    ]
-    for layer in layers:
-        while _fold_follower(layer, spared, editor):
-            count += 1
-    for layer in layers:
-        while layer.kind is LayerKind.CONV and _fold_leader(layer, spared, editor):
-            count += 1
-    remove_unused(model)
-    return count
+class InputScaleFold(Rule):
+    kind = "input_scale"
+    anchor_ops = SCALE_SHIFT_OPS
+    precisions = (Precision.INT8,)
+
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        layers = (_linear_layer(x, "Conv") for x, slot in anchor.outputs[0].uses() if slot == 0)
+        layer = next(filter(None, layers), None)
+        if layer is None or not (vectors := _scale_and_shift(anchor, layer, layer.input_channels)):
+            return
+        shape, rank = data_operand(anchor).shape, len(layer.weights[0].layout.shape)
+        has_channels = shape is not None and len(shape) == rank and shape[1] == layer.input_channels
+        constants = [x for x in anchor.inputs if is_constant(x)]
+        if not has_channels and not all(rank_of(x) in (0, 1) for x in constants):
+            yield _BROADCAST.of(layer.name, [anchor])
+        elif vectors[1].any() and layer.is_padded:
+            yield _PADDED.of(layer.name, [anchor])
+        else:
+            yield _match(anchor, layer, layer.data, partial(self._fold, anchor, layer, *vectors))
+
+    def _fold(self, node: ir.Node, layer: Layer, scale: np.ndarray, shift: np.ndarray) -> ir.Node:
+        if shift.any():
+            set_bias(layer, bias_or_zeros(layer) + response_to(layer, shift), self.editor)
+        scale_inputs(layer, scale)
+        layer.node.replace_input_with(0, data_operand(node))
+        remove_node(node)
+        return layer.node
 
 
-def per_channel(value: ir.Value | None, channels: int, axes_after: int) -> np.ndarray | None:
-    """A constant that varies along the channel axis at most, as one value for each channel."""
-    array = constant_array(value)
-    if array is None or array.dtype != np.float32 or holds_mask(value):
-        return None
-    is_scalar = array.size == 1
-    lines_up = array.size == channels and array.shape[-1 - axes_after :] == (
-        channels,
-        *[1] * axes_after,
-    )
-    if not (is_scalar or lines_up):
-        return None
-    return np.broadcast_to(array.reshape(-1), channels).astype(np.float64)
+def _match(node: ir.Node, layer: Layer, link: ir.Value, fold: Callable[[], ir.Node]) -> Match:
+    if sole_consumer(link) is None or not layer.owns_weight:
+        return (_USED_ELSEWHERE if layer.owns_weight else _SHARED).of(layer.name, [node])
+    detail = f"The {node.op_type} became part of the {layer.node.op_type}'s weights."
+    return Match(layer.name, [node], detail, fold, edited=[layer.node])
 
 
-def _foldable(node: ir.Node | None, spared: Collection[str]) -> Layer | None:
-    if node is None or not is_op(node, "Conv", "Gemm") or node.name in spared:
-        return None
-    layer = as_layer(node)
-    return layer if layer is not None and layer.is_linear and layer.owns_weight else None
+def _linear_layer(node: ir.Node | None, *ops: str) -> Layer | None:
+    layer = as_layer(node) if node is not None and is_op(node, *ops) else None
+    return layer if layer is not None and layer.is_linear else None
 
 
-def _as_affine(node: ir.Node | None, channels: int, rank: int) -> ScaleShift | None:
-    if node is not None and is_op(node, "BatchNormalization"):
-        parts = [constant_array(value) for value in node.inputs[1:]]
-        is_inference = len(node.outputs) == 1 and not node.attributes.get_int("training_mode", 0)
-        arrays = [x.astype(np.float64) for x in parts if x is not None and x.shape == (channels,)]
-        if not is_inference or len(arrays) != 4:
+def _scale_and_shift(
+    node: ir.Node, layer: Layer, channels: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    rank = len(layer.weights[0].layout.shape)
+
+    def per_channel(constant: ir.Value) -> np.ndarray | None:
+        array = constant_array(constant)
+        if array is None or array.dtype != np.float32 or array.ndim > rank or holds_mask(constant):
             return None
-        gamma, beta, mean, variance = arrays
-        scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return ScaleShift(required_input(node, 0), scale, beta - mean * scale)
-    if node is None or not is_op(node, "Add", "Sub", "Mul", "Div"):
+        lines_up = array.size == channels and array.shape[1 - rank :] == (
+            channels,
+            *[1] * (rank - 2),
+        )
+        is_usable = array.size == 1 or lines_up
+        return (
+            np.broadcast_to(array.reshape(-1), channels).astype(np.float64) if is_usable else None
+        )
+
+    if (found := as_scale_shift(node, channels, per_channel)) is None:
         return None
-    slot = 1 if is_constant(node.inputs[1]) else 0
-    values, source = (
-        per_channel(node.inputs[slot], channels, rank - 2),
-        required_input(node, 1 - slot),
-    )
-    if values is None or (rank_of(node.inputs[slot]) or 0) > rank:
-        return None
-    ones, zeros = np.ones(channels), np.zeros(channels)
-    if is_op(node, "Div"):
-        return ScaleShift(source, 1 / values, zeros) if slot == 1 and values.all() else None
-    if is_op(node, "Sub"):
-        return ScaleShift(source, ones, -values) if slot == 1 else ScaleShift(source, -ones, values)
-    return (
-        ScaleShift(source, values, zeros)
-        if is_op(node, "Mul")
-        else ScaleShift(source, ones, values)
-    )
-
-
-def _fold_follower(layer: Layer, spared: Collection[str], editor: Editor) -> bool:
-    result, layout = layer.node.outputs[0], layer.weights[0].layout
-    follower = sole_consumer(result)
-    affine = _as_affine(follower, layout.channels, len(layout.shape))
-    if (
-        follower is None
-        or affine is None
-        or follower.name in spared
-        or follower.graph is not result.graph
-    ):
-        return False
-    set_bias(layer, bias_or_zeros(layer) * affine.scale + affine.shift, editor)
-    scale_outputs(layer, affine.scale)
-    editor.substitute(follower.outputs[0], result)
-    remove_node(follower)
-    return True
-
-
-def _fold_leader(layer: Layer, spared: Collection[str], editor: Editor) -> bool:
-    leader, rank = layer.data.producer(), len(layer.weights[0].layout.shape)
-    affine = _as_affine(leader, layer.input_channels, rank)
-    if (
-        leader is None
-        or affine is None
-        or leader.name in spared
-        or sole_consumer(layer.data) is None
-    ):
-        return False
-    shape = affine.source.shape
-    broadcasts = shape is None or len(shape) != rank or shape[1] != layer.input_channels
-    is_scalar = all(
-        x.shape is not None and len(x.shape) < 2 for x in leader.inputs if x and is_constant(x)
-    )
-    if (broadcasts and not is_scalar) or (affine.shift.any() and layer.is_padded):
-        return False
-    if affine.shift.any():
-        set_bias(layer, bias_or_zeros(layer) + response_to(layer, affine.shift), editor)
-    scale_inputs(layer, affine.scale)
-    layer.node.replace_input_with(0, affine.source)
-    remove_node(leader)
-    return True
+    scale, shift = found
+    return np.ones(channels) if scale is None else scale, np.zeros(
+        channels
+    ) if shift is None else shift

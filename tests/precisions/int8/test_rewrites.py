@@ -10,7 +10,6 @@ from lpconvert.analysis.layers import find_layers
 from lpconvert.cluster import SerialExecutor
 from lpconvert.graph.inference import check_valid
 from lpconvert.passes.canonical_gemm import make_gemms_plain
-from lpconvert.passes.fusion.fold_affine import fold_batch_norms, simplify_for_int8
 from lpconvert.precisions.base import Context
 from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.runtime import Runtime
@@ -18,88 +17,8 @@ from lpconvert.samples import open_samples
 from lpconvert.settings.config import resolve_config
 from lpconvert.settings.options import QuantizationOptions, SampleOptions
 from lpconvert.target import load_target
-from tests.helpers import op_counts, prepared, run, sqnr_db
+from tests.helpers import prepared, rewritten, run, sqnr_db
 from tests.precisions.int8.support import kernel, normal_feeds, weight
-
-
-def rewritten(model, rewrite, feed):
-    before, copy = run(model, **feed), model.clone()
-    rewrite(copy)
-    check_valid(copy)
-    assert sqnr_db(before["y"], run(copy, **feed)["y"]) > 100
-    assert np.array_equal(before["y"], run(model, **feed)["y"]), "the original changed"
-    return dict(op_counts(copy))
-
-
-def for_cpu(model):
-    return simplify_for_int8(model, (), True)
-
-
-def test_batch_norm_folds_unless_it_is_spared(rng):
-    model = prepared(
-        """g(float[1,3,6,6] x) => (float[1,4,4,4] y) {
-            c = Conv(x, w) y = BatchNormalization(c, a, b, m, v) }""",
-        w=kernel(rng, 4, 3, 3, 3),
-        **{name: rng.uniform(0.5, 2, 4) for name in "abmv"},
-    )
-    feed = normal_feeds(rng, x=(1, 3, 6, 6))[0]
-    assert rewritten(model, lambda m: fold_batch_norms(m, (), None), feed) == {"Conv": 1}
-    assert "BatchNormalization" in rewritten(
-        model, lambda m: fold_batch_norms(m, {"y"}, None), feed
-    )
-
-
-@pytest.mark.parametrize(("pads", "left"), [(0, {"Conv": 1}), (1, {"Mul": 1, "Add": 1, "Conv": 1})])
-def test_a_shift_folds_forward_only_without_padding(rng, pads, left):
-    model = prepared(
-        f"""g(float[1,4,6,6] x) => (float[1,4,h,w] y) {{
-            s = Mul(x, a) t = Add(s, b) c = Conv<group=2, pads={[pads] * 4}>(t, k)
-            d = Sub(b, c) y = Div(d, a) }}""",
-        k=kernel(rng, 4, 2, 3, 3),
-        a=rng.uniform(1, 2, (4, 1, 1)),
-        b=rng.normal(size=(1, 4, 1, 1)),
-    )
-    assert rewritten(model, for_cpu, normal_feeds(rng, x=(1, 4, 6, 6))[0]) == left
-
-
-def test_a_constant_along_the_width_is_not_taken_for_channels(rng):
-    model = prepared(
-        "g(float[1,4,4,4] x) => (float[1,4,4,4] y) { c = Conv(x, k) y = Mul(c, a) }",
-        k=kernel(rng, 4, 4, 1, 1),
-        a=rng.uniform(1, 2, 4),
-    )
-    assert rewritten(model, for_cpu, normal_feeds(rng, x=(1, 4, 4, 4))[0]) == {"Conv": 1, "Mul": 1}
-
-
-@pytest.mark.parametrize(
-    ("body", "left"),
-    [
-        (
-            "a = Div(x, root2) b = Erf(a) c = Add(b, one) d = Mul(half, c) y = Mul(x, d)",
-            {"Gelu": 1},
-        ),
-        ("h = Mul(x, half) a = Div(x, root2) b = Erf(a) c = Mul(b, h) y = Add(h, c)", {"Gelu": 1}),
-        (
-            "a = Pow(x, three) b = Mul(a, cubic) c = Add(x, b) d = Mul(c, slope) e = Tanh(d) "
-            "f = Add(e, one) g = Mul(x, f) y = Mul(g, half)",
-            {"FastGelu": 1},
-        ),
-        (
-            "a = Add(x, three) b = Clip(a, zero, six) c = Div(b, six) y = Mul(c, x)",
-            {"HardSigmoid": 1, "Mul": 1},
-        ),
-        ("a = Add(x, one) b = Clip(a, zero, six) y = Mul(b, x)", {"Add": 1, "Clip": 1, "Mul": 1}),
-    ],
-)
-def test_activations_are_known_by_their_values(rng, body, left):
-    constants = {"root2": 2**0.5, "one": 1.0, "half": 0.5, "three": 3.0, "zero": 0.0, "six": 6.0}
-    constants |= {"cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
-    model = prepared(f"g(float[64] x) => (float[64] y) {{ {body} }}", **constants)
-    feed = {"x": np.float32(np.linspace(-7, 7, 64))}
-    assert rewritten(model, for_cpu, feed) == left
-    assert not {"Gelu", "FastGelu"} & set(
-        rewritten(model, lambda m: simplify_for_int8(m, (), False), feed)
-    )
 
 
 @given(
@@ -208,39 +127,3 @@ def test_smoothing_is_exact_and_any_levels_lower_to_a_valid_model(is_conv, steps
     assert (
         sqnr_db(expected, Runtime().open(lowered, optimise=target == "cpu").run(feeds[0])["y"]) > 15
     )
-
-
-def _attention(keys="n,2,8,600", values="n,2,600,4", length=512, axis=-1, between=""):
-    model = prepared(
-        f"""g(float[n,2,{length},8] q, float[{keys}] k, float[{values}] v)
-            => (float[n,2,{length},4] y) {{
-            s = MatMul(q, k) {between} p = Softmax<axis={axis}>({"t" if between else "s"})
-            y = MatMul(p, v) }}"""
-    )
-    shapes = {"q": f"n,2,{length},8", "k": keys, "v": values}
-    sizes = {name: [*map(int, x.replace("n", "3").split(","))] for name, x in shapes.items()}
-    return model, normal_feeds(np.random.default_rng(0), 1, **sizes)[0]
-
-
-def test_long_attention_becomes_one_op_on_the_cpu_alone():
-    model, feed = _attention()
-    ops = rewritten(model, for_cpu, feed)
-    assert ops["MultiHeadAttention"] == 1 and not {"MatMul", "Softmax"} & set(ops)
-    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, (), False), feed)
-    assert "Softmax" in rewritten(model, lambda m: simplify_for_int8(m, {"p"}, True), feed)
-
-
-@pytest.mark.parametrize(
-    "difference",
-    [
-        {"keys": "n,1,8,600"},
-        {"keys": "1,2,8,600"},
-        {"values": "1,2,600,4"},
-        {"axis": 2},
-        {"between": "t = Relu(s)"},
-        {"length": 16},
-    ],
-)
-def test_other_attention_is_left_alone(difference):
-    model, feed = _attention(**difference)
-    assert "MultiHeadAttention" not in rewritten(model, for_cpu, feed)

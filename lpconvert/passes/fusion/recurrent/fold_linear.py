@@ -5,7 +5,8 @@
 `move` is any change of layout that leaves feature vectors whole.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, set_inputs
+from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import CUTS, LAYOUT, QUANTIZERS, RECURRENT
 from lpconvert.graph.symbolic_shapes import axes_read, slice_ranges, static_size
 from lpconvert.graph.walk import input_at, is_fp32, is_op, name_of, required_input
@@ -22,7 +24,7 @@ from lpconvert.passes.fusion.recurrent.layout import (
     repeat_layout_change,
 )
 from lpconvert.passes.fusion.recurrent.match_linear import Features, LinearMap, match_linear_map
-from lpconvert.passes.fusion.result import Fusion, Refusal
+from lpconvert.passes.fusion.rule import Match, Refusal, Rule
 
 _LAYERS = ("MatMul", "Gemm", "Conv", "BatchNormalization")
 # How far behind an obstacle a layer is still worth reporting.
@@ -33,28 +35,29 @@ _X, _W, _B = 0, 1, 3
 _Chain = Sequence[tuple[LinearMap | LayoutChange, Features]]
 
 
-def linear_key(node: ir.Node) -> str:
-    return f"linear:{name_of(node)}"
+class LinearFold(Rule):
+    kind = "linear"
+    anchor_ops = RECURRENT
+    check_samples = 8  # shapes and directions give it many ways to be wrong
 
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        x, weights = required_input(anchor, _X), required_input(anchor, _W)
+        width = static_size(weights, 2) or static_size(x, 2)
+        if width is None or not is_fp32(weights):
+            return
+        chain = _match(Features(x, -1, width, 3))
+        outcome = _check(anchor, chain, chain[-1][0].source.value if chain else x)
+        if isinstance(outcome, Refusal):
+            yield outcome.of(name_of(anchor), _layers(chain))
+        elif outcome is not None:
+            read = outcome[-1][0].source.width
+            detail = f"The {anchor.op_type} now reads {read} features, not {width}."
+            rewrite = partial(_rewrite, self.editor, anchor, outcome)
+            yield Match(name_of(anchor), _layers(outcome), detail, rewrite)
 
-def fold_layers_into(editor: Editor, node: ir.Node) -> Fusion | None:
-    """Fold what is worth folding into `node`. None if no layer stands in front of it."""
-    x, weights = required_input(node, _X), required_input(node, _W)
-    width = static_size(weights, 2) or static_size(x, 2)
-    if width is None or not is_fp32(weights):
-        return None
-    start = Features(x, -1, width, 3)
-    chain = _match(start)
-    outcome = _check(node, chain, chain[-1][0].source.value if chain else x)
-    if outcome is None:
-        return None
-    if isinstance(outcome, Refusal):
-        return outcome.of("linear", name_of(node), _layer_names(chain), linear_key(node))
-    _rewrite(editor, node, outcome)
-    detail = f"The {node.op_type} now reads {outcome[-1][0].source.width} features, not {width}."
-    return Fusion(
-        "linear", name_of(node), _layer_names(outcome), True, "fused", detail, linear_key(node)
-    )
+    def tidy(self, written: Sequence[ir.Node]) -> None:
+        super().tidy(written)
+        infer_types(self.editor.model)
 
 
 def is_projection(sequence: ir.Value, width: int) -> bool:
@@ -63,8 +66,8 @@ def is_projection(sequence: ir.Value, width: int) -> bool:
     return any(isinstance(link, LinearMap) and link.matrix is not None for link, _ in chain)
 
 
-def _layer_names(chain: _Chain) -> tuple[str, ...]:
-    return tuple(name_of(link.node) for link, _ in reversed(chain) if isinstance(link, LinearMap))
+def _layers(chain: _Chain) -> list[ir.Node]:
+    return [link.node for link, _ in reversed(chain) if isinstance(link, LinearMap)]
 
 
 def _match(features: Features) -> _Chain:
@@ -148,7 +151,7 @@ def _obstacle(value: ir.Value) -> Refusal | None:
     return Refusal("features_mixed", detail)
 
 
-def _rewrite(editor: Editor, node: ir.Node, chain: _Chain) -> None:
+def _rewrite(editor: Editor, node: ir.Node, chain: _Chain) -> ir.Node:
     source = chain[-1][0].source
     data = source.value
     for link, result in reversed(chain):
@@ -169,6 +172,7 @@ def _rewrite(editor: Editor, node: ir.Node, chain: _Chain) -> None:
     inputs[_X], inputs[_W] = data, build.floats("W", weights)
     inputs[_B] = build.floats("B", bias)
     set_inputs(node, inputs)
+    return node
 
 
 def _folded_weights(node: ir.Node, layers: Sequence[LinearMap]) -> tuple[np.ndarray, np.ndarray]:

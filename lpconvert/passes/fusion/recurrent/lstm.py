@@ -15,7 +15,7 @@ from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.sequence import stack
 from lpconvert.passes.fusion.recurrent.steps import Weights
-from lpconvert.passes.fusion.result import Refusal
+from lpconvert.passes.fusion.rule import Refusal
 
 State = ir.Value | np.ndarray | None
 

@@ -21,7 +21,7 @@ from lpconvert.passes.fusion.recurrent.affine import (
     whole_of,
 )
 from lpconvert.passes.fusion.recurrent.layout import original
-from lpconvert.passes.fusion.result import Refusal
+from lpconvert.passes.fusion.rule import Refusal
 
 _NOT_LINEAR = Refusal(
     "gates_not_linear", "The gates are not products of feature vectors with constant weights."

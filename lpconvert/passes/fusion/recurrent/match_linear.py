@@ -1,13 +1,14 @@
 """Nodes that compute y = x·A + b along one axis, with constant A and b."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array, is_constant
+from lpconvert.analysis.scale_shift import SCALE_SHIFT_OPS, as_scale_shift, data_operand
+from lpconvert.graph.constants import constant_array
 from lpconvert.graph.symbolic_shapes import static_size
-from lpconvert.graph.walk import input_at, op_name, rank_of, required_input
+from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
 
 
 @dataclass(frozen=True)
@@ -105,38 +106,17 @@ def _pointwise_convolution(node: ir.Node, result: Features) -> LinearMap | None:
     return LinearMap(node, source, matrix.reshape(source.width, -1), offset=bias)
 
 
-def _batch_norm(node: ir.Node, result: Features) -> LinearMap | None:
-    trains = node.attributes.get_int("training_mode", 0) or any(x.name for x in node.outputs[1:])
-    arrays = [x.astype(np.float64) for x in map(constant_array, node.inputs[1:]) if x is not None]
-    if trains or not _holds_channels(result) or [x.ndim for x in arrays] != [1] * 4:
-        return None
-    gain, shift, mean, variance = arrays
-    scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-    source = Features(required_input(node, 0), result.axis, result.width, result.rank)
-    return LinearMap(node, source, scale=scale, offset=shift - mean * scale)
+def _scale_shift(node: ir.Node, result: Features) -> LinearMap | None:
+    """A bias, or a normalisation."""
+    data = data_operand(node)
 
+    def per_channel(constant: ir.Value) -> np.ndarray | None:
+        return None if _is_broadcast(data, constant, result) else _per_feature(constant, result)
 
-def _elementwise(node: ir.Node, result: Features) -> LinearMap | None:
-    """A bias, or a normalisation that the exporter spelled out."""
-    if len(node.inputs) != 2:
+    found = as_scale_shift(node, result.width, per_channel)
+    if found is None or (is_op(node, "BatchNormalization") and not _holds_channels(result)):
         return None
-    slot = 1 if is_constant(node.inputs[1]) else 0
-    vector, data = _per_feature(node.inputs[slot], result), required_input(node, 1 - slot)
-    if vector is None or _is_broadcast(data, required_input(node, slot), result):
-        return None
-    source = Features(data, result.axis, result.width, result.rank)
-    match node.op_type, slot:
-        case "Add" | "Sum", _:
-            return LinearMap(node, source, offset=vector)
-        case "Sub", 1:
-            return LinearMap(node, source, offset=-vector)
-        case "Sub", 0:
-            return LinearMap(node, source, scale=-np.ones_like(vector), offset=vector)
-        case "Mul", _:
-            return LinearMap(node, source, scale=vector)
-        case "Div", 1 if vector.all():
-            return LinearMap(node, source, scale=1 / vector)
-    return None
+    return LinearMap(node, replace(result, value=data), None, *found)
 
 
 def _is_broadcast(data: ir.Value, constant: ir.Value, result: Features) -> bool:
@@ -151,14 +131,5 @@ def _is_broadcast(data: ir.Value, constant: ir.Value, result: Features) -> bool:
     )
 
 
-_MATCHERS = {
-    "Add": _elementwise,
-    "BatchNormalization": _batch_norm,
-    "Conv": _pointwise_convolution,
-    "Div": _elementwise,
-    "Gemm": _product,
-    "MatMul": _product,
-    "Mul": _elementwise,
-    "Sub": _elementwise,
-    "Sum": _elementwise,
-}
+_MATCHERS = dict.fromkeys((*SCALE_SHIFT_OPS, "Sum"), _scale_shift)
+_MATCHERS |= {"Conv": _pointwise_convolution, "Gemm": _product, "MatMul": _product}

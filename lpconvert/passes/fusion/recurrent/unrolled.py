@@ -37,7 +37,7 @@ from lpconvert.passes.fusion.recurrent.sequence import (
     stack,
 )
 from lpconvert.passes.fusion.recurrent.steps import CellStep, Weights, fit, likely_state, weights_of
-from lpconvert.passes.fusion.result import Refusal
+from lpconvert.passes.fusion.rule import Refusal
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.serde import to_proto
 from lpconvert.graph.walk import all_nodes, all_values
-from lpconvert.passes.fusion.recurrent import fuse_recurrent, may_fuse
+from lpconvert.passes.fusion import apply_rules, rules_for
+from lpconvert.plan import Precision
 from tests.helpers import op_counts, prepared, run
 
 BATCH, FEATURES, HIDDEN = 2, 3, 5
@@ -36,12 +37,15 @@ class Outcome:
         return [(fusion.kind, fusion.reason) for fusion in self.fusions]
 
 
+def fuse_recurrent(model, skip=()):
+    return apply_rules(model, rules_for(Precision.FP32, None), admits=lambda key: key not in skip)
+
+
 def fuse(model, skip=(), **feed):
     """Fuse a clone, and hold it to everything that any fusion promises."""
     before, fused = to_proto(model).SerializeToString(), model.clone()
     fusions = fuse_recurrent(fused, skip=skip)
     assert to_proto(model).SerializeToString() == before
-    assert may_fuse(model) or not fusions
     check_valid(fused)
     for items in (all_values(fused.graph), all_nodes(fused.graph)):
         names = [item.name for item in items]

@@ -4,7 +4,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lpconvert.graph.walk import all_nodes
-from lpconvert.passes.fusion.recurrent import fuse_recurrent, may_fuse
 from tests.helpers import prepared
 from tests.passes.fusion.recurrent.graphs import (
     BATCH,
@@ -15,6 +14,7 @@ from tests.passes.fusion.recurrent.graphs import (
     Net,
     SpelledCell,
     fuse,
+    fuse_recurrent,
     random,
 )
 
@@ -279,5 +279,4 @@ def test_skipping_one_fusion_leaves_the_keys_of_the_others():
 
 def test_a_gated_activation_is_not_a_cell():
     model = prepared("g(float[2] x) => (float[2] y) { a = Sigmoid(x)  b = Tanh(x)  y = Mul(a, b) }")
-    assert not may_fuse(model)
     assert fuse_recurrent(model) == []
