@@ -1,9 +1,10 @@
 """The only importer of onnxruntime."""
 
+import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,8 @@ from lpconvert.graph.serde import Skeleton, to_skeleton
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+# A node in a body does not know its model's opset. Each spelling of an op fits one of these.
+_SPELLINGS = (24, 17, 12, 9)
 _MIN_CAST_ELEMENTS = 1 << 14
 # Packing makes runs faster, but copies the weights, and several sessions are open at once.
 _NO_PACKING, _MOST_PACKED_BYTES = "session.disable_prepacking", 1 << 30
@@ -31,10 +34,6 @@ def _ort() -> ModuleType:
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     return onnxruntime
-
-
-def runtime_version() -> str:
-    return str(_ort().__version__)
 
 
 class Session:
@@ -146,6 +145,39 @@ def int8_products_saturate() -> bool:
     )
     result = Runtime().open(model).run({"x": np.full((4, 4), 255, np.uint8)})["y"]
     return bool((result != 4 * 255 * 127).any())
+
+
+def run_node(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+    """Run one standard op on arrays of numbers."""
+    feed = {f"x{slot}": array for slot, array in enumerate(inputs) if array is not None}
+    if any(array.dtype.kind not in "fiub" for array in feed.values()):
+        raise RunError(f"{node.op_type} is run only on numpy's own numbers.")
+    names = ["" if array is None else f"x{slot}" for slot, array in enumerate(inputs)]
+    outputs = [f"y{slot}" for slot in range(len(node.outputs))]
+    graph = onnx.GraphProto(name="node", output=[onnx.ValueInfoProto(name=x) for x in outputs])
+    alone = graph.node.add(op_type=node.op_type, input=names, output=outputs)
+    alone.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    for name, array in feed.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+    if (session := _node_session(graph.SerializeToString())) is None:
+        raise RunError(f"ONNX Runtime has no kernel for this {node.op_type}.")
+    return list(session.run(feed).values())
+
+
+@functools.lru_cache(maxsize=256)
+def _node_session(graph: bytes) -> Session | None:
+    runtime = Runtime()
+    for opset in _SPELLINGS:
+        imports = [onnx.helper.make_opsetid("", opset)]
+        proto = onnx.ModelProto(
+            ir_version=8, opset_import=imports, graph=onnx.GraphProto.FromString(graph)
+        )
+        options = runtime._options(threads=1)
+        options.enable_cpu_mem_arena = False  # or it would keep its largest result's memory
+        with contextlib.suppress(RunError):
+            return runtime._load(Skeleton(proto, {}), options)
+    return None
 
 
 def cast_array(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:

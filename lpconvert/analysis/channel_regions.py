@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import int_list, is_constant
 from lpconvert.analysis.layers import Layer, as_layer
-from lpconvert.graph.constants import int_list, is_constant
 from lpconvert.graph.op_traits import AVERAGE_POOLS, RESHAPES, SHAPE_READERS
 from lpconvert.graph.walk import input_at, is_op, rank_of, required_input
 

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.flow import Flow, Values
 from lpconvert.graph.op_traits import PRODUCTS, SHAPE_READERS
 from lpconvert.graph.schemas import float_slots
-from lpconvert.graph.walk import is_fp32, is_op
+from lpconvert.graph.walk import is_fp32, is_op, stored_tensor
 from lpconvert.model_io import read_chunks
 from lpconvert.plan import Reason
 from lpconvert.quant.observers import finite_part

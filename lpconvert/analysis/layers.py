@@ -7,8 +7,8 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.masks import holds_mask
-from lpconvert.graph.constants import constant_array, is_constant, stored_tensor
 from lpconvert.graph.op_traits import RECURRENT
 from lpconvert.graph.walk import (
     all_nodes,
@@ -18,6 +18,7 @@ from lpconvert.graph.walk import (
     name_of,
     required_input,
     sole_consumer,
+    stored_tensor,
 )
 from lpconvert.quant.layout import Layout
 from lpconvert.quant.moments import Window

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array
+from lpconvert.analysis.constants import constant_array
 
 MASK = 1e8
 """Known by size alone. Exporters use 1e9 or fp32's limit; the corpus's layers read up to 2e6."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array, is_constant
+from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.graph.walk import is_op, required_input
 
 SCALE_SHIFT_OPS = ("Add", "BatchNormalization", "Div", "Mul", "Sub")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import is_constant
 from lpconvert.errors import ConfigError, brief, suggestion
 from lpconvert.evaluate.metrics import ErrorAccumulator
-from lpconvert.graph.constants import is_constant
 from lpconvert.graph.op_traits import RESHAPES
 from lpconvert.graph.walk import is_op, name_of, rank_of
 from lpconvert.runtime import Session

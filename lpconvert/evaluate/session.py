@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from lpconvert.graph.constants import is_constant
+from lpconvert.analysis.constants import is_constant
 from lpconvert.graph.walk import all_values, is_op, is_tensor_of
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.runtime import Runtime, Session

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.symbolic_shapes import ENDLESS
-from lpconvert.graph.walk import name_of, opset_of
+from lpconvert.graph.walk import ENDLESS, name_of, opset_of
 
 _SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS = 10, 13
 

@@ -124,7 +124,10 @@ def remove_node(node: ir.Node) -> None:
 
 
 def remove_unused(model: ir.Model) -> None:
-    """Remove the nodes and initializers that no output depends on."""
+    """Remove the nodes and initializers that no output depends on.
+
+    onnx-ir's RemoveUnusedNodesPass leaves the initializers of bodies, and edits the nodes it keeps.
+    """
     _remove_unused_nodes(model.graph)
     for graph in all_graphs(model.graph):
         for name, value in list(graph.initializers.items()):

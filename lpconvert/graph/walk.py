@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+# Exporters write "to the end" as this or more.
+ENDLESS = 2**31 - 1
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
 
@@ -89,3 +91,10 @@ def is_fp32(value: ir.Value | None) -> bool:
 
 def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
+
+
+def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """An initializer's tensor, without reading its data."""
+    if value is None or not value.is_initializer() or value.is_graph_input():
+        return None
+    return value.const_value

@@ -1,7 +1,7 @@
 """`lpconvert run`: many conversions from one file.
 
 job_file   reads the file into entries
-planning   turns entries into jobs, one for each model and precision
+expand     turns entries into jobs, one for each model and precision
 stamps     remembers what an output was made from, so that its job can be skipped
 runner     runs the jobs
 summary, github   tell people what happened

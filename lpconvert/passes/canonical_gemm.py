@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.layers import is_plain_gemm
 from lpconvert.analysis.masks import holds_mask
-from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, remove_unused, set_inputs
 from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op

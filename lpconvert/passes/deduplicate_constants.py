@@ -1,7 +1,8 @@
 """Store once the equal constants that folding made.
 
 An exporter may rearrange one weight in the same way in several places, such as both branches of an
-If. Folding each place by itself would make the file grow.
+If. Folding each place by itself would make the file grow. onnx-ir's passes for this merge only
+within one graph, and read every weight.
 """
 
 from collections.abc import Container
@@ -14,7 +15,7 @@ from lpconvert.graph.walk import all_graphs, name_of
 _MIN_BYTES = 1024
 
 
-def share_constants(model: ir.Model, originals: Container[ir.Value]) -> None:
+def deduplicate_constants(model: ir.Model, originals: Container[ir.Value]) -> None:
     """Merge equal initializers. `originals` are left alone, so that they are never read."""
     first: dict[tuple[object, ...], ir.Value] = {}
     made = [

@@ -6,9 +6,9 @@ embedding has, is left alone, and so is one that is stored narrow and widened on
 
 import onnx_ir as ir
 
-from lpconvert.graph.constants import evaluate, is_constant, stored_tensor
+from lpconvert.analysis.constants import evaluate, is_constant
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
-from lpconvert.graph.walk import all_nodes, is_op, required_input
+from lpconvert.graph.walk import all_nodes, is_op, required_input, stored_tensor
 
 # Results up to this size are always worth storing.
 _SMALL_BYTES = 1024
@@ -33,7 +33,10 @@ def fold_constants(model: ir.Model) -> None:
 
 
 def _is_alias(node: ir.Node) -> bool:
-    """PyTorch names a shared weight again with an Identity, and each name would get a copy."""
+    """PyTorch names a shared weight again with an Identity, and each name would get a copy.
+
+    onnx-ir's IdentityEliminationPass would also take the Identities that plans and reports name.
+    """
     is_copy = is_op(node, "Identity") and stored_tensor(node.inputs[0]) is not None
     return is_copy and not node.outputs[0].is_graph_output()
 

@@ -6,14 +6,18 @@ producer of its own, types are inferred, and CastLike is Cast wherever its type 
 """
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
+from onnx_ir.passes.common import (
+    InlinePass,
+    LiftConstantsToInitializersPass,
+    RemoveInitializersFromInputsPass,
+)
 
 from lpconvert.errors import ModelError, brief
-from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
+from lpconvert.graph.edit import Editor, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import MIN_IR_VERSION
 from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
-from lpconvert.passes.deduplicate_constants import share_constants
+from lpconvert.passes.deduplicate_constants import deduplicate_constants
 from lpconvert.passes.fold_constants import fold_constants
 
 
@@ -29,11 +33,11 @@ def prepare(model: ir.Model) -> list[str]:
     editor = Editor(model)
     _make_names_unique(model, editor)
     _give_outputs_producers(model, editor)
-    _lift_constants(model, editor)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     remove_unused(model)
     originals = set(all_values(model.graph))
     fold_constants(model)
-    share_constants(model, originals)
+    deduplicate_constants(model, originals)
     infer_types(model)
     if _resolve_cast_like(model):
         remove_unused(model)
@@ -43,9 +47,7 @@ def prepare(model: ir.Model) -> list[str]:
 
 def _freeze_initializers(model: ir.Model) -> list[str]:
     listed = [value for value in model.graph.inputs if value.is_initializer()]
-    for graph in all_graphs(model.graph):
-        for value in [value for value in graph.inputs if value.is_initializer()]:
-            graph.inputs.remove(value)
+    RemoveInitializersFromInputsPass()(model)
     could_be_fed = listed and model.ir_version >= MIN_IR_VERSION
     model.ir_version = max(model.ir_version, MIN_IR_VERSION)
     if not could_be_fed:
@@ -54,6 +56,7 @@ def _freeze_initializers(model: ir.Model) -> list[str]:
 
 
 def _make_names_unique(model: ir.Model, editor: Editor) -> None:
+    """onnx-ir's NameFixPass lets sibling bodies share names, and names omitted outputs."""
     seen: set[str] = set()
     for value in list(all_values(model.graph)):
         if value.name in seen:
@@ -67,7 +70,10 @@ def _make_names_unique(model: ir.Model, editor: Editor) -> None:
 
 
 def _give_outputs_producers(model: ir.Model, editor: Editor) -> None:
-    """A subgraph output that is an input, a constant or a repeat cannot be retyped by itself."""
+    """A subgraph output that is an input, a constant or a repeat cannot be retyped by itself.
+
+    onnx-ir's OutputFixPass passes over constants, and would rename the model's own inputs.
+    """
     for graph in list(all_graphs(model.graph))[1:]:
         for slot, value in enumerate(graph.outputs):
             producer = value.producer()
@@ -76,15 +82,6 @@ def _give_outputs_producers(model: ir.Model, editor: Editor) -> None:
                 copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
                 graph.append(copy)
                 graph.outputs[slot] = copy.outputs[0]
-
-
-def _lift_constants(model: ir.Model, editor: Editor) -> None:
-    for node in list(all_nodes(model.graph)):
-        if is_op(node, "Constant") and not node.outputs[0].is_graph_output():
-            tensor = ir.convenience.get_const_tensor(node.outputs[0])
-            if tensor is not None:
-                editor.substitute(node.outputs[0], editor.constant("constant", tensor, node.graph))
-                remove_node(node)
 
 
 def _resolve_cast_like(model: ir.Model) -> bool:

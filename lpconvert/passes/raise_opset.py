@@ -3,8 +3,8 @@
 import onnx
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array
 from lpconvert.errors import ModelError, brief
-from lpconvert.graph.constants import constant_array
 from lpconvert.graph.inference import forget_shapes, with_reshape_ranks
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_nodes, input_at, is_op, opset_of

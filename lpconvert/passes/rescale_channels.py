@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.channel_regions import Operand, Region, axes_after_channels, free_offset
+from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.layers import Layer
-from lpconvert.graph.constants import constant_array
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import is_op, name_of, required_input
 from lpconvert.passes.edit_layers import (

@@ -8,8 +8,7 @@ import onnx_ir as ir
 import xxhash
 
 from lpconvert.errors import ConfigError, suggestion
-from lpconvert.graph.constants import stored_tensor
-from lpconvert.graph.walk import all_nodes, op_name
+from lpconvert.graph.walk import all_nodes, op_name, stored_tensor
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json

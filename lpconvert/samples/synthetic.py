@@ -12,9 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.errors import SampleError
-from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.op_traits import RECURRENT, SELECTIONS
-from lpconvert.graph.walk import input_at, is_op, name_of
+from lpconvert.graph.walk import input_at, is_op, name_of, stored_tensor
 from lpconvert.samples import Feed
 
 _MAX_ELEMENTS = 1 << 25
@@ -129,9 +128,8 @@ def _note_use(role: _Role, node: ir.Node, slot: int) -> None:
 
 
 def _small_constant(value: ir.Value | None) -> np.ndarray | None:
-    shape = None if value is None else value.shape
-    is_large = shape is not None and shape.is_static() and np.prod(shape.numpy()) > 1 << 16
-    return constant_array(value) if is_constant(value) and not is_large else None
+    tensor = stored_tensor(value)
+    return tensor.numpy() if tensor is not None and tensor.size <= 1 << 16 else None
 
 
 def _rows_indexed(node: ir.Node, slot: int) -> int | None:

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array
+from lpconvert.analysis.constants import constant_array
 from lpconvert.graph.walk import BYTE_TYPES, HALF_TYPES, input_at
 from lpconvert.runtime import cast_array
 

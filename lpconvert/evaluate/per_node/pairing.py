@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import is_constant
 from lpconvert.evaluate.per_node.formats import NumberFormat, format_of
-from lpconvert.graph.constants import is_constant
 from lpconvert.graph.op_traits import CLAMPS, QUANTIZERS, SELECTIONS
 from lpconvert.graph.walk import (
     HALF_TYPES,

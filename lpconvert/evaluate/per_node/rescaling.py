@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.pairing import Pair
-from lpconvert.graph.constants import stored_tensor
-from lpconvert.graph.walk import is_fp32
+from lpconvert.graph.walk import is_fp32, stored_tensor
 from lpconvert.plan import Precision
 
 _TELLTALE_DB = 6.0

@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array, is_constant
+from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.graph.walk import is_fp32, op_name
 from lpconvert.passes.fusion.rule import Match, Rule
 from lpconvert.plan import Precision

@@ -10,15 +10,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import is_constant
-from lpconvert.graph.walk import (
-    is_fp32,
-    is_op,
-    name_of,
-    opset_of,
-    required_input,
-    sole_consumer,
-)
+from lpconvert.analysis.constants import is_constant
+from lpconvert.graph.walk import is_fp32, is_op, name_of, opset_of, required_input, sole_consumer
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
 from lpconvert.plan import Precision
 

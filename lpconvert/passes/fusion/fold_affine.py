@@ -14,10 +14,10 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.layers import Layer, as_layer
 from lpconvert.analysis.masks import holds_mask
 from lpconvert.analysis.scale_shift import SCALE_SHIFT_OPS, as_scale_shift, data_operand
-from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import remove_node
 from lpconvert.graph.walk import is_op, rank_of, sole_consumer
 from lpconvert.passes.edit_layers import (

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.layers import Layer, as_layer
-from lpconvert.graph.constants import constant_array
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
 from lpconvert.graph.walk import BYTE_TYPES, all_nodes, input_at, is_fp32, is_op
 from lpconvert.quant.gptq import WeightLimits

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array
+from lpconvert.analysis.constants import constant_array
 from lpconvert.graph.op_traits import CLAMPS, LAYOUT
 from lpconvert.graph.walk import BYTE_TYPES, input_at, is_op, required_input, sole_consumer
 from lpconvert.quant.qparams import QuantParams

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array
+from lpconvert.analysis.constants import constant_array
+from lpconvert.analysis.symbolic_shapes import entries, slice_cuts, split_range, static_size
 from lpconvert.graph.op_traits import ADDITIONS, CUTS
-from lpconvert.graph.symbolic_shapes import entries, slice_cuts, split_range, static_size
 from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import LOOPS
-from lpconvert.graph.walk import all_nodes, bodies, is_op, name_of, opset_of
+from lpconvert.graph.walk import all_nodes, bodies, is_op, name_of, opset_of, stored_tensor
 from lpconvert.passes.fusion.recurrent.loop_form import loop_form
 from lpconvert.passes.fusion.recurrent.match_cell import looks_like_cell
 

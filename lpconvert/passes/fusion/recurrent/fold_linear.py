@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array, is_constant
+from lpconvert.analysis.symbolic_shapes import axes_read, slice_ranges, static_size
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.constants import constant_array, is_constant
 from lpconvert.graph.edit import Editor, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import CUTS, LAYOUT, QUANTIZERS, RECURRENT
-from lpconvert.graph.symbolic_shapes import axes_read, slice_ranges, static_size
 from lpconvert.graph.walk import input_at, is_fp32, is_op, name_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import (
     LayoutChange,

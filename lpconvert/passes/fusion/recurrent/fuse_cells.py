@@ -5,8 +5,8 @@ from functools import partial
 
 import onnx_ir as ir
 
+from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.inference import infer_types
-from lpconvert.graph.symbolic_shapes import static_size
 from lpconvert.graph.walk import all_nodes, is_op
 from lpconvert.passes.fusion.recurrent.expose import expose_constants, loops_of
 from lpconvert.passes.fusion.recurrent.layout import readers

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lpconvert.graph.builder import Builder
-from lpconvert.graph.constants import constant_array, int_list
-from lpconvert.graph.symbolic_shapes import (
+from lpconvert.analysis.constants import constant_array, int_list
+from lpconvert.analysis.symbolic_shapes import (
     Size,
     entries,
     same_product,
@@ -15,6 +14,7 @@ from lpconvert.graph.symbolic_shapes import (
     slice_cuts,
     static_size,
 )
+from lpconvert.graph.builder import Builder
 from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.match_linear import Features, match_linear_map
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array
+from lpconvert.analysis.constants import constant_array
+from lpconvert.analysis.symbolic_shapes import Size, entries, sizes_of
 from lpconvert.graph.op_traits import RESHAPES
-from lpconvert.graph.symbolic_shapes import ENDLESS, Size, entries, sizes_of
-from lpconvert.graph.walk import input_at, is_op, rank_of, required_input
+from lpconvert.graph.walk import ENDLESS, input_at, is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.sequence import frame_of
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, set_inputs
-from lpconvert.graph.symbolic_shapes import static_size
 from lpconvert.graph.walk import is_op, name_of, rank_of
 from lpconvert.passes.fusion.recurrent.fold_linear import is_projection
 from lpconvert.passes.fusion.recurrent.layout import readers

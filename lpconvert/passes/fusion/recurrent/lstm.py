@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 import xxhash
 
+from lpconvert.analysis.constants import constant_array
+from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.constants import constant_array
 from lpconvert.graph.op_traits import SELECTIONS
-from lpconvert.graph.symbolic_shapes import static_size
 from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.sequence import stack

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.symbolic_shapes import static_size
+from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.walk import is_fp32, is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.affine import (
     AffineForm,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.scale_shift import SCALE_SHIFT_OPS, as_scale_shift, data_operand
-from lpconvert.graph.constants import constant_array
-from lpconvert.graph.symbolic_shapes import static_size
+from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import constant_array
+from lpconvert.analysis.symbolic_shapes import slice_cuts, split_range, static_size
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.constants import constant_array
 from lpconvert.graph.op_traits import CUTS
-from lpconvert.graph.symbolic_shapes import ENDLESS, slice_cuts, split_range, static_size
-from lpconvert.graph.walk import is_op, rank_of, required_input
+from lpconvert.graph.walk import ENDLESS, is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original, readers, squeezed_axes
 from lpconvert.passes.fusion.recurrent.match_linear import Features, LinearMap, match_linear_map
 
@@ -124,7 +124,7 @@ def runs_backwards(feed: SequenceInput) -> bool:
 def peel_layers(
     values: Sequence[ir.Value], width: int, inside: Collection[ir.Node]
 ) -> SequenceInput:
-    """CellStep back over the layers that every step applies alike, so that they can run once."""
+    """Step back over the layers that every step applies alike, so that they can run once."""
     layers: list[LinearMap] = []
     absorbed: list[ir.Node] = []
     allowed = set(inside)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import is_constant
+from lpconvert.analysis.constants import is_constant
 from lpconvert.graph.op_traits import CUTS
 from lpconvert.graph.walk import is_op, required_input
 from lpconvert.passes.fusion.recurrent.layout import original

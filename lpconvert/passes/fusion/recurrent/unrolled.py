@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import int_list, is_constant
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.constants import int_list, is_constant
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import all_nodes, bodies, is_op, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.fold_linear import is_projection

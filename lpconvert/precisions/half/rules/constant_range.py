@@ -12,7 +12,6 @@ import onnx_ir as ir
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, least_of, outputs_of, peak_of
 from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.analysis.masks import MASK_BEFORE_SOFTMAX
-from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.flow import Values
 from lpconvert.graph.op_traits import (
     ADDITIONS,
@@ -23,7 +22,7 @@ from lpconvert.graph.op_traits import (
     QUANTIZERS,
     VIEWS,
 )
-from lpconvert.graph.walk import is_op, op_name, sole_consumer
+from lpconvert.graph.walk import is_op, op_name, sole_consumer, stored_tensor
 from lpconvert.plan import Precision, Reason
 
 _MASK_ARITHMETIC = (*MOVES, *ARITHMETIC, "ReduceMax")

@@ -11,9 +11,8 @@ from enum import IntEnum
 import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
-from lpconvert.graph.constants import stored_tensor
 from lpconvert.graph.op_traits import ADDITIONS, ARITHMETIC, AVERAGE_POOLS, MOVES, PRODUCTS, VIEWS
-from lpconvert.graph.walk import input_at, is_fp32, is_op
+from lpconvert.graph.walk import input_at, is_fp32, is_op, stored_tensor
 from lpconvert.plan import Reason
 
 _WITH_STASH_TYPE = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.layers import Layer, LayerKind
-from lpconvert.graph.constants import is_constant
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.walk import is_op

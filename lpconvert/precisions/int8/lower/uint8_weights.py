@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array
+from lpconvert.analysis.constants import constant_array
 from lpconvert.graph.edit import Editor, remove_unused, set_inputs
 from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
 

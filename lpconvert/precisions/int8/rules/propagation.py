@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.layers import Layer, LayerKind
-from lpconvert.graph.constants import is_constant
 from lpconvert.graph.op_traits import AVERAGE_POOLS, CLAMPS, QUANTIZERS
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
 from lpconvert.plan import Decision, Precision, Reason
@@ -41,11 +41,7 @@ def refuse_unlike_ranges(peaks: Sequence[float]) -> Decision | None:
 
 class QdqPropagation:
     def __init__(
-        self,
-        model: ir.Model,
-        layers: Mapping[str, Layer],
-        policy: Policy,
-        im2col: Collection[str],
+        self, model: ir.Model, layers: Mapping[str, Layer], policy: Policy, im2col: Collection[str]
     ) -> None:
         self._layers, self._im2col = layers, im2col
         self._nodes = list(all_nodes(model.graph))

@@ -7,16 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.constants import constant_array, int_list
+from lpconvert.analysis.constants import constant_array, int_list
 from lpconvert.graph.op_traits import RESHAPES
-from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
+from lpconvert.graph.walk import ENDLESS, input_at, is_op, op_name, rank_of, required_input
 
 # A number, or a symbol that equals only the symbols of axes known to be as long.
 Size = Hashable
 
 _MAX_DEPTH = 16
-# Exporters write "to the end" as this or more.
-ENDLESS = 2**31 - 1
 _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,

@@ -1,0 +1,75 @@
+"""The values of constants, stored or computed from other constants."""
+
+from weakref import WeakValueDictionary
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.errors import RunError
+from lpconvert.graph.op_traits import CUTS, LAYOUT
+from lpconvert.graph.walk import is_op, stored_tensor
+from lpconvert.runtime import run_node
+
+# Exporters build weights and shapes from these.
+_MOVES = (*LAYOUT, *CUTS, "Concat", "Identity")
+_FOLDABLE = (*_MOVES, "Add", "Cast", "Div", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
+# Each of many unrolled steps may transpose one large weight. They share the result while it lives.
+_in_use: WeakValueDictionary[object, np.ndarray] = WeakValueDictionary()
+
+
+def constant_array(value: ir.Value | None) -> np.ndarray | None:
+    """An initializer's data, or the result of layout and arithmetic ops on initializers."""
+    if value is None or not is_constant(value):
+        return None
+    node = value.producer()
+    if node is None:
+        assert value.const_value is not None
+        return value.const_value.numpy()
+    array = _in_use.get(key := _expression(value))
+    if array is None and (results := evaluate(node)) is not None:
+        array = _in_use[key] = results[value.index() or 0]
+        array.flags.writeable = False
+    return array
+
+
+def is_constant(value: ir.Value | None, depth: int = 12) -> bool:
+    """Whether `constant_array` can work the value out. It reads no data."""
+    node = None if value is None else value.producer()
+    if node is None:
+        return stored_tensor(value) is not None
+    if depth == 0 or not is_op(node, *_FOLDABLE):
+        return False
+    return all(is_constant(x, depth - 1) for x in dict.fromkeys(node.inputs) if x is not None)
+
+
+def evaluate(node: ir.Node) -> list[np.ndarray] | None:
+    """The outputs of a node whose inputs are constant, as ONNX Runtime computes them for users."""
+    arrays = {x: constant_array(x) for x in node.inputs if x is not None}
+    inputs = {x: array for x, array in arrays.items() if array is not None}
+    if not inputs or len(inputs) < len(arrays) or node.inputs[0] is None:
+        return None
+    dtype = inputs[node.inputs[0]].dtype
+    # ONNX Runtime cannot exchange bf16 and the like with numpy, but it can move their bits.
+    as_bits = dtype.type.__module__ == "ml_dtypes" and is_op(node, *_MOVES)
+    if as_bits:
+        inputs |= {x: y.view(f"u{dtype.itemsize}") for x, y in inputs.items() if y.dtype == dtype}
+    try:
+        results = run_node(node, [inputs.get(x) if x else None for x in node.inputs])
+    except RunError:
+        return None  # it has no kernel, or stands in a branch that never runs with these shapes
+    return [x.view(dtype) for x in results] if as_bits else results
+
+
+def int_list(node: ir.Node, attribute: str, slot: int) -> list[int] | None:
+    """Integers that are an attribute in older opsets and a constant input in newer ones."""
+    if attribute in node.attributes:
+        return list(node.attributes[attribute].as_ints())
+    array = constant_array(node.inputs[slot]) if slot < len(node.inputs) else None
+    return None if array is None else array.reshape(-1).tolist()
+
+
+def _expression(value: ir.Value | None) -> object:
+    if value is None or (node := value.producer()) is None:
+        return stored_tensor(value)
+    op = node.op_type, repr([(name, x.value) for name, x in node.attributes.items()])
+    return op, value.index(), len(node.outputs), *map(_expression, node.inputs)
