@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import onnx_ir as ir
@@ -39,9 +40,7 @@ def observe(
     """Show each named fp32 value to a copy of its empty observer, and return the copies."""
     watched = model.clone()
     exposed = expose_values(watched, dict.fromkeys(name for name, _ in watches.values()))
-    reachable = {
-        key: (exposed[name], empty) for key, (name, empty) in watches.items() if name in exposed
-    }
+    reachable = {key: (exposed[x], empty) for key, (x, empty) in watches.items() if x in exposed}
     work = _Pass(to_skeleton(watched), runtime, reachable, label)
     shards = _shards(samples, executor.workers)
     results = executor.map(_observe_shard, work, shards)
@@ -81,9 +80,8 @@ def _shards(samples: Samples, count: int) -> list[tuple[list[int], Samples]]:
     """Whole streams, with each sample's place in the full set, so that sharding changes nothing."""
     streams = samples.streams
     count = min(count, len(streams))
-    parts = [
-        streams[len(streams) * i // count : len(streams) * (i + 1) // count] for i in range(count)
-    ]
+    bounds = [len(streams) * i // count for i in range(count + 1)]
+    parts = [streams[start:end] for start, end in pairwise(bounds)]
     return [([i for stream in part for i in stream], samples.select(part)) for part in parts]
 
 

@@ -20,9 +20,8 @@ class Command(click.Command):
         for parameter in self.get_params(ctx):
             if (record := parameter.get_help_record(ctx)) is not None:
                 option = OPTIONS.get(parameter.name or "")
-                groups.setdefault(option.metadata["group"] if option else "General", []).append(
-                    record
-                )
+                title = option.metadata["group"] if option else "General"
+                groups.setdefault(title, []).append(record)
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)

@@ -74,6 +74,11 @@ class Decision:
     def changes_model(self) -> bool:
         return self.is_lowered or self.storage is not None
 
+    @property
+    def form(self) -> tuple[Precision, Precision | None]:
+        """All that lowering reads."""
+        return self.precision, self.storage
+
     def stores(self, precision: Precision) -> bool:
         return precision in (self.precision, self.storage)
 

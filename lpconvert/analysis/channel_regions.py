@@ -13,7 +13,7 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import int_list, is_constant
 from lpconvert.analysis.layers import Layer, as_layer
 from lpconvert.graph.op_traits import AVERAGE_POOLS, RESHAPES, SHAPE_READERS
-from lpconvert.graph.walk import input_at, is_op, rank_of, required_input
+from lpconvert.graph.walk import input_at, is_op, producer_of, rank_of, required_input
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "Identity")
 _POOLS = (*AVERAGE_POOLS, "MaxPool", "GlobalMaxPool")
@@ -49,9 +49,8 @@ def find_region(value: ir.Value, channels: int, axes_after: int) -> Region:
             region.is_closed &= region.axes_after[value] == axes_after
             continue
         region.axes_after[value] = axes_after
-        region.is_closed &= not value.is_graph_output() and not _has_other_width(
-            value, channels, axes_after
-        )
+        if value.is_graph_output() or _has_other_width(value, channels, axes_after):
+            region.is_closed = False
         ends = [(value.producer(), None), *((use.node, use.idx) for use in value.uses())]
         for node, slot in ends:
             if node is None:
@@ -67,7 +66,7 @@ def find_region(value: ir.Value, channels: int, axes_after: int) -> Region:
 
 
 def axes_after_channels(layer: Layer) -> int:
-    return len(layer.weights[0].layout.shape) - 2
+    return len(layer.layout.shape) - 2
 
 
 def free_offset(readers: Sequence[Layer]) -> Operand | None:
@@ -76,17 +75,11 @@ def free_offset(readers: Sequence[Layer]) -> Operand | None:
     others = [node for node in first.data.consumers() if not is_op(node, "Shape")]
     if len(others) != len(readers) or first.data.is_graph_output():
         return None
-    return _offset_operand(first.data, first.input_channels, axes_after_channels(first))
-
-
-def _offset_operand(value: ir.Value, channels: int, axes_after: int) -> Operand | None:
-    """The constant that the producer of `value` adds last, if there is one."""
-    node = value.producer()
-    if node is not None and is_op(node, "LayerNormalization") and axes_after == 0:
-        return Operand(node, 2, 0) if _is_vector(input_at(node, 2), channels, 0) else None
-    if node is not None and is_op(node, "Add"):
-        return _constant_operand(node, channels, axes_after)
-    return None
+    channels, axes_after = first.input_channels, axes_after_channels(first)
+    if (norm := producer_of(first.data, "LayerNormalization")) and axes_after == 0:
+        return Operand(norm, 2, 0) if _is_vector(input_at(norm, 2), channels, 0) else None
+    add = producer_of(first.data, "Add")
+    return None if add is None else _constant_operand(add, channels, axes_after)
 
 
 def _has_other_width(value: ir.Value, channels: int, axes_after: int) -> bool:
@@ -107,10 +100,10 @@ def _is_vector(value: ir.Value | None, channels: int, axes_after: int) -> bool:
 def _constant_operand(node: ir.Node, channels: int, axes_after: int) -> Operand | None:
     """In a transformer a scalar belongs to a pattern, such as Gelu's, that the runtime fuses."""
     for slot, value in enumerate(node.inputs):
-        is_scalar = value is not None and value.shape is not None and set(value.shape) <= {1}
-        if _is_vector(value, channels, axes_after) or (
-            axes_after and is_scalar and is_constant(value)
-        ):
+        is_scalar = (
+            value and is_constant(value) and value.shape is not None and {*value.shape} <= {1}
+        )
+        if _is_vector(value, channels, axes_after) or (axes_after and is_scalar):
             return Operand(node, slot, axes_after)
     return None
 
@@ -154,12 +147,11 @@ def _end_at(node: ir.Node, slot: int | None, axes_after: int, region: Region) ->
     if is_op(node, "LayerNormalization") and is_source and axes_after == 0:
         slots = [index for index in (1, 2) if input_at(node, index) is not None]
         region.divided += [Operand(node, index, 0) for index in slots]
-        return len(node.outputs) == 1 and all(
-            _is_vector(node.inputs[i], channels, 0) for i in slots
-        )
+        are_vectors = all(_is_vector(node.inputs[index], channels, 0) for index in slots)
+        return are_vectors and len(node.outputs) == 1
     layer = as_layer(node)
     if layer is None or not (layer.is_linear and layer.owns_weight):
         return False
     (region.producers if is_source else region.readers).append(layer)
-    width = layer.weights[0].layout.channels if is_source else layer.input_channels
+    width = layer.layout.channels if is_source else layer.input_channels
     return width == channels and axes_after_channels(layer) == axes_after

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, is_large_weight
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, is_large_weight, outputs_of
 from lpconvert.graph.flow import Values
 from lpconvert.graph.op_traits import MOVES, PRODUCTS
-from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, required_input
+from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, producer_of, required_input
 from lpconvert.plan import Reason
 
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
@@ -42,9 +42,8 @@ class IndexArithmetic:
         ]
         self._position_uses = _uses(analysis, _POSITION_SLOTS)
         # Rotary and sinusoidal encodings: an angle of thousands of radians needs all its digits.
-        self._position_uses += [
-            (node, 0) for node in analysis.nodes_of("Sin", "Cos") if not self._is_learned(node)
-        ]
+        waves = analysis.nodes_of("Sin", "Cos")
+        self._position_uses += [(x, 0) for x in waves if x.outputs[0] not in analysis.features]
         self.values = self._exact_cone() | self._cone(self._position_uses, whole=False)
         """Every fp32 value that must stay exact."""
 
@@ -63,13 +62,9 @@ class IndexArithmetic:
     def _counts(self) -> Values:
         """Sizes and positions as floats. A probe is far shorter than a real input may be."""
         analysis = self._analysis
-        casts = [
-            node.outputs[0]
-            for node in analysis.nodes_of("Cast")
-            if required_input(node, 0).dtype in _INDEX_TYPES
-        ]
+        casts = (x for x in analysis.nodes_of("Cast") if required_input(x, 0).dtype in _INDEX_TYPES)
         return analysis.flow.downstream(
-            casts,
+            outputs_of(casts),
             lambda node: is_op(node, *MOVES),
             lambda value: is_fp32(value) and value not in analysis.activations,
         )
@@ -86,16 +81,12 @@ class IndexArithmetic:
 
     def _cone(self, uses: list[tuple[ir.Node, int]], whole: bool) -> Values:
         def belongs(value: ir.Value) -> bool:
-            producer = value.producer()
-            is_layer = producer is not None and is_op(producer, *PRODUCTS)
+            is_layer = producer_of(value, *PRODUCTS) and value in self._analysis.features
             is_float = value.dtype == ir.DataType.FLOAT  # sequences too
-            return is_float and (whole or not (is_layer and value in self._analysis.features))
+            return is_float and (whole or not is_layer)
 
         seeds = [value for node, slot in uses if (value := input_at(node, slot)) is not None]
         return self._analysis.flow.upstream(seeds, lambda _: True, belongs)
-
-    def _is_learned(self, node: ir.Node) -> bool:
-        return node.outputs[0] in self._analysis.features
 
 
 def _uses(

@@ -16,6 +16,7 @@ from lpconvert.graph.walk import (
     is_fp32,
     is_op,
     name_of,
+    producer_of,
     required_input,
     sole_consumer,
     stored_tensor,
@@ -104,33 +105,29 @@ class Layer:
         return self.kind in (LayerKind.DENSE, LayerKind.CONV)
 
     @property
-    def channel_axis(self) -> int:
-        return 1 if self.kind is LayerKind.CONV else -1
+    def layout(self) -> Layout:
+        """Of its first weight."""
+        return self.weights[0].layout
 
     @property
     def input_channels(self) -> int:
-        layout = self.weights[0].layout
-        return layout.shape[layout.order[-1]] * layout.groups
+        return self.layout.shape[self.layout.order[-1]] * self.layout.groups
 
     @property
     def is_depthwise(self) -> bool:
-        return (
-            self.kind is LayerKind.CONV and self.weights[0].layout.groups == self.input_channels > 1
-        )
+        return self.kind is LayerKind.CONV and self.layout.groups == self.input_channels > 1
 
     @property
     def owns_weight(self) -> bool:
         """Whether the weight can be rewritten without storing it twice."""
-        weight = self.weights[0]
-        return (
-            stored_tensor(weight.source) is not None and sole_consumer(weight.source) is self.node
-        )
+        source = self.weights[0].source
+        return stored_tensor(source) is not None and sole_consumer(source) is self.node
 
     @property
     def window(self) -> Window | None:
         if self.kind is not LayerKind.CONV:
             return None
-        layout, attributes = self.weights[0].layout, self.node.attributes
+        layout, attributes = self.layout, self.node.attributes
         kernel = tuple(layout.shape[axis] for axis in layout.order[1:-1])
         return Window(
             kernel,
@@ -143,8 +140,7 @@ class Layer:
 
     @property
     def is_padded(self) -> bool:
-        window = self.window
-        if window is None:
+        if (window := self.window) is None:
             return False
         return any(window.pads) or (window.auto_pad.startswith("SAME") and max(window.kernel) > 1)
 
@@ -157,10 +153,13 @@ class Layer:
             return None
         slot = 1 - add.inputs.index(self.node.outputs[0])
         tensor = stored_tensor(add.inputs[slot])
-        is_vector = tensor is not None and tensor.shape.numpy() == (
-            self.weights[0].layout.channels,
-        )
+        is_vector = tensor is not None and tensor.shape.numpy() == (self.layout.channels,)
         return (add, slot) if is_vector and not holds_mask(add.inputs[slot]) else None
+
+    @property
+    def lacks_bias_slot(self) -> bool:
+        """Whether a bias would take a node of its own."""
+        return is_op(self.node, "MatMul") and self.bias_slot() is None
 
     def bias(self) -> np.ndarray | None:
         if not self.is_linear or (found := self.bias_slot()) is None:
@@ -180,36 +179,27 @@ def as_layer(node: ir.Node) -> Layer | None:
         return None
     if not node.domain and (layer := _known_layer(node, shapes)) is not None:
         return layer
-    weights = [
-        _weight(node, slot, Layout.along(shape, 0))
-        for slot, shape in enumerate(shapes)
-        if shape and math.prod(shape) >= _MIN_OTHER_ELEMENTS
-    ]
-    return (
-        Layer(node, LayerKind.OTHER, tuple(weights), ()) if weights and not _is_bias(node) else None
-    )
+    large = {i: x for i, x in enumerate(shapes) if x and math.prod(x) >= _MIN_OTHER_ELEMENTS}
+    weights = tuple(_weight(node, slot, Layout.along(x, 0)) for slot, x in large.items())
+    return Layer(node, LayerKind.OTHER, weights, ()) if weights and not _is_bias(node) else None
 
 
 def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer | None:
     first, second, third = (*shapes, None, None, None)[:3]
     op, attributes = node.op_type, node.attributes
 
-    def holding(kind: LayerKind, layout: Layout) -> Layer:
-        return Layer(node, kind, (_weight(node, 1, layout),))
+    def holding(kind: LayerKind, layout: Layout, slot: int = 1) -> Layer:
+        data_slots = () if kind is LayerKind.TABLE else (1 - slot,)
+        return Layer(node, kind, (_weight(node, slot, layout),), data_slots)
 
     if op == "Gather" and first and len(first) > 1 and attributes.get_int("axis", 0) == 0:
         layout = Layout.along(first, 0)
-        is_large = (
-            math.prod(first) >= _MIN_TABLE_ELEMENTS and min(first[0], layout.k) >= _MIN_TABLE_SIDE
-        )
-        return Layer(node, LayerKind.TABLE, (_weight(node, 0, layout),), ()) if is_large else None
+        if math.prod(first) >= _MIN_TABLE_ELEMENTS and min(first[0], layout.k) >= _MIN_TABLE_SIDE:
+            return holding(LayerKind.TABLE, layout, slot=0)
     if op in RECURRENT and second and third:
-        weights = [
-            _weight(node, i, Layout(s, (0, 1, 2), 2, s[0])) for i, s in ((1, second), (2, third))
-        ]
-        return Layer(
-            node, LayerKind.LSTM if op == "LSTM" else LayerKind.OTHER_RECURRENT, tuple(weights)
-        )
+        w, r = (Layout(shape, (0, 1, 2), 2, shape[0]) for shape in (second, third))
+        kind = LayerKind.LSTM if op == "LSTM" else LayerKind.OTHER_RECURRENT
+        return Layer(node, kind, (_weight(node, 1, w), _weight(node, 2, r)))
     if op == "ConvTranspose" and second:
         return holding(LayerKind.TRANSPOSED_CONV, Layout.along(second, 1))
     bias = input_at(node, 2)
@@ -220,17 +210,14 @@ def _known_layer(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> Layer |
         return holding(LayerKind.DENSE, Layout.along(second, 1 - attributes.get_int("transB", 0)))
     if op == "Gemm" and first and not second:
         layout = Layout.along(first, attributes.get_int("transA", 0))
-        return Layer(node, LayerKind.WEIGHT_FIRST, (_weight(node, 0, layout),), (1,))
+        return holding(LayerKind.WEIGHT_FIRST, layout, slot=0)
     if op != "MatMul" or not is_fp32(node.outputs[0]):
         return None
     if second and len(second) > 1:
-        return holding(
-            LayerKind.DENSE if len(second) == 2 else LayerKind.BATCHED, Layout.along(second, -1)
-        )
+        kind = LayerKind.DENSE if len(second) == 2 else LayerKind.BATCHED
+        return holding(kind, Layout.along(second, -1))
     if first and len(first) > 1:
-        return Layer(
-            node, LayerKind.WEIGHT_FIRST, (_weight(node, 0, Layout.along(first, -2)),), (1,)
-        )
+        return holding(LayerKind.WEIGHT_FIRST, Layout.along(first, -2), slot=0)
     return Layer(node, LayerKind.PRODUCT, (), (0, 1)) if first is None and second is None else None
 
 
@@ -249,9 +236,10 @@ def is_plain_gemm(node: ir.Node) -> bool:
 
 def _is_bias(node: ir.Node) -> bool:
     """Such an Add belongs to the MatMul before it, whose lowering rewrites its constant."""
-    producers = [x.producer() for x in node.inputs if x] if is_op(node, "Add") else []
-    layers = [as_layer(x) for x in producers if x is not None and is_op(x, "MatMul")]
-    return any(x is not None and x.bias() is not None for x in layers)
+    products = [producer_of(x, "MatMul") for x in node.inputs] if is_op(node, "Add") else []
+    return any(
+        x is not None and x.bias() is not None for x in map(as_layer, filter(None, products))
+    )
 
 
 def _constant_shape(value: ir.Value | None) -> tuple[int, ...] | None:
@@ -268,8 +256,7 @@ def _constant_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 
 def _weight(node: ir.Node, slot: int, layout: Layout) -> Weight:
     value = required_input(node, slot)
-    producer = value.producer()
-    if producer is None or not is_op(producer, "Transpose"):
+    if (producer := producer_of(value, "Transpose")) is None:
         return Weight(slot, value, None, layout)
     perm = tuple(producer.attributes.get_ints("perm") or reversed(range(len(layout.shape))))
     return Weight(slot, required_input(producer, 0), perm, layout.before_transpose(perm))

@@ -22,6 +22,7 @@ from lpconvert.settings.policy import Policy
 _MAX_SEARCHES = 8
 # The noise of random ops is estimated from few samples, so it varies too.
 _NOISE_MARGIN = 10
+_DISAGREES = "It changed the model's outputs."
 _TOLERATED_NOISE = 10 ** (-FP32_SQNR_DB / 10)
 
 
@@ -60,21 +61,14 @@ def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy:
         if agrees is not False:
             break
         wrong = first_wrong(applied)
-        alike = (
-            [x for x in applied if x.kind == wrong.kind] if searches >= _MAX_SEARCHES else [wrong]
-        )
-        undone.update(
-            {
-                x.key: replace(x, reason="disagrees", detail="It changed the model's outputs.")
-                for x in alike
-            }
-        )
+        for x in applied:
+            if x is wrong or (x.kind == wrong.kind and searches >= _MAX_SEARCHES):
+                undone[x.key] = replace(x, reason="disagrees", detail=_DISAGREES)
     status = "verified" if agrees else "not_verified"
     results = [_result(x, status if x.applied else "refused") for x in fusions]
     results += [_result(x, "undone") for x in undone.values()]
-    notes = [
-        f"The fusion into {x.node} changed the outputs and was undone." for x in undone.values()
-    ]
+    nodes = [fusion.node for fusion in undone.values()]
+    notes = [f"The fusion into {node} changed the outputs and was undone." for node in nodes]
     return Fused(model, results, notes, changed=bool(applied))
 
 

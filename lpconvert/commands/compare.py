@@ -14,14 +14,14 @@ from lpconvert.commands.destinations import (
     write_reports,
 )
 from lpconvert.commands.final_check import Verdict, add_evidence, judge, not_measured
-from lpconvert.commands.reference_model import ReferenceModel, open_reference
+from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
 from lpconvert.graph.inference import check_valid, infer_types
-from lpconvert.graph.walk import name_of, opset_of
-from lpconvert.model_io import LoadedModel, load_model
+from lpconvert.graph.walk import name_of
+from lpconvert.model_io import load_model
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision
 from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
@@ -41,7 +41,7 @@ def inspect(path: Path, config: Config) -> Report:
         passed=None,
         changed=False,
         original=None,
-        model=_describe(file),
+        model=describe_file(file),
         measured=HowMeasured("none", 0, "none", "cpu", "inspect does not run the model."),
         ops=count_ops(file.model),
         nodes=describe_nodes(file.model, None),
@@ -63,7 +63,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
     ops, nodes = {}, list[NodeResult]()
     try:
         file = load_model(converted)
-        described, inputs = _describe(file), [*inputs, *file.files]
+        described, inputs = describe_file(file), [*inputs, *file.files]
         typed = load_model(converted).model
         _infer_what_can_be(typed)
         ops, nodes = count_ops(typed), describe_nodes(typed, None)
@@ -77,24 +77,17 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
     ratio = described.size_bytes / reference.file.size
     if settings.max_size is not None:
         verdict.checks.append(size_check(ratio, settings.max_size))
-    findings = verdict.findings
     report = Report(
         command="compare",
-        passed=verdict.passed,
         changed=described.hash != reference.file.digest,
-        original=reference.describe(),
+        original=describe_file(reference.file),
         model=described,
         size_ratio=ratio,
-        measured=verdict.measured,
-        outputs=verdict.outputs,
-        checks=verdict.checks,
         warnings=verdict.warnings,
         ops=ops,
-        first_overflow=findings.first_overflow if findings else None,
-        worst_nodes=findings.worst_nodes if findings else [],
-        nodes=[replace(x, evidence=findings.by_node.get(x.name)) if findings else x for x in nodes],
-        versions=versions(),
+        nodes=[replace(x, evidence=verdict.findings.by_node.get(x.name)) for x in nodes],
         config=resolved_config(config, "compare"),
+        **verdict.report_fields(),
     )
     write_reports(report, settings.report)
     return report
@@ -110,9 +103,7 @@ def _measure(
 ) -> Verdict:
     assert reference.eval is not None
     present = {node.precision for node in nodes} | {node.storage for node in nodes}
-    lowest = next(
-        (precision for precision in _NARROWEST_FIRST if precision in present), Precision.FP32
-    )
+    lowest = next((x for x in _NARROWEST_FIRST if x in present), Precision.FP32)
     limits = config.settings.only(BudgetOptions)
     budget = Budget.from_options(limits, lowest)
     metrics = MetricSettings.for_model(reference.model, limits)
@@ -123,11 +114,8 @@ def _measure(
     prepare(model)
     for side in ("inputs", "outputs"):
         wanted, found = ({*map(name_of, getattr(m.graph, side))} for m in (reference.model, model))
-        missing = found - wanted if side == "inputs" else wanted - found
-        if missing:
-            raise ModelError(
-                f"the two models differ in their {side}: {', '.join(sorted(missing))}."
-            )
+        if missing := sorted(found - wanted if side == "inputs" else wanted - found):
+            raise ModelError(f"the two models differ in their {side}: {', '.join(missing)}.")
     if not is_copy:  # a copy has the same quirks, and must equal its original
         reference.unfuse_quantizers()
     verdict = judge(reference, model, reference.eval, "eval", budget, metrics)
@@ -158,7 +146,3 @@ def _infer_what_can_be(model: ir.Model) -> None:
     with suppress(ModelError, ValueError, onnx.shape_inference.InferenceError):
         model.graph.sort()
         infer_types(model)
-
-
-def _describe(file: LoadedModel) -> ModelFile:
-    return ModelFile(str(file.path), file.size, file.digest, opset_of(file.model))

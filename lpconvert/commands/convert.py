@@ -21,7 +21,7 @@ from lpconvert.commands.destinations import (
     write_reports,
 )
 from lpconvert.commands.final_check import SYNTHETIC, Verdict, add_evidence, judge, not_measured
-from lpconvert.commands.reference_model import ReferenceModel, open_reference
+from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
@@ -46,9 +46,8 @@ from lpconvert.samples import Samples
 from lpconvert.samples.run import hold_out
 from lpconvert.search.trials import meet_budget
 from lpconvert.settings.config import Config
-from lpconvert.settings.options import BudgetOptions, QuantizationOptions
+from lpconvert.settings.options import BudgetOptions, QuantizationOptions, flag_of
 from lpconvert.target import choose_target
-from lpconvert.version import versions
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,7 @@ class _Pipeline:
         fused = fuse_checked(self.reference, rules, self.config.policy)
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
-        lowered = (
-            _Lowered(fused.model, fused.model) if self.name == "fuse" else self._lower(fused.model)
-        )
+        lowered = self._lower(fused.model)
         if lowered.recipe is None:  # nothing was lowered, so both sides have the same quirks
             self.reference.session = as_deployed
         self._check_loads(lowered.model)
@@ -120,13 +117,11 @@ class _Pipeline:
     def _check_settings(self) -> None:
         settings = self.settings
         if self.target is not None and self.command.precision is Precision.INT8:
-            has_samples = settings.calib is not None or settings.loader is not None
+            has_calib = settings.calib is not None or settings.loader is not None
             options = settings.only(QuantizationOptions)
-            check_int8_options(
-                self.target, options, has_samples=has_samples, may_run=settings.verify
-            )
+            check_int8_options(self.target, options, has_samples=has_calib, may_run=settings.verify)
         if self.budget.explicit:
-            flag = self.budget.explicit[0]
+            flag = flag_of(self.budget.explicit[0])
             if not settings.verify:
                 raise ConfigError(f"{flag} cannot be measured with --no-verify.")
             if all(source is None for source in (settings.calib, settings.eval, settings.loader)):
@@ -142,37 +137,25 @@ class _Pipeline:
 
     def _lower(self, model: ir.Model) -> _Lowered:
         reference, settings, precision = self.reference, self.settings, self.command.precision
-        assert self.target is not None
-        saved = settings.plan and read_plan(settings.plan, precision, *self._plan_identity())
+        if self.target is None:
+            return _Lowered(model, model)
+        saved = settings.plan and read_plan(settings.plan, *self._plan_identity())
         fitting, held_out = reference.calib if settings.verify else None, None
         if precision is Precision.INT8 and fitting is not None:
             fitting, held_out = hold_out(fitting, settings.seed)
         with open_executor(settings.jobs, settings.scheduler) as executor:
-            context = Context(
-                self.config.policy,
-                self.target,
-                reference.runtime,
-                executor,
-                fitting,
-                reference.probes,
-            )
+            running = reference.runtime, executor, fitting, reference.probes
+            context = Context(self.config.policy, self.target, *running)
             recipe = self._recipe(model, context)
             plan, search, notes = recipe.plan, None, list(recipe.notes)
             if saved:
                 choices, refusals = replayable(saved, plan)
                 plan, notes = recipe.replan(choices), notes + refusals
-            elif (
-                settings.search and fitting is not None and reference.session and plan.changes_model
-            ):
+            elif settings.search and fitting and reference.session and plan.changes_model:
                 sets = [fitting] if held_out is None else [held_out, fitting]
+                spare_cost = self.command.spare_cost
                 plan, search, met = meet_budget(
-                    recipe,
-                    context,
-                    self.budget,
-                    self.metrics,
-                    reference.session,
-                    sets,
-                    self.command.spare_cost,
+                    recipe, context, self.budget, self.metrics, reference.session, sets, spare_cost
                 )
                 if not met:
                     notes.append("The search found no lowered model that meets the budget.")
@@ -189,8 +172,12 @@ class _Pipeline:
         saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
         return int8_recipe(model, context, options, saved, may_run=settings.verify)
 
-    def _plan_identity(self) -> tuple[str, str]:
-        return str(self.settings.target), structure_hash(self.reference.model)
+    def _plan_identity(self) -> tuple[Precision, str, str]:
+        return (
+            self.command.precision,
+            str(self.settings.target),
+            structure_hash(self.reference.model),
+        )
 
     def _check_loads(self, model: ir.Model) -> None:
         """A failure here is lpconvert's own. Measuring then loads the emulated form, if any."""
@@ -233,9 +220,8 @@ class _Pipeline:
             speedup = measure_speedup(reference.model, lowered.model, samples[0], reference.runtime)
             verdict.measured = replace(verdict.measured, speedup=round(speedup, 2))
             if speedup < _SLOWER:
-                verdict.warnings.append(
-                    f"On this machine the result runs at {speedup:.2f} of fp32's speed."
-                )
+                warning = f"On this machine the result runs at {speedup:.2f} of fp32's speed."
+                verdict.warnings.append(warning)
         return verdict
 
     def _runs_int8_here(self, lowered: _Lowered) -> bool:
@@ -248,17 +234,14 @@ class _Pipeline:
     def _nodes(self, lowered: _Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
         scales = recipe.scales(plan) if recipe is not None and plan is not None else {}
-        kernels = (
-            integer_kernels(lowered.model, self.reference.runtime)
-            if self._runs_int8_here(lowered)
-            else {}
-        )
+        runtime = self.reference.runtime
+        kernels = integer_kernels(lowered.model, runtime) if self._runs_int8_here(lowered) else {}
         return [
             replace(
                 node,
                 kernel=kernels.get(node.name),
                 scales=dict(scales[node.name]) if node.name in scales else None,
-                evidence=findings.by_node.get(node.name) if findings else None,
+                evidence=findings.by_node.get(node.name),
             )
             for node in describe_nodes(lowered.model, plan)
         ]
@@ -273,9 +256,8 @@ class _Pipeline:
         with ExitStack() as stack:
             place = to.model
             if settings.dry_run:  # the size and hash are those of real bytes, even so
-                place = Path(
-                    stack.enter_context(TemporaryDirectory(prefix="lpconvert-")), place.name
-                )
+                folder = stack.enter_context(TemporaryDirectory(prefix="lpconvert-"))
+                place = Path(folder, place.name)
             external = settings.external_data or source.has_external_data
             staged = stack.enter_context(
                 stage_model(lowered.model, place, external_data=external, protect=source.files)
@@ -288,25 +270,19 @@ class _Pipeline:
             staged.rename(place.with_name(path.name))
             report = Report(
                 command=self.name,
-                passed=verdict.passed,
                 changed=changed,
-                original=self.reference.describe(),
+                original=describe_file(source),
                 model=ModelFile(str(path), staged.size, staged.digest, opset_of(lowered.model)),
                 written=not settings.dry_run and (settings.keep_failed or not failed),
                 size_ratio=ratio,
                 target=settings.target,
-                measured=verdict.measured,
-                outputs=verdict.outputs,
-                checks=verdict.checks,
                 warnings=warnings,
                 ops=count_ops(lowered.model),
                 fusions=fused.results,
                 search=lowered.search,
-                first_overflow=verdict.findings.first_overflow if verdict.findings else None,
-                worst_nodes=verdict.findings.worst_nodes if verdict.findings else [],
                 nodes=nodes,
-                versions=versions(),
                 config=resolved_config(self.config, self.name),
+                **verdict.report_fields(),
             )
             if report.written:
                 staged.commit()
@@ -324,6 +300,4 @@ class _Pipeline:
         if not to.failed_model.exists():  # else the old report still describes a file
             to.failed_report.unlink(missing_ok=True)
         if settings.save_plan is not None and plan is not None:
-            write_text(
-                settings.save_plan, plan_text(plan, self.command.precision, *self._plan_identity())
-            )
+            write_text(settings.save_plan, plan_text(plan, *self._plan_identity()))

@@ -71,7 +71,7 @@ def check_destinations(paths: Iterable[Path | None], inputs: Iterable[Path | Non
 
 def write_reports(report: Report, paths: Iterable[Path]) -> None:
     for path in paths:
-        write_text(path, render(report, path.suffix.lower()))
+        write_text(path, render(report, path.suffix))
 
 
 def resolved_config(config: Config, command: str) -> dict[str, Any]:

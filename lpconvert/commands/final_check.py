@@ -1,7 +1,9 @@
 """The final measurement of a converted model, and what it means for the budget."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
@@ -16,6 +18,7 @@ from lpconvert.progress import track
 from lpconvert.results import Check, HowMeasured, OutputResult
 from lpconvert.samples import Samples
 from lpconvert.samples.run import run_samples
+from lpconvert.version import versions
 
 SYNTHETIC = "synthetic"
 _DATA_PHRASES = {
@@ -34,12 +37,17 @@ class Verdict:
     outputs: list[OutputResult] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    findings: Findings | None = None
+    findings: Findings = field(default_factory=Findings)
     worst_sample: int | None = None
 
     @property
     def passed(self) -> bool | None:
         return all(check.passed for check in self.checks) if self.checks else None
+
+    def report_fields(self) -> dict[str, Any]:
+        own = {"measured": self.measured, "outputs": self.outputs, "checks": self.checks}
+        found = {name: getattr(self.findings, name) for name in ("first_overflow", "worst_nodes")}
+        return {"passed": self.passed, **own, **found, "versions": versions()}
 
 
 def not_measured(reference: ReferenceModel, why: str) -> Verdict:
@@ -73,15 +81,15 @@ def judge(
     method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(
         HowMeasured(role, len(samples), method, provider, detail, measurement.metric),
-        [accumulator.result() for accumulator in measurement.accumulators],
+        [x.result() for x in measurement.outputs],
         worst_sample=measurement.worst_sample,
     )
     if role != SYNTHETIC:
         budget.require_measurable(measurement)
         verdict.checks = budget.checks(measurement)
-    verdict.warnings = _warnings(measurement, metrics, budget, role)
     if reference.own_noise:
-        verdict.warnings.insert(0, _randomness_warning(reference.own_noise))
+        verdict.warnings.append(_randomness_warning(reference.own_noise))
+    verdict.warnings += _warnings(measurement, metrics, budget, role)
     return verdict
 
 
@@ -94,9 +102,7 @@ def add_evidence(
 ) -> None:
     if verdict.outputs:
         if verdict.worst_sample is not None and not samples.state:  # only a few samples are traced
-            others = [
-                [index] for index in range(min(len(samples), 16)) if index != verdict.worst_sample
-            ]
+            others = [[at] for at in range(min(len(samples), 16)) if at != verdict.worst_sample]
             samples = samples.select([[verdict.worst_sample], *others])
         verdict.findings = gather_evidence(fp32, converted, samples, reference.runtime)
         verdict.warnings += verdict.findings.notes
@@ -112,30 +118,16 @@ def _randomness_warning(noise: float) -> str:
 
 def _warnings(
     measurement: Measurement, metrics: MetricSettings, budget: Budget, role: str
-) -> list[str]:
-    warnings = []
-    if metrics.mask is not None and not any(
-        accumulator.masked_samples for accumulator in measurement.accumulators
-    ):
-        warnings.append(
-            f"No output's leading axes match --mask {metrics.mask}, so it had no effect."
-        )
-    for output in (accumulator.result() for accumulator in measurement.accumulators):
-        if role == SYNTHETIC:
-            if output.new_non_finite:
-                warnings.append(
-                    f"{output.name} is not finite on synthetic inputs. Check with --calib."
-                )
-        elif budget.min_top1 is None:
-            agreement, equal = output.top1_agreement, output.equal_share
+) -> Iterator[str]:
+    if metrics.mask is not None and not any(x.masked_samples for x in measurement.outputs):
+        yield f"No output's leading axes match --mask {metrics.mask}, so it had no effect."
+    advice = "Gate on that with --min-top1."
+    for output in (x.result() for x in measurement.outputs):
+        name, agreement, equal = output.name, output.top1_agreement, output.equal_share
+        if role == SYNTHETIC and output.new_non_finite:
+            yield f"{name} is not finite on synthetic inputs. Check with --calib."
+        elif role != SYNTHETIC and budget.min_top1 is None:
             if agreement is not None and agreement < _WORRYING_AGREEMENT:
-                warnings.append(
-                    f"{1 - agreement:.0%} of the top-1 predictions in {output.name} changed. "
-                    "Gate on that with --min-top1."
-                )
+                yield f"{1 - agreement:.0%} of the top-1 predictions in {name} changed. {advice}"
             if equal is not None and equal < 1:
-                warnings.append(
-                    f"{1 - equal:.2%} of the values in {output.name} changed. "
-                    "Gate on that with --min-top1."
-                )
-    return warnings
+                yield f"{1 - equal:.2%} of the values in {name} changed. {advice}"

@@ -11,7 +11,7 @@ from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.op_traits import RANDOM_DRAWS
-from lpconvert.graph.walk import all_nodes, is_op, opset_of
+from lpconvert.graph.walk import nodes_of, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.prepare import prepare
 from lpconvert.results import ModelFile
@@ -41,7 +41,7 @@ class ReferenceModel:
 
     def unfuse_quantizers(self) -> None:
         """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks."""
-        is_quantized = any(is_op(node, "DequantizeLinear") for node in all_nodes(self.model.graph))
+        is_quantized = nodes_of(self.model, "DequantizeLinear")
         if is_quantized and self.session and not needs_emulation(self.model, self.runtime):
             self.session = self.runtime.open(self.model, optimise=self.runtime.provider != "cpu")
             self.is_unfused = self.runtime.provider == "cpu"
@@ -52,9 +52,9 @@ class ReferenceModel:
             return self.runtime.open(rewritten, optimise=False)
         return open_faithfully(rewritten, self.runtime)
 
-    def describe(self) -> ModelFile:
-        file = self.file
-        return ModelFile(str(file.path), file.size, file.digest, opset_of(self.model))
+
+def describe_file(file: LoadedModel) -> ModelFile:
+    return ModelFile(str(file.path), file.size, file.digest, opset_of(file.model))
 
 
 def locate(model: str | os.PathLike[str] | None) -> Path:
@@ -107,25 +107,17 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
             next(run_samples(reference.session, first_samples(samples, 1)))
     if reference.calib is None:
         _find_probes(reference, reference.session, settings.seed)
-    if any(map(_may_be_random, all_nodes(reference.model.graph))):
+    may_train = any(len(node.inputs) > 2 for node in nodes_of(reference.model, "Dropout"))
+    if may_train or nodes_of(reference.model, *RANDOM_DRAWS, "Multinomial"):
         reference.own_noise = _own_noise(reference, reference.session)
-
-
-def _may_be_random(node: ir.Node) -> bool:
-    return is_op(node, *RANDOM_DRAWS, "Multinomial") or (
-        is_op(node, "Dropout") and len(node.inputs) > 2
-    )
 
 
 def _own_noise(reference: ReferenceModel, session: Session) -> float:
     for samples in (reference.calib, reference.eval, reference.probes):
         if samples is not None:
             few = first_samples(samples, 2)
-            return (
-                MetricSettings({})
-                .measure(list(run_samples(session, few)), session, few)
-                .noise_ratio
-            )
+            first_run = list(run_samples(session, few))
+            return MetricSettings({}).measure(first_run, session, few).noise_ratio
     return 0.0
 
 

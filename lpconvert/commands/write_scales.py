@@ -30,6 +30,8 @@ from lpconvert.settings.options import QuantizationOptions
 from lpconvert.target import Int8Conventions, choose_target
 from lpconvert.version import __version__
 
+_RECURRENT = (LayerKind.LSTM, LayerKind.OTHER_RECURRENT)
+
 
 @dataclass(frozen=True)
 class WrittenScales:
@@ -73,9 +75,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
             "shape": list(shapes[name]) if name in shapes else None,
         }
     limits = SEVEN_BITS if options.reduce_range else WeightLimits()
-    recurrent = [
-        x for x in graph.layers.values() if x.kind in (LayerKind.LSTM, LayerKind.OTHER_RECURRENT)
-    ]
+    recurrent = [x for x in graph.layers.values() if x.kind in _RECURRENT]
     content = {
         "format": SCALES_FORMAT,
         "version": SCALES_VERSION,
@@ -93,23 +93,16 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         write_text(destination, scales_text(content))
     summary = f"Calibrated {len(tensors)} tensors on {len(reference.calib)} samples"
     summary += f"; {len(skipped)} are masks or were never reached. " if skipped else ". "
-    return WrittenScales(
-        content, summary + ("Wrote nothing." if settings.dry_run else f"Wrote {destination}")
-    )
+    summary += "Wrote nothing." if settings.dry_run else f"Wrote {destination}"
+    return WrittenScales(content, summary)
 
 
 def _candidates(graph: Int8Graph) -> dict[str, ir.Value]:
     """The file must serve any overrides, so every layer counts as quantized."""
     quantized = Decision(Precision.INT8, Reason.ALLOW, "")
     values = graph.quantized_values(graph.plan(dict.fromkeys(graph.layers, quantized)))
-    results = [
-        x
-        for layer in graph.layers.values()
-        if layer.data_slots
-        for x in layer.node.outputs
-        if x.name
-    ]
-    return values | {name_of(value): value for value in results}
+    results = (x for layer in graph.layers.values() if layer.data_slots for x in layer.node.outputs)
+    return values | {value.name: value for value in results if value.name}
 
 
 def _recurrent_scales(

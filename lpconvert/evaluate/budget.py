@@ -26,36 +26,28 @@ class Budget:
     min_top1: float | None
     min_metric: float | None
     explicit: tuple[str, ...]
-    """The flags that the user gave. Without any, the precision's default applies."""
+    """The limits that the user gave. Without any, the precision's default applies."""
 
     @classmethod
     def from_options(cls, options: BudgetOptions, precision: Precision) -> "Budget":
         if options.min_metric is not None and options.metric is None:
             raise ConfigError("--min-metric needs --metric FILE.py:FUNC.")
-        explicit = tuple(flag_of(name) for name in _LIMITS if getattr(options, name) is not None)
+        explicit = tuple(name for name in _LIMITS if getattr(options, name) is not None)
         min_sqnr = options.min_sqnr if explicit else DEFAULT_SQNR_DB.get(precision, FP32_SQNR_DB)
         return cls(min_sqnr, options.min_cosine, options.min_top1, options.min_metric, explicit)
 
     def checks(self, measurement: Measurement) -> list[Check]:
-        checks = [
-            check
-            for accumulator in measurement.accumulators
-            for check in self._output_checks(accumulator)
-        ]
-        if self.min_metric is not None:
-            checks.append(
-                _at_least("min_metric", None, "The metric", measurement.metric, self.min_metric)
-            )
+        checks = [check for x in measurement.outputs for check in self._output_checks(x)]
+        if (limit := self.min_metric) is not None:
+            checks.append(_at_least("min_metric", None, "The metric", measurement.metric, limit))
         return checks
 
     def require_measurable(self, measurement: Measurement) -> None:
         """A limit that applies to no output must not pass in silence."""
-        applied = {
-            flag_of(c.limit_name) for c in self.checks(measurement) if c.limit_name in _LIMITS
-        }
-        for flag in self.explicit:
-            if flag not in applied and flag not in ("--atol", "--rtol"):
-                raise ConfigError(f"{flag} applies to none of the model's outputs.")
+        applied = {"atol", "rtol", *(check.limit_name for check in self.checks(measurement))}
+        for name in self.explicit:
+            if name not in applied:
+                raise ConfigError(f"{flag_of(name)} applies to none of the model's outputs.")
 
     def holds(self, measurement: Measurement, *, with_margin: bool = False) -> bool:
         passed = all(check.passed for check in self.checks(measurement))
@@ -67,44 +59,34 @@ class Budget:
         The standard error at most doubles it.
         """
         excess = 0.0
-        for accumulator in measurement.accumulators:
-            if accumulator.others:
+        for output in measurement.outputs:
+            if output.others:
                 continue
-            used = [accumulator.tolerance_used**2]
+            used = [output.tolerance_used**2]
             if self.min_sqnr is not None:
-                used.append(accumulator.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
+                used.append(output.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
             if self.min_cosine is not None:
-                used.append(
-                    (1 - (accumulator.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15)
-                )
-            error_factor = (
-                1 + min(accumulator.relative_standard_error, 1) if with_standard_error else 1
-            )
+                used.append((1 - (output.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15))
+            error_factor = 1 + min(output.relative_standard_error, 1) if with_standard_error else 1
             excess = max(excess, max(used) * error_factor * 10 ** (_MARGIN_DB / 10))
         return excess
 
-    def _output_checks(self, accumulator: ErrorAccumulator) -> Iterator[Check]:
-        result, name = accumulator.result(), accumulator.name
-        if count := accumulator.new_non_finite:
+    def _output_checks(self, output: ErrorAccumulator) -> Iterator[Check]:
+        result, name = output.result(), output.name
+        if count := output.new_non_finite:
             detail = f"{name} has {count} NaN or infinite values that the original does not have."
             yield Check("finite", name, 0, count, False, detail)
-        if count := accumulator.shape_mismatches:
+        if count := output.shape_mismatches:
             yield Check("shape", name, 0, count, False, f"{name} changes shape on {count} samples.")
-        if (
-            self.min_sqnr is not None
-            and not accumulator.others
-            and accumulator.noise_ratio + accumulator.floats
-        ):
-            yield _at_least(
-                "min_sqnr", name, f"SQNR of {name}", result.sqnr_db, self.min_sqnr, " dB"
-            )
-        if self.min_cosine is not None and accumulator.floats:
-            yield _at_least("min_cosine", name, f"Cosine of {name}", result.cosine, self.min_cosine)
-        agreement = result.equal_share if accumulator.others else result.top1_agreement
+        if self.min_sqnr is not None and not output.others and output.noise_ratio + output.floats:
+            yield _at_least("min_sqnr", name, "SQNR", result.sqnr_db, self.min_sqnr)
+        if self.min_cosine is not None and output.floats:
+            yield _at_least("min_cosine", name, "Cosine", result.cosine, self.min_cosine)
+        agreement = result.equal_share if output.others else result.top1_agreement
         if self.min_top1 is not None and agreement is not None:
-            yield _at_least("min_top1", name, f"Agreement of {name}", agreement, self.min_top1)
-        if accumulator.tolerance is not None:
-            used = accumulator.tolerance_used
+            yield _at_least("min_top1", name, "Agreement", agreement, self.min_top1)
+        if output.tolerance is not None:
+            used = output.tolerance_used
             detail = f"The worst error in {name} is {used:.3g} times what --atol and --rtol allow."
             yield Check("tolerance", name, 1, used, used <= 1, detail)
 
@@ -115,13 +97,10 @@ def size_check(ratio: float, max_size: float) -> Check:
 
 
 def _at_least(
-    limit_name: str,
-    output: str | None,
-    what: str,
-    value: float | None,
-    limit: float,
-    unit: str = "",
+    limit_name: str, output: str | None, what: str, value: float | None, limit: float
 ) -> Check:
+    what = what if output is None else f"{what} of {output}"
+    unit = " dB" if limit_name == "min_sqnr" else ""
     if value is None or math.isnan(value):
         return Check(limit_name, output, limit, None, False, f"{what} is undefined.")
     shown = f"{value:z.1f}" if unit else f"{value:.6g}"

@@ -9,7 +9,7 @@ from lpconvert.analysis.constants import is_constant
 from lpconvert.errors import ConfigError, brief, suggestion
 from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.graph.op_traits import RESHAPES
-from lpconvert.graph.walk import is_op, name_of, rank_of
+from lpconvert.graph.walk import is_op, name_of, producer_of, rank_of
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.run import SampleResult, run_samples
@@ -21,7 +21,7 @@ _CLASS_SCORE_WORDS = ("logit", "prob", "class")
 
 @dataclass(frozen=True)
 class Measurement:
-    accumulators: tuple[ErrorAccumulator, ...]
+    outputs: tuple[ErrorAccumulator, ...]
     samples: int
     metric: float | None = None
     worst_sample: int | None = None
@@ -29,27 +29,21 @@ class Measurement:
     @property
     def noise_ratio(self) -> float:
         """The worst output's."""
-        return max((accumulator.noise_ratio for accumulator in self._decisive), default=0.0)
+        return max((x.noise_ratio for x in self._decisive), default=0.0)
 
     @property
     def cautious_noise_ratio(self) -> float:
-        return max(
-            (accumulator.cautious_noise_ratio for accumulator in self._decisive), default=0.0
-        )
+        return max((x.cautious_noise_ratio for x in self._decisive), default=0.0)
 
     def noisiest_samples(self) -> list[int]:
         """All the samples, by what they add to the worst output's noise."""
-        noises = max(
-            self._decisive, key=lambda accumulator: accumulator.cautious_noise_ratio
-        ).sample_noises
+        noises = max(self._decisive, key=lambda x: x.cautious_noise_ratio).sample_noises
         return sorted(range(len(noises)), key=lambda index: -noises[index])
 
     @property
     def _decisive(self) -> list[ErrorAccumulator]:
         """The float outputs, if there are any."""
-        return [accumulator for accumulator in self.accumulators if not accumulator.others] or list(
-            self.accumulators
-        )
+        return [x for x in self.outputs if not x.others] or list(self.outputs)
 
 
 @dataclass(frozen=True)
@@ -81,24 +75,22 @@ class MetricSettings:
         self, reference: Iterable[SampleResult], candidate: Session, samples: Samples
     ) -> Measurement:
         """`reference` is the original's steps over `samples`. Each model carries its own state."""
-        accumulators: dict[str, ErrorAccumulator] = {}
+        outputs: dict[str, ErrorAccumulator] = {}
         kept: list[tuple[SampleResult, SampleResult]] = []
         worst = (0.0, 0)
         for want, got in zip(reference, run_samples(candidate, samples), strict=True):
             mask = None if self.mask is None else want.feed[self.mask]
             for name, expected in want.outputs.items():
-                if name not in accumulators:
+                if name not in outputs:
                     axis = self.class_axes.get(name)
-                    accumulators[name] = ErrorAccumulator(
+                    outputs[name] = ErrorAccumulator(
                         name, axis, self.tolerance, bool(samples.state)
                     )
-                noise = accumulators[name].add(expected, got.outputs[name], mask, want.position)
+                noise = outputs[name].add(expected, got.outputs[name], mask, want.position)
                 worst = max(worst, (noise, want.sample))
             if self.metric is not None:
                 kept.append((want, got))
-        return Measurement(
-            tuple(accumulators.values()), len(samples), self._own_metric(kept), worst[1]
-        )
+        return Measurement(tuple(outputs.values()), len(samples), self._own_metric(kept), worst[1])
 
     def _own_metric(self, steps: list[tuple[SampleResult, SampleResult]]) -> float | None:
         if self.metric is None:
@@ -113,14 +105,13 @@ class MetricSettings:
 
 def _class_axis(output: ir.Value) -> int | None:
     """Class scores come out of a softmax or a final linear layer, or say so by name."""
-    node = output.producer()
-    if node is not None and is_op(node, "Softmax", "LogSoftmax"):
+    if node := producer_of(output, "Softmax", "LogSoftmax"):
         return node.attributes.get_int("axis", -1) if rank_of(output) else -1
-    while node is not None and is_op(node, *RESHAPES, "Add", "Identity"):
+    value: ir.Value | None = output
+    while node := producer_of(value, *RESHAPES, "Add", "Identity"):
         computed = [x for x in node.inputs[: 2 if is_op(node, "Add") else 1] if not is_constant(x)]
-        node = computed[0].producer() if len(computed) == 1 and computed[0] else None
-    is_linear = node is not None and is_op(node, "MatMul", "Gemm") and is_constant(node.inputs[1])
-    if is_linear:
+        value = computed[0] if len(computed) == 1 else None
+    if (node := producer_of(value, "MatMul", "Gemm")) and is_constant(node.inputs[1]):
         return -1
     if any(word in name_of(output).lower() for word in _CLASS_SCORE_WORDS):
         return 1 if rank_of(output) == 4 else -1  # segmentation maps are NCHW

@@ -154,10 +154,8 @@ class ErrorAccumulator:
         if not np.allclose(want.sum(-1), 1, atol=1e-3):
             return
         leaders = np.argpartition(want, -2, axis=-1)[..., -2:]
-        before, after = (
-            np.take_along_axis(x, leaders, -1).reshape(-1, 2).astype(np.float64)
-            for x in (want, got)
-        )
+        pairs = [np.take_along_axis(x, leaders, -1).reshape(-1, 2) for x in (want, got)]
+        before, after = np.array(pairs, np.float64)
         usable = (np.minimum(before, after) > _SMALLEST_PROBABILITY).all(-1)
         self.odds_error += float(np.square(np.diff(np.log(after[usable] / before[usable]))).sum())
         self.races += int(usable.sum())
@@ -166,9 +164,8 @@ class ErrorAccumulator:
     def _add_floats(self, want: np.ndarray, got: np.ndarray) -> tuple[float, float]:
         self.floats += want.size
         was_finite, is_finite = np.isfinite(want), np.isfinite(got)
-        self.new_non_finite += int(
-            ((was_finite & ~is_finite) | (np.isinf(want) & np.isnan(got))).sum()
-        )
+        broken = (was_finite & ~is_finite) | (np.isinf(want) & np.isnan(got))
+        self.new_non_finite += int(broken.sum())
         want, got = want[was_finite & is_finite], got[was_finite & is_finite]
         error = np.abs(want - got)
         self.max_abs_error = max(self.max_abs_error, float(error.max(initial=0.0)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from lpconvert.graph.op_traits import CLAMPS, LINEAR, QUANTIZERS, SHAPE_READERS
-from lpconvert.graph.walk import BYTE_TYPES, HALF_TYPES, all_nodes, input_at, name_of
+from lpconvert.graph.walk import BYTE_TYPES, HALF_TYPES, all_nodes, input_at, name_of, producer_of
 from lpconvert.plan import Plan, Precision, Reason
 from lpconvert.results import NodeResult
 
@@ -21,6 +21,8 @@ _INTEGER_OPS = {*QUANTIZERS, "ConvInteger", "QAttention", "QEmbedLayerNormalizat
 _ONE_DATA_INPUT = {"Clip", "Pad", "Resize", "Upsample"}
 _WIDENING = {"Cast", "DequantizeLinear", "Mul", "Reshape", "Transpose"}
 _LONGEST_WIDENING = 6
+
+Precisions = dict[ir.Node, Precision]
 
 
 def count_ops(model: ir.Model) -> dict[str, dict[str, int]]:
@@ -50,9 +52,9 @@ def describe_nodes(model: ir.Model, plan: Plan | None) -> list[NodeResult]:
     return results
 
 
-def precisions(model: ir.Model) -> dict[ir.Node, Precision]:
+def precisions(model: ir.Model) -> Precisions:
     """The precision of every node, in graph order, with each local function's body once."""
-    found: dict[ir.Node, Precision] = {}
+    found: Precisions = {}
     # Inference types nothing inside a function or after an unknown op, so types are carried along.
     carried: dict[ir.Value, ir.DataType] = {}
     for node in _written_nodes(model, carried):
@@ -105,7 +107,7 @@ def _declared_type(node: ir.Node) -> list[ir.DataType]:
     return []
 
 
-def _is_int8(node: ir.Node, found: dict[ir.Node, Precision]) -> bool:
+def _is_int8(node: ir.Node, found: Precisions) -> bool:
     op, data = node.op_type, input_at(node, 0)
     if op in _INTEGER_OPS or op.startswith(_INTEGER_PREFIXES):
         return True
@@ -125,7 +127,7 @@ def _is_int8(node: ir.Node, found: dict[ir.Node, Precision]) -> bool:
     results = [x for x in node.outputs if _may_be_float(x)]
     return (
         bool(operands and results)
-        and all(x is not None and _comes_from(x, "DequantizeLinear") for x in operands)
+        and all(_comes_from(x, "DequantizeLinear") for x in operands)
         and all(_ends_in_quantizer(x) for x in results)
     )
 
@@ -134,34 +136,24 @@ def _may_be_float(value: ir.Value | None) -> bool:
     return value is not None and bool(value.name) and (not value.dtype or value.dtype in _FLOATS)
 
 
-def _comes_from(value: ir.Value, op_type: str) -> bool:
-    return (producer := value.producer()) is not None and producer.op_type == op_type
+def _comes_from(value: ir.Value | None, op_type: str) -> bool:
+    """In any domain, since other tools write Q and DQ in their own."""
+    producer = None if value is None else value.producer()
+    return producer is not None and producer.op_type == op_type
 
 
 def _is_dequantized(value: ir.Value | None) -> bool:
     """From DequantizeLinear, perhaps through a move, which runtimes push out of the way."""
-    if (
-        value is not None
-        and (source := value.producer())
-        and source.op_type in ("Reshape", "Transpose")
-    ):
-        value = source.inputs[0]
-    return value is not None and _comes_from(value, "DequantizeLinear")
+    move = producer_of(value, "Reshape", "Transpose")
+    return _comes_from(move.inputs[0] if move else value, "DequantizeLinear")
 
 
 def _ends_in_quantizer(value: ir.Value, through_clamp: bool = True) -> bool:
     readers = value.consumers()
-    if not readers or value.is_graph_output():
+    others = [x for x in readers if x.op_type != "QuantizeLinear"]
+    if not readers or value.is_graph_output() or (others and not through_clamp):
         return False
-    return all(
-        reader.op_type == "QuantizeLinear"
-        or (
-            through_clamp
-            and reader.op_type in CLAMPS
-            and _ends_in_quantizer(reader.outputs[0], through_clamp=False)
-        )
-        for reader in readers
-    )
+    return all(x.op_type in CLAMPS and _ends_in_quantizer(x.outputs[0], False) for x in others)
 
 
 def _is_stored(value: ir.Value) -> bool:
@@ -178,9 +170,7 @@ def _stored_source(value: ir.Value | None, depth: int = _LONGEST_WIDENING) -> ir
     sources = [_stored_source(x, depth - 1) for x in node.inputs if x is not None]
     if None in sources:
         return None
-    scaled = (
-        x for x in sources if node.op_type == "Mul" and x is not None and x.dtype in BYTE_TYPES
-    )
+    scaled = (x for x in sources if node.op_type == "Mul" and x and x.dtype in BYTE_TYPES)
     return next(scaled, sources[0])
 
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
-from lpconvert.graph.walk import all_values, is_op, is_tensor_of
+from lpconvert.graph.walk import all_values, is_tensor_of, producer_of
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.runtime import Runtime, Session
 
@@ -28,7 +28,6 @@ def open_faithfully(model: ir.Model, runtime: Runtime) -> Session:
 
 
 def _is_stored_data(value: ir.Value) -> bool:
-    producer = value.producer()
-    if producer is not None and is_op(producer, "Gather", "Transpose"):
+    if producer := producer_of(value, "Gather", "Transpose"):
         return is_constant(producer.inputs[0])
     return value.is_initializer()

@@ -69,7 +69,7 @@ class Editor:
         op: str,
         inputs: Sequence[ir.Value | None],
         hint: str,
-        dtype: ir.DataType = ir.DataType.FLOAT,
+        dtype: ir.DataType | None = ir.DataType.FLOAT,
         **attributes: Any,
     ) -> ir.Value:
         """Insert a one-output node ahead of `anchor`."""
@@ -83,7 +83,7 @@ class Editor:
         op: str,
         other_inputs: Sequence[ir.Value | None],
         hint: str,
-        dtype: ir.DataType = ir.DataType.FLOAT,
+        dtype: ir.DataType | None = ir.DataType.FLOAT,
         **attributes: Any,
     ) -> ir.Value:
         """Insert `op(source, *other_inputs)` as soon as `source` exists, in the same scope."""
@@ -106,6 +106,14 @@ class Editor:
         if new.shape is None:
             new.shape = old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def interpose(self, value: ir.Value, last: ir.Value, first: ir.Value | None = None) -> ir.Value:
+        """A chain from `first` to `last` reads `value`. Its end takes the other readers."""
+        self.substitute(value, last)
+        node = (first or last).producer()
+        assert node is not None
+        node.replace_input_with(0, value)
+        return last
 
 
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from lpconvert.graph.op_traits import CONTROL_FLOW
+from lpconvert.graph.op_traits import CONTROL_FLOW, LOOPS
 from lpconvert.graph.walk import all_nodes, bodies, is_fp32, is_op
 
 Values = dict[ir.Value, None]
@@ -16,23 +16,27 @@ ValueTest = Callable[[ir.Value], bool]
 
 def port_links(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
     """Pairs of a value that a control-flow node takes and a value as which it hands that on."""
+    states = carried_states(node) if is_op(node, *LOOPS) else []
+    skipped = int(is_op(node, "Loop"))  # its condition, and among the inputs the trip count too
     for body in bodies(node):
-        given, results = list(node.inputs), list(body.outputs)
-        pairs: list[tuple[ir.Value | None, ir.Value]] = []
-        if is_op(node, "Loop"):
-            given, taken, results = given[2:], list(body.inputs[2:]), results[1:]
-            carried = len(taken)
-        elif is_op(node, "Scan"):
-            taken = list(body.inputs)
-            given = given[len(given) - len(taken) :]  # opset 8 has lengths in front
-            carried = len(taken) - node.attributes.get_int("num_scan_inputs", 0)
-        else:
-            given, taken, carried = [], [], 0
-        pairs += zip(given, taken, strict=False)
-        pairs += zip(results[:carried], taken, strict=False)
-        pairs += zip(given[:carried], node.outputs, strict=False)
-        pairs += zip(results, node.outputs, strict=False)
+        taken = body.inputs[2 * skipped :]
+        given = node.inputs[len(node.inputs) - len(taken) :]  # opset 8's Scan has lengths in front
+        pairs = [
+            *zip(given, taken, strict=False),
+            *((after, before) for before, after in states),
+            *zip(given[: len(states)], node.outputs, strict=False),
+            *zip(body.outputs[skipped:], node.outputs, strict=False),
+        ]
         yield from ((source, sink) for source, sink in pairs if source is not None)
+
+
+def carried_states(loop: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """For each state of a Loop or Scan, the body's input and its output for the next trip."""
+    body = loop.attributes["body"].as_graph()
+    if is_op(loop, "Loop"):
+        return list(zip(body.inputs[2:], body.outputs[1:], strict=False))
+    count = len(body.inputs) - loop.attributes.get_int("num_scan_inputs", 0)
+    return list(zip(body.inputs[:count], body.outputs, strict=False))
 
 
 class Flow:
@@ -64,24 +68,16 @@ class Flow:
         self, seeds: Iterable[ir.Value], through: NodeTest, keep: ValueTest = is_fp32
     ) -> Values:
         """The seeds and the kept values that they reach. Control flow is always passed."""
-        return self._walk(
-            seeds, through, keep, self._sinks, ir.Value.consumers, lambda node: node.outputs
-        )
+        return self._walk(seeds, through, keep, forwards=True)
 
     def upstream(
         self, seeds: Iterable[ir.Value], through: NodeTest, keep: ValueTest = is_fp32
     ) -> Values:
         """The seeds and the kept values that reach them."""
-        return self._walk(seeds, through, keep, self._sources, _producers, lambda node: node.inputs)
+        return self._walk(seeds, through, keep, forwards=False)
 
     def _walk(
-        self,
-        seeds: Iterable[ir.Value],
-        through: NodeTest,
-        keep: ValueTest,
-        links: dict[ir.Value, list[ir.Value]],
-        neighbours: Callable[[ir.Value], Iterable[ir.Node]],
-        far_side: Callable[[ir.Node], Iterable[ir.Value | None]],
+        self, seeds: Iterable[ir.Value], through: NodeTest, keep: ValueTest, *, forwards: bool
     ) -> Values:
         reached: Values = {}
         pending: list[ir.Value | None] = list(seeds)
@@ -91,14 +87,10 @@ class Flow:
             if value is None or value in reached or not keep(value):
                 continue
             reached[value] = None
-            pending += links.get(value, ())
-            for node in neighbours(value):
-                if node not in visited:
+            pending += (self._sinks if forwards else self._sources).get(value, ())
+            for node in value.consumers() if forwards else [value.producer()]:
+                if node is not None and node not in visited:
                     visited.add(node)
-                    pending += far_side(node) if through(node) else ()
+                    if through(node):
+                        pending += node.outputs if forwards else node.inputs
         return reached
-
-
-def _producers(value: ir.Value) -> list[ir.Node]:
-    producer = value.producer()
-    return [] if producer is None else [producer]

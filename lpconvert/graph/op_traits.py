@@ -20,9 +20,8 @@ ARITHMETIC = (*ADDITIONS, "Clip", "Div", "Max", "Min", "Mul")
 CLAMPS = ("Clip", "Relu")
 AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-RANDOM_DRAWS = (
-    *("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-)  # fmt: skip
+_DRAWS_LIKE_INPUT = ("Bernoulli", "RandomNormalLike", "RandomUniformLike")
+RANDOM_DRAWS = (*_DRAWS_LIKE_INPUT, "RandomNormal", "RandomUniform")
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 LAYOUT = (*RESHAPES, "Transpose")

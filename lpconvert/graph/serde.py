@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lpconvert.graph.tensor_slots import Slot, graph_slots
+from lpconvert.graph.tensor_slots import Slot, graph_slots, stubbed
 from lpconvert.graph.walk import is_op
 
 # The first IR version in which an initializer need not be an input.
@@ -87,13 +87,8 @@ def to_skeleton(model: ir.Model) -> Skeleton:
     outermost = [x for x in slots if isinstance(x.owner, ir.Value) and x.owner.graph is model.graph]
     inner_bytes = sum(x.tensor.nbytes for x in slots) - sum(x.tensor.nbytes for x in outermost)
     detached = slots if inner_bytes > _MOST_INNER_BYTES else outermost
-    try:
-        for number, slot in enumerate(detached):
-            slot.put(_stub(slot.tensor, number))
+    with stubbed(detached, _DETACHED):
         proto = to_proto(model)
-    finally:
-        for slot in detached:
-            slot.put(slot.tensor)
     if len(detached) > len(outermost):
         _hoist_stubs(proto)
     stubs = (tensor for tensor in proto.graph.initializer if _is_stub(tensor))
@@ -102,12 +97,12 @@ def to_skeleton(model: ir.Model) -> Skeleton:
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from proto_graphs(attribute.g)
-            for body in attribute.graphs:
-                yield from proto_graphs(body)
+    for body in (body for node in graph.node for body in proto_bodies(node)):
+        yield from proto_graphs(body)
+
+
+def proto_bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [body for x in node.attribute for body in ([x.g] if x.HasField("g") else x.graphs)]
 
 
 def _is_detachable(slot: Slot) -> bool:
@@ -117,12 +112,6 @@ def _is_detachable(slot: Slot) -> bool:
     if tensor.nbytes < _DETACH_BYTES:
         return False
     return isinstance(owner, ir.Value) or is_op(owner, "Constant")
-
-
-def _stub(tensor: ir.TensorProtocol, number: int) -> ir.ExternalTensor:
-    """A stand-in that carries its number as its offset."""
-    shape = ir.Shape(tensor.shape.numpy())
-    return ir.ExternalTensor(_DETACHED, number, tensor.nbytes, tensor.dtype, shape=shape, name="")
 
 
 def _is_stub(tensor: onnx.TensorProto) -> bool:

@@ -1,6 +1,7 @@
 """The places in a model that hold a tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -39,3 +40,19 @@ def graph_slots(root: ir.Graph) -> Iterator[Slot]:
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                     yield Slot(attribute.as_tensor(), node, attribute)
+
+
+@contextmanager
+def stubbed(slots: Sequence[Slot], location: str) -> Iterator[None]:
+    """Swap each tensor for an external one at `location`, whose offset is its place in `slots`."""
+    try:
+        for number, slot in enumerate(slots):
+            real, shape = slot.tensor, ir.Shape(slot.tensor.shape.numpy())
+            stub = ir.ExternalTensor(location, number, None, real.dtype, shape=shape, name="")
+            stub.name, stub.doc_string = real.name or "", real.doc_string
+            stub.metadata_props.update(real.metadata_props)
+            slot.put(stub)
+        yield
+    finally:
+        for slot in slots:
+            slot.put(slot.tensor)

@@ -19,6 +19,12 @@ def is_op(node: ir.Node | None, *names: str) -> bool:
     return node is not None and op_name(node) in names
 
 
+def producer_of(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that makes a value, if it is one of these ops."""
+    node = None if value is None else value.producer()
+    return node if is_op(node, *ops) else None
+
+
 def name_of(item: ir.Node | ir.Value) -> str:
     """The name of a node or value. In a prepared model it is unique across all subgraphs."""
     return item.name or ""
@@ -55,6 +61,14 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         for body in bodies(node):
             yield from all_nodes(body)
         yield node
+
+
+def nodes_of(model: ir.Model, *ops: str) -> list[ir.Node]:
+    return [node for node in all_nodes(model.graph) if is_op(node, *ops)]
+
+
+def op_names(model: ir.Model) -> set[str]:
+    return set(map(op_name, all_nodes(model.graph)))
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

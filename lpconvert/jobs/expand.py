@@ -11,10 +11,9 @@ from typing import Any
 from lpconvert.commands.destinations import Destination
 from lpconvert.errors import ConfigError, LpconvertError
 from lpconvert.jobs.job_file import COMMAND_OF, Entry
+from lpconvert.model_io.find import OUTPUT_ENDINGS
 from lpconvert.settings.config import Config, resolve_config
-from lpconvert.settings.options import OPTIONS, applies_to
-
-_OUR_ENDINGS = tuple(f".{kind}.onnx" for kind in (*COMMAND_OF, "failed"))
+from lpconvert.settings.options import OPTIONS, applies_to, kind_of
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def _matches(pattern: str, folder: Path) -> dict[Path, Path]:
         folder / path: Path(*path.parts[fixed:]).with_suffix("")
         for path in paths
         if path.suffix.lower() == ".onnx"
-        and not path.name.lower().endswith(_OUR_ENDINGS)
+        and not path.name.lower().endswith(OUTPUT_ENDINGS)
         and not (folder / path).is_dir()
     }
 
@@ -135,9 +134,7 @@ def _job(model: Path, name: Path, precision: str, written: Mapping[str, Any], fl
 
 
 def _names_files(key: str) -> bool:
-    return (
-        key not in OPTIONS or OPTIONS[key].metadata["kind"].is_path or key in ("loader", "metric")
-    )
+    return key in ("loader", "metric") or key not in OPTIONS or kind_of(key).is_path
 
 
 def _filled(value: Any, name: Path, precision: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from lpconvert.errors import ConfigError, suggestion
 from lpconvert.settings.config import check_version, overlay
 from lpconvert.settings.files import read_yaml
+from lpconvert.settings.option_types import FILE
 from lpconvert.settings.options import OPTIONS, applies_to, option_name, parse_options
 
 JOB_FILE_VERSION = 1
@@ -123,7 +124,7 @@ def _options(keys: Mapping[str, Any], file: Path, where: str, *others: str) -> d
 
 def _path(value: Any, file: Path, where: str, key: str) -> Path:
     try:
-        return OPTIONS["plan"].metadata["kind"].parse(value, file.parent)
+        return FILE.parse(value, file.parent)
     except ValueError as expected:
         raise ConfigError(f"{file}: {where}: '{key}' must be {expected}, not {value!r}.") from None
 

@@ -15,6 +15,7 @@ from lpconvert.jobs.stamps import Fingerprints, previous_report, write_stamp
 from lpconvert.jobs.summary import RENDERERS
 from lpconvert.model_io import write_text
 from lpconvert.progress import track
+from lpconvert.report.summary import failures
 from lpconvert.results import JobResult, Report, RunReport, Status
 from lpconvert.version import versions
 
@@ -95,13 +96,8 @@ def _lost(task: tuple[Job, str | None], error: RunError) -> JobResult:
 
 
 def _error(job: Job, message: str, trace: str = "") -> JobResult:
-    return JobResult(
-        model=str(job.model),
-        precision=job.precision,
-        status=Status.ERROR,
-        problems=[message],
-        trace=trace,
-    )
+    result = JobResult(model=str(job.model), precision=job.precision, status=Status.ERROR)
+    return replace(result, problems=[message], trace=trace)
 
 
 def _outcome(job: Job, report: Report, status: Status) -> JobResult:
@@ -117,6 +113,6 @@ def _outcome(job: Job, report: Report, status: Status) -> JobResult:
         size_ratio=report.size_ratio,
         sqnr_db=min((x.sqnr_db for x in report.outputs if x.sqnr_db is not None), default=None),
         measured_on=report.measured.data,
-        problems=[check.detail for check in report.checks if not check.passed],
+        problems=failures(report),
         warnings=report.warnings,
     )

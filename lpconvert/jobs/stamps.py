@@ -4,7 +4,6 @@ Stamps hold hashes of content, and neither times nor absolute paths, so they sur
 checkout and a CI cache. A stamp that is missing, damaged or of another version only means work.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from lpconvert.commands.destinations import resolved_config
 from lpconvert.errors import LpconvertError
 from lpconvert.jobs.expand import Job
 from lpconvert.model_io import model_digest, write_text
+from lpconvert.model_io.source_file import SourceFile, digest_of
 from lpconvert.report import from_json
 from lpconvert.results import Report
 from lpconvert.samples import data_files
@@ -116,6 +116,4 @@ def _files_under(path: Path) -> list[Path]:
 
 
 def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_64)
-    return f"xxh3:{digest.hexdigest()}"
+    return digest_of([SourceFile.at(path).hash()])

@@ -2,25 +2,22 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
+from xml.etree.ElementTree import Element, SubElement
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lpconvert.report.as_json import to_plain
+from lpconvert.report.as_junit import junit_text
+from lpconvert.report.as_markdown import markdown_table
+from lpconvert.report.summary import TextTable
 from lpconvert.report.text import NOTHING, decibels, markdown_text, plain
 from lpconvert.results import JobResult, RunReport, Status
 
-_HEADER = ("Result", "Model", "Precision", "Size", "SQNR", "Measured on", "Output")
-_NUMERIC = ("Size", "SQNR")
-_STYLES = {
-    Status.CONVERTED: "green",
-    Status.SKIPPED: "dim",
-    Status.FAILED: "bold red",
-    Status.ERROR: "bold red",
-}
+_HEADER = ["Result", "Model", "Precision", "Size", "SQNR", "Measured on", "Output"]
+_NUMERIC = range(3, 5)
+_STYLES = {Status.CONVERTED: "green", Status.SKIPPED: "dim"}
 _COUNTED_AS = {
     Status.CONVERTED: "converted",
     Status.SKIPPED: "skipped as unchanged",
@@ -42,16 +39,14 @@ def problem(job: JobResult) -> str:
 
 def terminal(run: RunReport) -> RenderableType:
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for title in _HEADER:
-        table.add_column(
-            title,
-            justify="right" if title in _NUMERIC else "left",
-            overflow="fold",
-            no_wrap=title not in ("Model", "Output"),
-        )
+    for index, title in enumerate(_HEADER):
+        table.add_column(title, overflow="fold", no_wrap=title not in ("Model", "Output"))
+        table.columns[index].justify = "right" if index in _NUMERIC else "left"
     for job in run.jobs:
         status, *cells = _cells(job)
-        table.add_row(Text(status, _STYLES[job.status]), *(Text(plain(cell)) for cell in cells))
+        table.add_row(
+            Text(status, _STYLES.get(job.status, "bold red")), *map(Text, map(plain, cells))
+        )
     warnings = [
         Text.assemble(("Warning: ", "bold yellow"), plain(f"{label(job)}: {warning}"))
         for job in run.jobs
@@ -61,37 +56,24 @@ def terminal(run: RunReport) -> RenderableType:
 
 
 def to_json(run: RunReport) -> str:
-    content = asdict(run)
-    content["exit_code"] = run.exit_code
+    content = to_plain(run) | {"exit_code": run.exit_code}
     for job in content["jobs"]:
         del job["trace"]
-    # A number that is not finite is read back as null.
-    return json.dumps(json.loads(json.dumps(content), parse_constant=_null), indent=2) + "\n"
+    return json.dumps(content, indent=2) + "\n"
 
 
 def to_markdown(run: RunReport) -> str:
-    rule = ["--:" if title in _NUMERIC else "---" for title in _HEADER]
-    rows = [[x if x == NOTHING else markdown_text(x) for x in _cells(job)] for job in run.jobs]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in (_HEADER, rule, *rows))
+    table = markdown_table(TextTable(_HEADER, list(map(_cells, run.jobs)), _NUMERIC))
     notes = [(job.status.capitalize(), job, problem(job)) for job in run.jobs if job.problems]
     notes += [("Warning", job, warning) for job in run.jobs for warning in job.warnings]
-    bullets = "\n".join(
-        f"- **{kind}:** {markdown_text(f'{label(job)}: {text}')}" for kind, job, text in notes
-    )
-    return "\n\n".join(filter(None, [f"### lpconvert: {_totals(run)}", table, bullets])) + "\n"
+    bullets = [f"- **{kind}:** {markdown_text(f'{label(x)}: {text}')}" for kind, x, text in notes]
+    blocks = [f"### lpconvert: {_totals(run)}", table, "\n".join(bullets)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def to_junit(run: RunReport) -> str:
     """A skipped job passes: its output is there, and met the budget when it was made."""
-    counts = Counter(job.status for job in run.jobs)
-    totals = {
-        "tests": len(run.jobs),
-        "failures": counts[Status.FAILED],
-        "errors": counts[Status.ERROR],
-    }
-    attributes = {"name": "lpconvert run"} | {key: str(count) for key, count in totals.items()}
-    root = Element("testsuites", attributes)
-    suite = SubElement(root, "testsuite", attributes)
+    suite = Element("testsuite", name="lpconvert run")
     for job in run.jobs:
         case = SubElement(suite, "testcase", classname=plain(job.model), name=job.precision)
         if job.problems:
@@ -100,19 +82,10 @@ def to_junit(run: RunReport) -> str:
             element.text = "\n".join(map(plain, job.problems))
         lines = [f"{title}: {cell}" for title, cell in zip(_HEADER, _cells(job), strict=True)]
         SubElement(case, "system-out").text = "\n".join(map(plain, [*lines, *job.warnings]))
-    indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
+    return junit_text("lpconvert run", suite)
 
 
-RENDERERS: dict[str, Callable[[RunReport], str]] = {
-    ".json": to_json,
-    ".md": to_markdown,
-    ".xml": to_junit,
-}
-
-
-def _null(_: str) -> None:
-    return None
+RENDERERS = {".json": to_json, ".md": to_markdown, ".xml": to_junit}
 
 
 def _cells(job: JobResult) -> list[str]:

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import to_proto
-from lpconvert.graph.tensor_slots import Slot, tensor_slots
+from lpconvert.graph.tensor_slots import Slot, stubbed, tensor_slots
 from lpconvert.graph.walk import is_op
 from lpconvert.model_io import wire
-from lpconvert.model_io.parse import root_cause
+from lpconvert.model_io.parse import point_at, root_cause
 
 _PLACEHOLDER = "#lpconvert-weight"
 _WEIGHT_BYTES = 1024
@@ -27,14 +27,10 @@ class Outline:
         slots = [slot for slot in tensor_slots(model) if _is_weight(slot)]
         self.weights = [slot.tensor for slot in slots]
         try:
-            for number, slot in enumerate(slots):
-                slot.put(_placeholder(slot.tensor, number))
-            self._graph = to_proto(model).SerializeToString(deterministic=True)
+            with stubbed(slots, _PLACEHOLDER):
+                self._graph = to_proto(model).SerializeToString(deterministic=True)
         except ir.serde.SerdeError as error:
             raise ModelError(f"the model is not valid ONNX: {brief(root_cause(error))}") from error
-        finally:
-            for slot in slots:
-                slot.put(slot.tensor)
 
     def single_file(self) -> list[wire.Piece]:
         """The model with its weights inside."""
@@ -59,9 +55,7 @@ class Outline:
         offsets = list(self._offsets())
 
         def refer(tensor: onnx.TensorProto, number: int) -> list[wire.Piece]:
-            tensor.external_data.add(key="location", value=location)
-            tensor.external_data.add(key="offset", value=str(offsets[number]))
-            tensor.external_data.add(key="length", value=str(self.weights[number].nbytes))
+            point_at(tensor, location, offsets[number], self.weights[number].nbytes)
             return [tensor.SerializeToString(deterministic=True)]
 
         return b"".join(piece for piece in self._fill(refer) if isinstance(piece, bytes))
@@ -84,9 +78,7 @@ class Outline:
             tensor.ClearField("external_data")
             return fill(tensor, int(entries["offset"]))
 
-        return wire.edit_tensors(
-            graph, lambda at: graph.find(marker, at.payload, at.end) >= 0, edit
-        )
+        return wire.edit_tensors(graph, lambda x: graph.find(marker, x.payload, x.end) >= 0, edit)
 
 
 def _is_weight(slot: Slot) -> bool:
@@ -98,16 +90,3 @@ def _is_weight(slot: Slot) -> bool:
         return False
     may_index = tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1
     return tensor.nbytes >= (_INDEX_BYTES if may_index else _WEIGHT_BYTES)
-
-
-def _placeholder(tensor: ir.TensorProtocol, number: int) -> ir.ExternalTensor:
-    return ir.ExternalTensor(
-        _PLACEHOLDER,
-        number,
-        None,
-        tensor.dtype,
-        shape=ir.Shape(tensor.shape.numpy()),
-        name=tensor.name or "",
-        doc_string=tensor.doc_string,
-        metadata_props=dict(tensor.metadata_props),
-    )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lpconvert.errors import ModelError
 
-_OUTPUT_ENDINGS = tuple(f".{kind}.onnx" for kind in ("fp16", "bf16", "int8", "fused", "failed"))
+OUTPUT_ENDINGS = tuple(f".{kind}.onnx" for kind in ("fp16", "bf16", "int8", "fused", "failed"))
 _MAX_LISTED = 10
 
 
@@ -16,7 +16,7 @@ def find_model(folder: Path) -> Path:
         models = sorted(path for path in folder.iterdir() if _is_model(path))
     except OSError as error:
         raise ModelError(f"cannot look for a model in {folder}: {error.strerror}.") from error
-    candidates = [path for path in models if not path.name.lower().endswith(_OUTPUT_ENDINGS)]
+    candidates = [path for path in models if not path.name.lower().endswith(OUTPUT_ENDINGS)]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

@@ -27,6 +27,4 @@ START_BYTES = 1024
 
 def identify(start: bytes) -> str | None:
     """What follows "FILE is", if the first `START_BYTES` belong to a format that we know."""
-    return next(
-        (what for pattern, what in _KNOWN_STARTS if re.match(pattern, start, re.DOTALL)), None
-    )
+    return next((what for magic, what in _KNOWN_STARTS if re.match(magic, start, re.S)), None)

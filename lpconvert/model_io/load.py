@@ -12,7 +12,13 @@ from lpconvert.errors import ModelError, brief
 from lpconvert.graph.serde import from_proto, proto_graphs
 from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.model_io.external import DataFiles, check_inline
-from lpconvert.model_io.parse import parse_model, proto_tensors, root_cause, sparse_tensors
+from lpconvert.model_io.parse import (
+    parse_model,
+    point_at,
+    proto_tensors,
+    root_cause,
+    sparse_tensors,
+)
 from lpconvert.model_io.source_file import SourceFile, digest_of
 from lpconvert.model_io.tensors import FileTensor
 
@@ -93,9 +99,7 @@ def _read_checked(path: Path) -> tuple[onnx.ModelProto, DataFiles]:
         else:
             # onnx warns of, or fails on, entries that are of no use to us.
             location = {entry.key: entry.value for entry in tensor.external_data}["location"]
-            tensor.ClearField("external_data")
-            tensor.external_data.add(key="location", value=location)
-            tensor.external_data.add(key="offset", value=str(offset))
+            point_at(tensor, location, offset, size)
     return proto, data_files
 
 

@@ -1,8 +1,8 @@
 """Parsing a model file into a ModelProto whose large tensors still lie on disk."""
 
-import itertools
 import stat
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import onnx
@@ -89,6 +89,14 @@ def _holders(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[_Holder, bool
                 yield from visit(attribute, 0, False)
 
 
+def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    """Make a tensor external. onnx's own helper needs the data to be in it."""
+    del tensor.external_data[:]
+    tensor.data_location = _Tensor.EXTERNAL
+    for key, value in ("location", location), ("offset", offset), ("length", length):
+        tensor.external_data.add(key=key, value=str(value))
+
+
 def root_cause(error: BaseException) -> BaseException:
     """onnx-ir wraps an error once for each level of the graph that it was in."""
     return error if error.__cause__ is None else root_cause(error.__cause__)
@@ -128,26 +136,16 @@ def _parse(file: SourceFile) -> onnx.ModelProto:
 
 def _without_data(buffer: wire.Buffer, tensor: wire.Field) -> list[bytes]:
     """A tensor that points at its data, if that is one run of little-endian values."""
-    parts = list(
-        itertools.islice(wire.fields(buffer, tensor.payload, tensor.end), _MAX_TENSOR_FIELDS)
-    )
+    parts = list(islice(wire.fields(buffer, tensor.payload, tensor.end), _MAX_TENSOR_FIELDS))
     data = max(parts, key=lambda part: part.size)
     data_numbers = (_Tensor.RAW_DATA_FIELD_NUMBER, _Tensor.FLOAT_DATA_FIELD_NUMBER)
     if parts[-1].end == tensor.end and data.is_sized and data.number in data_numbers:
-        rest = _Tensor.FromString(
-            buffer[tensor.payload : data.start] + buffer[data.end : tensor.end]
-        )
+        before, after = buffer[tensor.payload : data.start], buffer[data.end : tensor.end]
+        rest = _Tensor.FromString(before + after)
         is_raw = data.number == _Tensor.RAW_DATA_FIELD_NUMBER or rest.data_type == _Tensor.FLOAT
         has_more = rest.HasField("raw_data") or rest.float_data
         if is_raw and not has_more and rest.data_location != _Tensor.EXTERNAL:
-            del rest.external_data[:]
-            rest.data_location = _Tensor.EXTERNAL
-            for key, value in (
-                ("location", OWN_FILE),
-                ("offset", data.payload),
-                ("length", data.size),
-            ):
-                rest.external_data.add(key=key, value=str(value))
+            point_at(rest, OWN_FILE, data.payload, data.size)
             return [rest.SerializeToString()]
     return [buffer[tensor.payload : tensor.end]]
 

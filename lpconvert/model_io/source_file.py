@@ -1,13 +1,14 @@
 """An input file that is read lazily, and the digest of a model's files."""
 
 import contextlib
+import hashlib
 import mmap
 import os
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import xxhash
@@ -16,7 +17,6 @@ from lpconvert.errors import ModelError
 
 # Each mapping holds a file descriptor, and a process may have as few as 256.
 _MAX_MAPPINGS = 64
-_HASH_BLOCK = 1 << 20
 
 # A mapping lasts as long as an array uses it.
 _mappings: "weakref.WeakValueDictionary[SourceFile, mmap.mmap]" = weakref.WeakValueDictionary()
@@ -36,7 +36,7 @@ class SourceFile:
         return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[BinaryIO]:
+    def open(self) -> Iterator[BufferedReader]:
         try:
             with self.path.open("rb") as file:
                 self._check_unchanged(file)
@@ -50,7 +50,7 @@ class SourceFile:
         data = np.empty(size, np.uint8)
         with self.open() as file:
             file.seek(offset)
-            file.readinto(data.data)  # type: ignore[attr-defined]
+            file.readinto(data.data)
         return data
 
     def mapping(self) -> mmap.mmap | None:
@@ -62,13 +62,10 @@ class SourceFile:
         return mapping
 
     def hash(self) -> str:
-        hasher = xxhash.xxh3_64()
         with self.open() as file:
-            while block := file.read(_HASH_BLOCK):
-                hasher.update(block)
-        return hasher.hexdigest()
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
-    def _check_unchanged(self, file: BinaryIO) -> None:
+    def _check_unchanged(self, file: BufferedReader) -> None:
         status = os.fstat(file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise ModelError(f"{self.path} changed while it was being read. Run the command again.")

@@ -90,12 +90,8 @@ def edit_tensors(
             inner = _LEADS_TO[message].get(field.number)
             if inner is None or not field.is_sized or not may_hold(field):
                 continue
-            deeper = nesting + (message == "attribute")
-            content = (
-                edit(field)
-                if inner == "tensor"
-                else rewrite(inner, field.payload, field.end, deeper)
-            )
+            span, deeper = (field.payload, field.end), nesting + (message == "attribute")
+            content = edit(field) if inner == "tensor" else rewrite(inner, *span, deeper)
             size = sum(map(size_of, content))
             pieces += [model[copied : field.start], header(field.number, size), *content]
             copied = field.end

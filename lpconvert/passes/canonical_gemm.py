@@ -7,20 +7,15 @@ from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.layers import is_plain_gemm
 from lpconvert.analysis.masks import holds_mask
 from lpconvert.graph.edit import Editor, remove_unused, set_inputs
-from lpconvert.graph.walk import all_nodes, input_at, is_fp32, is_op, name_of, required_input
+from lpconvert.graph.walk import input_at, is_fp32, name_of, nodes_of, required_input
 from lpconvert.passes.edit_layers import append_op
 
 
 def make_gemms_plain(model: ir.Model) -> None:
     """alpha A' B + beta C becomes x W + b, with a Transpose or an Add beside it if need be."""
     editor = Editor(model)
-    for node in list(all_nodes(model.graph)):
-        if (
-            is_op(node, "Gemm")
-            and is_fp32(node.inputs[1])
-            and is_constant(node.inputs[1])
-            and not is_plain_gemm(node)
-        ):
+    for node in nodes_of(model, "Gemm"):
+        if is_fp32(node.inputs[1]) and is_constant(node.inputs[1]) and not is_plain_gemm(node):
             _make_plain(node, editor)
     remove_unused(model)
 

@@ -24,9 +24,7 @@ def scale_inputs(layer: Layer, factors: np.ndarray) -> None:
 
 def response_to(layer: Layer, offsets: np.ndarray) -> np.ndarray:
     """What a constant offset in each input channel adds to each output channel."""
-    return np.einsum("gk,gkn->gn", _along_k(layer, offsets), layer.weights[0].matrices()).reshape(
-        -1
-    )
+    return np.einsum("gk,gkn->gn", _along_k(layer, offsets), layer.weights[0].matrices()).ravel()
 
 
 def set_bias(layer: Layer, bias: np.ndarray, editor: Editor) -> None:
@@ -43,23 +41,18 @@ def set_bias(layer: Layer, bias: np.ndarray, editor: Editor) -> None:
 
 def bias_or_zeros(layer: Layer) -> np.ndarray:
     bias = layer.bias()
-    return np.zeros(layer.weights[0].layout.channels) if bias is None else bias.astype(np.float64)
+    return np.zeros(layer.layout.channels) if bias is None else bias.astype(np.float64)
 
 
 def append_op(
     value: ir.Value, op: str, others: list[ir.Value], hint: str, editor: Editor, **attributes: Any
 ) -> ir.Value:
     """Put `op(value, *others)` in a value's place, under its name."""
-    result = editor.after(value, op, others, hint, **attributes)
-    editor.substitute(value, result)
-    node = result.producer()
-    assert node is not None
-    node.replace_input_with(0, value)
-    return result
+    return editor.interpose(value, editor.after(value, op, others, hint, **attributes))
 
 
 def _along_k(layer: Layer, per_channel: np.ndarray) -> np.ndarray:
-    layout = layer.weights[0].layout
+    layout = layer.layout
     by_group = per_channel.reshape(layout.groups, -1)
     return np.tile(by_group, (1, layout.k // by_group.shape[1]))
 

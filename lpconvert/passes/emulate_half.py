@@ -40,11 +40,8 @@ def emulate_half(model: ir.Model) -> ir.Model:
     """A new fp32 model from a prepared one. Rounded results keep their names."""
     model = model.clone()
     editor = Editor(model)
-    halves = {
-        name_of(x): x.dtype
-        for x in all_values(model.graph)
-        if x.dtype and is_tensor_of(x, *HALF_TYPES)
-    }
+    narrow = (x for x in all_values(model.graph) if is_tensor_of(x, *HALF_TYPES))
+    halves = {name_of(value): value.dtype for value in narrow if value.dtype}
     for value in all_values(model.graph):
         if value.type is not None and value.dtype in HALF_TYPES:
             value.type = _widened_type(value.type)
@@ -76,40 +73,32 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def _widen_attributes(node: ir.Node) -> None:
     for name, attribute in list(node.attributes.items()):
-        is_type = attribute.type == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES
-        if is_type and attribute.as_int() in HALF_TYPES:
+        kind, value = attribute.type, attribute.value
+        if kind == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and value in HALF_TYPES:
             node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-        elif (
-            attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in HALF_TYPES
-        ):
-            node.attributes[name] = ir.AttrTensor(name, _widened(attribute.as_tensor()))
-        elif (
-            attribute.type == ir.AttributeType.TYPE_PROTO
-            and attribute.value.type.dtype in HALF_TYPES
-        ):
-            wide = ir.TypeAndShape(_widened_type(attribute.value.type), attribute.value.shape)
+        elif kind == ir.AttributeType.TENSOR and value.dtype in HALF_TYPES:
+            node.attributes[name] = ir.AttrTensor(name, _widened(value))
+        elif kind == ir.AttributeType.TYPE_PROTO and value.type.dtype in HALF_TYPES:
+            wide = ir.TypeAndShape(_widened_type(value.type), value.shape)
             node.attributes[name] = ir.AttrTypeProto(name, wide)
 
 
-def _casts(value: ir.Value, dtypes: list[ir.DataType], editor: Editor) -> ir.Value:
-    hint = f"{name_of(value)}/round"
+def _casts(value: ir.Value, dtypes: list[ir.DataType], editor: Editor) -> list[ir.Value]:
+    hint, chain = f"{name_of(value)}/round", [value]
     for dtype in dtypes:
-        value = editor.after(value, "Cast", [], hint, dtype, to=int(dtype))
-    return value
+        chain.append(editor.after(chain[-1], "Cast", [], hint, dtype, to=int(dtype)))
+    return chain[1:]
 
 
 def _continue_from(value: ir.Value, editor: Editor, dtypes: list[ir.DataType]) -> None:
     """Pass a node's result through Casts, the last of which takes over its name and readers."""
-    readers = set(value.consumers())
-    last = _casts(value, dtypes, editor)
-    (first,) = (node for node in value.consumers() if node not in readers)
-    editor.substitute(value, last)
-    first.replace_input_with(0, value)
+    results = _casts(value, dtypes, editor)
+    editor.interpose(value, results[-1], results[0])
 
 
 def _round_input(value: ir.Value, dtype: ir.DataType, editor: Editor) -> None:
     uses = list(value.uses())
-    rounded = _casts(value, [dtype, _FLOAT], editor)
+    _, rounded = _casts(value, [dtype, _FLOAT], editor)
     for node, slot in uses:
         node.replace_input_with(slot, rounded)
 

@@ -7,7 +7,7 @@ from lpconvert.analysis.constants import constant_array
 from lpconvert.errors import ModelError, brief
 from lpconvert.graph.inference import forget_shapes, with_reshape_ranks
 from lpconvert.graph.serde import Skeleton, to_skeleton
-from lpconvert.graph.walk import all_nodes, input_at, is_op, opset_of
+from lpconvert.graph.walk import all_nodes, input_at, is_op, nodes_of, opset_of
 from lpconvert.passes.prepare import prepare
 
 _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
@@ -23,19 +23,15 @@ def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     """A prepared copy of a prepared model at `opset`, or the model itself if it is that new."""
     if opset_of(model) >= opset:
         return model
-    if opset_of(model) < _UNBATCHED_SCAN_OPSET and any(
-        is_op(x, "Scan") for x in all_nodes(model.graph)
-    ):
-        raise ModelError(
-            f"cannot raise the opset to {opset}: Scan has a batch axis only in opset 8."
-        )
-    skeleton = to_skeleton(model)
-    flattens = any(is_op(node, *_FLATTENING_OPS) for node in all_nodes(model.graph))
+    cannot = f"cannot raise the opset to {opset}"
+    if opset_of(model) < _UNBATCHED_SCAN_OPSET and nodes_of(model, "Scan"):
+        raise ModelError(f"{cannot}: Scan has a batch axis only in opset 8.")
+    skeleton, flattens = to_skeleton(model), bool(nodes_of(model, *_FLATTENING_OPS))
     needs_ranks = flattens and opset_of(model) < _ONE_AXIS_OPSET <= opset
     try:
         proto = _convert(skeleton.proto, opset, needs_ranks)
     except _FAILURES as error:
-        raise ModelError(f"cannot raise the opset to {opset}: {brief(error)}") from error
+        raise ModelError(f"{cannot}: {brief(error)}") from error
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     proto.ir_version = max(proto.ir_version, needed)
     raised = Skeleton(proto, skeleton.weights).to_model()

@@ -46,10 +46,10 @@ def rescale_result(layer: Layer, result: ir.Value, scale: np.ndarray, editor: Ed
     """Where no reader can undo the scale, a Mul does. `result` may lie beyond a Relu."""
     _divide_result(layer, scale, editor)
     hint = f"{layer.name}/unsmooth"
-    factors = editor.constant(
-        f"{hint}/scale", _shaped(scale, axes_after_channels(layer)), result.graph
+    factors = _shaped(scale, axes_after_channels(layer))
+    append_op(
+        result, "Mul", [editor.constant(f"{hint}/scale", factors, result.graph)], hint, editor
     )
-    append_op(result, "Mul", [factors], hint, editor)
 
 
 def shift_input(readers: Sequence[Layer], shift: np.ndarray, editor: Editor) -> None:
@@ -73,21 +73,17 @@ def _shaped(values: np.ndarray, axes_after: int) -> np.ndarray:
 
 
 def _update(operand: Operand, combine: np.ufunc, values: np.ndarray, editor: Editor) -> None:
-    old = required_input(operand.node, operand.slot)
+    node, old = operand.node, required_input(operand.node, operand.slot)
     new = combine(np.asarray(constant_array(old)), _shaped(values, operand.axes_after))
-    operand.node.replace_input_with(
-        operand.slot, editor.constant(name_of(old), new, operand.node.graph)
-    )
+    node.replace_input_with(operand.slot, editor.constant(name_of(old), new, node.graph))
 
 
 def _insert_before(
     readers: Sequence[Layer], op: str, values: np.ndarray, role: str, editor: Editor
 ) -> None:
     first = readers[0]
-    hint = f"{first.name}/{role}"
-    operand = editor.constant(
-        f"{hint}/values", _shaped(values, axes_after_channels(first)), first.data.graph
-    )
+    hint, shaped = f"{first.name}/{role}", _shaped(values, axes_after_channels(first))
+    operand = editor.constant(f"{hint}/values", shaped, first.data.graph)
     result = editor.after(first.data, op, [operand], hint)
     result.shape = first.data.shape
     for layer in readers:

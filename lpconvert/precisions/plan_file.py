@@ -81,10 +81,9 @@ def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]
     choices, refused = {}, []
     for name, now in fresh.decisions.items():
         then = saved.decisions.get(name, now)
-        goes_further = (then.is_lowered and not now.is_lowered) or (
-            then.changes_model and not now.changes_model
-        )
-        if goes_further and now.reason in _BINDING:
+        lowers_more = then.is_lowered and not now.is_lowered
+        narrows_more = then.changes_model and not now.changes_model
+        if (lowers_more or narrows_more) and now.reason in _BINDING:
             refused.append(f"{name} ({now.reason})")
             then = now
         choices[name] = then
@@ -111,10 +110,7 @@ def _decision(entry: Any, node: str, file: Path, lowest: Precision) -> Decision:
     except (AttributeError, KeyError, ValueError) as error:
         raise ConfigError(f"{file}: node '{node}' has a malformed entry: {error}") from error
     storages = {None, lowest, Precision.FP16 if lowest is Precision.INT8 else lowest}
-    if (
-        decision.is_lowered and decision.precision is not lowest
-    ) or decision.storage not in storages:
-        raise ConfigError(
-            f"{file}: node '{node}' has a precision that a {lowest} plan cannot hold."
-        )
+    if decision.storage not in storages or (decision.is_lowered and decision.precision != lowest):
+        problem = f"has a precision that a {lowest} plan cannot hold"
+        raise ConfigError(f"{file}: node '{node}' {problem}.")
     return decision

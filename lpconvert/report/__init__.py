@@ -2,26 +2,16 @@
 
 from collections.abc import Callable
 
-from lpconvert.errors import ConfigError
 from lpconvert.report.as_csv import to_csv
 from lpconvert.report.as_html import to_html
-from lpconvert.report.as_json import from_json, to_dict, to_json
+from lpconvert.report.as_json import from_json, to_json, to_plain
 from lpconvert.report.as_junit import to_junit
 from lpconvert.report.as_markdown import to_markdown
 from lpconvert.report.as_terminal import terminal
 from lpconvert.report.text import markdown_text, plain
 from lpconvert.results import Report
 
-__all__ = [
-    "SUFFIXES",
-    "from_json",
-    "markdown_text",
-    "plain",
-    "render",
-    "terminal",
-    "to_dict",
-    "to_json",
-]
+__all__ = ["from_json", "markdown_text", "plain", "render", "terminal", "to_json", "to_plain"]
 
 _RENDERERS: dict[str, Callable[[Report], str]] = {
     ".json": to_json,
@@ -30,12 +20,8 @@ _RENDERERS: dict[str, Callable[[Report], str]] = {
     ".csv": to_csv,
     ".xml": to_junit,
 }
-SUFFIXES = tuple(_RENDERERS)
 
 
 def render(report: Report, suffix: str) -> str:
     """The text of a report file with this extension, to be written as UTF-8."""
-    renderer = _RENDERERS.get(suffix.lower())
-    if renderer is None:
-        raise ConfigError(f"no report format ends in '{suffix}'. Use {', '.join(SUFFIXES)}.")
-    return renderer(report)
+    return _RENDERERS[suffix.lower()](report)

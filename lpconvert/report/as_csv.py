@@ -6,7 +6,7 @@ import io
 import json
 from typing import Any
 
-from lpconvert.report.as_json import to_dict
+from lpconvert.report.as_json import to_plain
 from lpconvert.report.text import plain
 from lpconvert.results import Evidence, Report
 
@@ -21,7 +21,7 @@ def to_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_COLUMNS)
-    for node in to_dict(report)["nodes"]:
+    for node in to_plain(report)["nodes"]:
         row = node | (node["evidence"] or {})
         writer.writerow(_cell(row.get(column)) for column in _COLUMNS)
     return text.getvalue()

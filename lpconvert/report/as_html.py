@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from lpconvert.report import summary
-from lpconvert.report.as_json import to_dict
+from lpconvert.report.as_json import to_plain
 from lpconvert.report.text import counted, decibels, exclude_flag, file_size, percent, plain
 from lpconvert.results import Report
 
@@ -92,7 +92,7 @@ def _accuracy_tile(report: Report) -> _Tile:
 
 
 def _script_data(report: Report) -> dict[str, Any]:
-    nodes = (node | (node["evidence"] or {}) for node in to_dict(report)["nodes"])
+    nodes = (node | (node["evidence"] or {}) for node in to_plain(report)["nodes"])
     limits = (check.limit for check in report.checks if check.limit_name == "min_sqnr")
     return {
         "fields": _NODE_FIELDS,

@@ -17,13 +17,8 @@ from lpconvert.results import SCHEMA_VERSION, Report
 _ONE_ENTRY_PER_LINE = {"checks", "fusions", "nodes", "ops", "outputs"}
 
 
-def to_dict(report: Report) -> dict[str, Any]:
-    """Plain JSON values. A number that is not finite becomes None."""
-    return _encode(report)
-
-
 def to_json(report: Report) -> str:
-    members = [f'  "{key}": {_layout(key, value)}' for key, value in to_dict(report).items()]
+    members = [f'  "{key}": {_layout(key, value)}' for key, value in to_plain(report).items()]
     return "{\n" + ",\n".join(members) + "\n}\n"
 
 
@@ -54,20 +49,21 @@ def _layout(key: str, value: Any) -> str:
     return f"{brackets[0]}\n    " + ",\n    ".join(lines) + f"\n  {brackets[1]}"
 
 
-def _encode(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
+    """Plain JSON values. A number that is not finite becomes None."""
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if dataclasses.is_dataclass(value):
-        return {key: _encode(item) for key, item in vars(value).items()}
+        return {key: to_plain(item) for key, item in vars(value).items()}
     if isinstance(value, Mapping):
-        return {str(key): _encode(item) for key, item in value.items()}
+        return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_encode(item) for item in value]
+        return [to_plain(item) for item in value]
     if hasattr(value, "tolist"):  # numpy's arrays and scalars
-        return _encode(value.tolist())
-    return _encode(float(value)) if isinstance(value, numbers.Real) else str(value)
+        return to_plain(value.tolist())
+    return to_plain(float(value)) if isinstance(value, numbers.Real) else str(value)
 
 
 _field_types = functools.cache(typing.get_type_hints)

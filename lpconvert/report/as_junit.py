@@ -9,8 +9,7 @@ from lpconvert.results import Report
 
 def to_junit(report: Report) -> str:
     model = plain(report.model.path)
-    root = Element("testsuites", name="lpconvert")
-    suite = SubElement(root, "testsuite", name=f"lpconvert {plain(report.command)} {model}")
+    suite = Element("testsuite", name=f"lpconvert {plain(report.command)} {model}")
     advice = _advice(report)
     for check in report.checks:
         name = check.limit_name if check.output is None else f"{check.limit_name}: {check.output}"
@@ -30,10 +29,17 @@ def to_junit(report: Report) -> str:
     facts = [*summary.facts(report), ("Warning", report.warnings)]
     notes = [plain(f"{label}: {line}") for label, lines in facts for line in lines]
     SubElement(suite, "system-out").text = "\n".join(notes)
+    suite.set("skipped", str(len(suite.findall(".//skipped"))))
+    return junit_text("lpconvert", suite)
+
+
+def junit_text(name: str, suite: Element) -> str:
+    """A document of one suite, with its cases counted."""
+    root = Element("testsuites", name=name)
+    root.append(suite)
     for key, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
         for element in (root, suite):
             element.set(key, str(len(suite.findall(f".//{tag}"))))
-    suite.set("skipped", str(len(suite.findall(".//skipped"))))
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
 

@@ -27,19 +27,15 @@ def _blocks(report: Report) -> Iterator[str]:
         ("Warning", report.warnings),
     ]
     yield "\n".join(_bullet(label, lines) for label, lines in facts if lines)
-    for content in (
-        summary.output_table(report),
-        summary.fp32_table(report),
-        summary.worst_table(report),
-    ):
-        if content.rows:
-            yield _table(content, _MOST_ROWS)
+    for table_of in (summary.output_table, summary.fp32_table, summary.worst_table):
+        if (content := table_of(report)).rows:
+            yield markdown_table(content, _MOST_ROWS)
     if report.worst_nodes:
         yield "To keep them in fp32, convert with:"
         yield _code_block(" \\\n".join(map(exclude_flag, report.worst_nodes)))
     if report.ops:
         yield "<details><summary>Precision by op</summary>"
-        yield _table(summary.op_table(report.ops))
+        yield markdown_table(summary.op_table(report.ops))
         yield "</details>"
 
 
@@ -50,7 +46,7 @@ def _bullet(label: str, lines: list[str]) -> str:
     return f"- **{label}:** " + "\n  - ".join(shown)
 
 
-def _table(content: TextTable, most: int | None = None) -> str:
+def markdown_table(content: TextTable, most: int | None = None) -> str:
     rule = ["--:" if index in content.numeric else "---" for index in range(len(content.header))]
     rows = [[x if x == NOTHING else markdown_text(x) for x in row] for row in content.rows[:most]]
     if left_out := len(content.rows) - len(rows):

@@ -47,14 +47,10 @@ def _sections(report: Report, low_only: bool, verbose: bool) -> Iterator[Rendera
 
 
 def _ops(report: Report, low_only: bool, may_fold: bool) -> RenderableType:
-    shown = {
-        op: row for op, row in report.ops.items() if summary.lowered_count(row) or not low_only
-    }
+    shown = {op: x for op, x in report.ops.items() if summary.lowered_count(x) or not low_only}
     folded = {}
     if may_fold and len(shown) > _OP_ROWS:
-        folded = {
-            op: row["other"] for op, row in shown.items() if sum(row.values()) == row["other"]
-        }
+        folded = {op: x["other"] for op, x in shown.items() if sum(x.values()) == x["other"]}
     content = summary.op_table({op: shown[op] for op in shown if op not in folded}, report.ops)
     if folded:
         label = f"({counted(len(folded), 'op')}, no floats)"

@@ -10,7 +10,7 @@ from lpconvert.report.text import NOTHING, counted, decibels, file_size, number,
 from lpconvert.results import Evidence, HowMeasured, NodeResult, OutputResult, Report
 
 PRECISIONS = [precision.value for precision in Precision]
-LOW_PRECISIONS = [Precision.FP16.value, Precision.BF16.value, Precision.INT8.value]
+LOW_PRECISIONS = [x for x in PRECISIONS if x not in (Precision.FP32, Precision.OTHER)]
 
 _DATA = {
     "eval": "evaluation sample",
@@ -85,10 +85,8 @@ def lowered_count(counts: dict[str, int]) -> int:
 def output_table(report: Report) -> TextTable:
     """One row for each output, the worst first, without the metrics that none of them has."""
     failed = {check.output for check in report.checks if not check.passed}
-    outputs = sorted(
-        report.outputs, key=lambda x: (x.name not in failed, x.sqnr_db is None, x.sqnr_db)
-    )
-    rows = [_output_cells(output) for output in outputs]
+    outputs = sorted(report.outputs, key=lambda x: (x.sqnr_db is None, x.sqnr_db))
+    rows = [_output_cells(x) for x in sorted(outputs, key=lambda x: x.name not in failed)]
     header = [key for key in (rows[0] if rows else ()) if any(x[key] != NOTHING for x in rows)]
     return TextTable(header, [[row[key] for key in header] for row in rows], range(1, len(header)))
 
@@ -209,15 +207,10 @@ def fp32_table(report: Report) -> TextTable:
     for node in report.nodes:
         if node.precision == Precision.FP32 and node.reason not in _NO_DECISION:
             groups.setdefault(node.reason, []).append(node)
-    rows = [
-        [
-            reason,
-            f"{len(nodes):,}",
-            _op_list(nodes),
-            Counter(node.detail for node in nodes).most_common(1)[0][0],
-        ]
-        for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1]))
-    ]
+    rows = []
+    for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1])):
+        [(detail, _)] = Counter(node.detail for node in nodes).most_common(1)
+        rows.append([reason, f"{len(nodes):,}", _op_list(nodes), detail])
     return TextTable(["Stayed in fp32", "Nodes", "Ops", "Why"], rows, range(1, 2))
 
 

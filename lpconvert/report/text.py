@@ -34,11 +34,7 @@ def markdown_text(text: str) -> str:
     """Markdown that shows `text` as it is, in a paragraph or in a table cell."""
     escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", plain(text).strip())
     escaped = _MARKDOWN_MAGIC.sub(rf"\g<0>{_EMPTY_COMMENT}", escaped)
-    return _MARKDOWN_BLOCK.sub(_escape_block_marker, escaped)
-
-
-def _escape_block_marker(match: re.Match[str]) -> str:
-    return f"{match[1]}\\{match[2]}"
+    return _MARKDOWN_BLOCK.sub(lambda marker: f"{marker[1]}\\{marker[2]}", escaped)
 
 
 def exclude_flag(node: str) -> str:

@@ -72,7 +72,7 @@ def search(groups: Sequence[FallbackGroup], trials: Trials, spare_cost: float = 
     if (before.holds_with_margin and before.excess * before.error_factor <= 1) or not groups:
         return Found((), before, before)
     noises = _lowest_level_noises(groups, trials)
-    untouched = {index: len(group.levels) - 1 for index, group in enumerate(groups)}
+    untouched = _only(groups, {})
     path = _Path(_best_promotions(groups, noises, trials), sum(noises), trials, before, untouched)
     found = path.shortest_that_holds()
     if found is None:
@@ -118,40 +118,32 @@ def _best_promotions(
     groups: Sequence[FallbackGroup], noises: Sequence[float], trials: Trials
 ) -> Iterator[Promotion]:
     """Best value first. A level is measured only once it might be the best."""
-    known = [
-        {0: noise, len(group.levels) - 1: 0.0} for group, noise in zip(groups, noises, strict=True)
-    ]
+    known = [{0: noise, len(x.levels) - 1: 0.0} for x, noise in zip(groups, noises, strict=True)]
     levels, spent = [0] * len(groups), 0
 
     def best_from(index: int) -> tuple[float, Promotion]:
         options, now = groups[index].levels, levels[index]
-        promotions = [
-            Promotion(
-                index,
-                level,
-                known[index][now] - known[index].get(level, 0.0),
-                max(options[level].cost - options[now].cost, _MIN_COST),
-            )
-            for level in range(now + 1, len(options))
-        ]
+        promotions = []
+        for level in range(now + 1, len(options)):
+            gain = known[index][now] - known[index].get(level, 0.0)
+            cost = max(options[level].cost - options[now].cost, _MIN_COST)
+            promotions.append(Promotion(index, level, gain, cost))
         return min((-promotion.gain / promotion.cost, promotion) for promotion in promotions)
 
     queue = [best_from(index) for index, group in enumerate(groups) if len(group.levels) > 1]
     heapq.heapify(queue)
     while queue:
         _, promotion = heapq.heappop(queue)
-        index = promotion.group
-        if promotion.level in known[index]:
-            levels[index] = promotion.level
+        index, level = promotion.group, promotion.level
+        if level in known[index]:
+            levels[index] = level
             yield promotion
         elif spent < MAX_LEVEL_TRIALS:
             spent += 1
-            noise = trials.noises([_only(groups, {index: promotion.level})])[0]
-            known[index][promotion.level] = min(noise, _BROKEN)
+            noise = trials.noises([_only(groups, {index: level})])[0]
+            known[index][level] = min(noise, _BROKEN)
         else:
-            known[index][promotion.level] = (
-                known[index][0] / _UNMEASURED_LEVEL_GAIN**promotion.level
-            )
+            known[index][level] = known[index][0] / _UNMEASURED_LEVEL_GAIN**level
         if levels[index] < len(groups[index].levels) - 1:
             heapq.heappush(queue, best_from(index))
 
@@ -177,9 +169,7 @@ class _Path:
     def shortest_that_holds(self) -> Found | None:
         failing, holding = 0, 0 if self._outcomes[0].holds_with_margin else None
         while self._confirmations < MAX_CONFIRMATIONS - 2:
-            length = (
-                self._next_guess(failing) if holding is None else self._between(failing, holding)
-            )
+            length = self._guess(failing) if holding is None else self._between(failing, holding)
             if length in (failing, holding):
                 break
             if _levels(self._promotions[:length]) == self._untouched:
@@ -191,9 +181,7 @@ class _Path:
             else:
                 failing = length
         if holding not in self._outcomes:  # the margin is out of reach, so settle for the budget
-            holding = max(
-                (n for n, outcome in self._outcomes.items() if outcome.holds), default=None
-            )
+            holding = max((n for n, x in self._outcomes.items() if x.holds), default=None)
         if holding is None:
             return None
         return Found(tuple(self._promotions[:holding]), self._outcomes[0], self._outcomes[holding])
@@ -217,11 +205,8 @@ class _Path:
 
         The promotions so far cure the outliers that were seen. New data will bring others.
         """
-        promotions, outcome, limit = (
-            found.promotions,
-            found.after,
-            _cost(found.promotions) + spare_cost,
-        )
+        promotions, outcome = found.promotions, found.after
+        limit = _cost(promotions) + spare_cost
         for _ in range(MAX_MARGIN_STEPS):
             risk = outcome.excess * outcome.error_factor * found.before.outlier_ratio
             longer = self._lengthened(promotions, self._remaining(promotions) / max(risk, 1), limit)
@@ -255,7 +240,7 @@ class _Path:
             self._confirmed[key] = self._trials.confirm(levels)
         return self._confirmed[key]
 
-    def _next_guess(self, failing: int) -> int:
+    def _guess(self, failing: int) -> int:
         """Where the prediction says that the budget holds. Each miss makes the next step bolder."""
         excess = self._outcomes[failing].excess
         excess = excess if 1 < excess < math.inf else 2.0
@@ -270,9 +255,8 @@ class _Path:
         """Halve the gap, but skip the lengths that the prediction already rules out."""
         excess = self._outcomes[holding].excess if holding in self._outcomes else 0.0
         lengths = range((failing + holding) // 2, holding)
-        return next(
-            (n for n in lengths if self._predicted[n] * excess <= self._predicted[holding]), holding
-        )
+        likely = (n for n in lengths if self._predicted[n] * excess <= self._predicted[holding])
+        return next(likely, holding)
 
     def _extend(self, length: int) -> bool:
         if length > len(self._promotions) and (promotion := next(self._source, None)) is not None:

@@ -24,16 +24,14 @@ class ReferenceOutputs:
 
     def first(self, count: int) -> "ReferenceOutputs":
         """A part that is held in memory, and so can be sent to a worker."""
-        return ReferenceOutputs(
-            first_samples(self.samples, count), list(islice(self.results, count))
-        )
+        results = list(islice(self.results, count))
+        return ReferenceOutputs(first_samples(self.samples, count), results)
 
     def at(self, indices: Sequence[int]) -> "ReferenceOutputs":
         """The same, for samples that are not a stream."""
         steps = {index: step for index, step in enumerate(self.results) if index in indices}
-        return ReferenceOutputs(
-            self.samples.select([x] for x in indices), [steps[x] for x in indices]
-        )
+        samples = self.samples.select([index] for index in indices)
+        return ReferenceOutputs(samples, [steps[index] for index in indices])
 
     def measure(self, session: Session, metrics: MetricSettings) -> Measurement:
         return metrics.measure(self.results, session, self.samples)

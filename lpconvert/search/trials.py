@@ -48,21 +48,17 @@ def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[flo
     return noises
 
 
+@dataclass
 class _ModelTrials:
-    def __init__(
-        self,
-        recipe: Recipe,
-        context: Context,
-        budget: Budget,
-        metrics: MetricSettings,
-        references: list[ReferenceOutputs],
-    ) -> None:
-        self.groups = recipe.fallback_groups()
-        self.count = 0
-        self._recipe, self._context, self._budget = recipe, context, budget
-        self._metrics, self._references = metrics, references
-        self._ranking: _Ranking | None = None
-        self._hardest: tuple[ReferenceOutputs, Measurement] | None = None
+    recipe: Recipe
+    groups: Sequence[FallbackGroup]
+    context: Context
+    budget: Budget
+    metrics: MetricSettings
+    references: list[ReferenceOutputs]
+    count: int = 0
+    ranking: _Ranking | None = None
+    hardest: tuple[ReferenceOutputs, Measurement] | None = None
 
     def choices(self, levels: greedy.Levels) -> dict[str, Decision]:
         return {
@@ -72,61 +68,55 @@ class _ModelTrials:
         }
 
     def noises(self, trials: Sequence[greedy.Levels]) -> list[float]:
-        executor, choices = self._context.executor, [self.choices(levels) for levels in trials]
-        self._ranking = self._ranking or self._prepare_ranking()
+        executor, choices = self.context.executor, [self.choices(levels) for levels in trials]
+        self.ranking = self.ranking or self._prepare_ranking()
         self.count += len(choices)
         if len(choices) == 1:
-            return _noises(self._ranking, choices)
+            return _noises(self.ranking, choices)
         # Each batch carries the whole recipe to a worker, so workers get few and large ones.
         size = 1 if executor.workers == 1 else math.ceil(len(choices) / executor.workers)
         batches = [choices[start : start + size] for start in range(0, len(choices), size)]
-        results = track(
-            executor.map(_noises, self._ranking, batches), "Ranking nodes", len(batches)
-        )
-        return [noise for batch in results for noise in batch]
+        results = executor.map(_noises, self.ranking, batches)
+        return [noise for x in track(results, "Ranking nodes", len(batches)) for noise in x]
 
     def confirm(self, levels: greedy.Levels) -> greedy.Outcome:
         self.count += 1
         advance("Searching", self.count, self.count + 1)
-        model = self._recipe.lower(self._recipe.replan(self.choices(levels)))
-        session, results = open_faithfully(model, self._context.runtime), []
-        for reference in self._references:
+        model = self.recipe.lower(self.recipe.replan(self.choices(levels)))
+        session, results = open_faithfully(model, self.context.runtime), []
+        for reference in self.references:
             try:
-                results.append(reference.measure(session, self._metrics))
+                results.append(reference.measure(session, self.metrics))
             except SampleError:
                 return greedy.Outcome(False, False, math.inf, math.inf)
-            if not self._budget.holds(results[-1], with_margin=True):
+            if not self.budget.holds(results[-1], with_margin=True):
                 break
-        hardest = max(range(len(results)), key=lambda index: self._budget.excess(results[index]))
-        self._hardest = self._hardest or (self._references[hardest], results[hardest])
-        excess = self._budget.excess(results[hardest])
-        upper = max(self._budget.excess(result, with_standard_error=True) for result in results)
+        hardest = max(range(len(results)), key=lambda index: self.budget.excess(results[index]))
+        self.hardest = self.hardest or (self.references[hardest], results[hardest])
+        excess = self.budget.excess(results[hardest])
+        upper = max(self.budget.excess(result, with_standard_error=True) for result in results)
         return greedy.Outcome(
-            holds=all(map(self._budget.holds, results)),
-            holds_with_margin=all(self._budget.holds(x, with_margin=True) for x in results),
+            holds=all(map(self.budget.holds, results)),
+            holds_with_margin=all(self.budget.holds(x, with_margin=True) for x in results),
             excess=excess,
             noise=max(result.noise_ratio for result in results),
             error_factor=upper / excess if 0 < excess < math.inf else 1.0,
-            outlier_ratio=max(
-                accumulator.outlier_ratio
-                for result in results
-                for accumulator in result.accumulators
-            ),
+            outlier_ratio=max(x.outlier_ratio for result in results for x in result.outputs),
         )
 
     def _prepare_ranking(self) -> _Ranking:
         """Few samples can be afforded, so take those that the first plan did worst on."""
-        reference, measurement = self._hardest or (self._references[0], None)
-        runtime = self._context.runtime
-        shapes = observe_shapes(self._recipe.model, reference.samples, runtime)
-        affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self._recipe.model, shapes))
+        reference, measurement = self.hardest or (self.references[0], None)
+        runtime = self.context.runtime
+        shapes = observe_shapes(self.recipe.model, reference.samples, runtime)
+        affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self.recipe.model, shapes))
         limit = _MAX_CONFIRMING_STEPS if reference.samples.state else _MAX_RANKING_SAMPLES
         count = min(affordable, limit)
         if measurement is None or reference.samples.state:
             reference = reference.first(count)
         else:
             reference = reference.at(measurement.noisiest_samples()[:count])
-        return _Ranking(self._recipe, runtime, replace(self._metrics, metric=None), reference)
+        return _Ranking(self.recipe, runtime, replace(self.metrics, metric=None), reference)
 
 
 def meet_budget(
@@ -143,7 +133,9 @@ def meet_budget(
     with ExitStack() as stack:
         stack.callback(advance, "Searching", 1, 1)
         references = [stack.enter_context(recorded(original, x, limit)) for x in sample_sets]
-        trials = _ModelTrials(recipe, context, budget, metrics, references)
+        trials = _ModelTrials(
+            recipe, recipe.fallback_groups(), context, budget, metrics, references
+        )
         found = greedy.search(trials.groups, trials, spare_cost)
     kept = _fallbacks(found, trials.groups)
     choices = trials.choices(found.levels)
@@ -169,12 +161,7 @@ def _fallbacks(found: greedy.Found, groups: Sequence[FallbackGroup]) -> list[Fal
     noise, fallbacks = max(found.after.noise, 1e-15), []
     for index, gain in sorted(gains.items(), key=lambda item: item[1]):
         lowest, level = groups[index].levels[0], groups[index].levels[found.levels[index]]
-        moved = {
-            node: decision
-            for node, decision in level.decisions.items()
-            if (decision.precision, decision.storage)
-            != (lowest.decisions[node].precision, lowest.decisions[node].storage)
-        }
+        moved = {x: y for x, y in level.decisions.items() if y.form != lowest.decisions[x].form}
         if moved:
             first = next(iter(moved.values()))
             gain_db = 10 * math.log10(1 + gain * scale / noise)

@@ -187,6 +187,10 @@ def applies_to(name: str, command: str) -> bool:
     return command in OPTIONS[name].metadata["commands"]
 
 
+def kind_of(name: str) -> OptionType:
+    return OPTIONS[name].metadata["kind"]
+
+
 def flag_of(name: str) -> str:
     return f"--{'no-' if OPTIONS[name].default is True else ''}{name.replace('_', '-')}"
 
@@ -222,9 +226,9 @@ def parse_options(
         if name in parsed:
             raise ConfigError(f"{where}give either '{name}' or 'no_{name}', not both.")
         try:
-            if file and OPTIONS[name].metadata["kind"] is types.DATA:  # only Python can give feeds
+            if file and kind_of(name) is types.DATA:  # only Python can give feeds
                 FILE.parse(value, base)
-            result = OPTIONS[name].metadata["kind"].parse(value, base)
+            result = kind_of(name).parse(value, base)
         except ValueError as expected:
             label = f"'{key}'" if file else flag_of(name)
             raise ConfigError(f"{where}{label} must be {expected}, not {value!r}.") from None

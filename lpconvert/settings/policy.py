@@ -43,6 +43,9 @@ class Policy:
             return Override.EXCLUDE
         return Override.INCLUDE if op in given.include_ops else None
 
+    def uses(self, rule: str) -> bool:
+        return rule not in self.skip_rules
+
     def excludes(self, node: ir.Node) -> bool:
         return self.override(name_of(node), op_name(node)) is Override.EXCLUDE
 

@@ -8,7 +8,7 @@ import pytest
 
 import lpconvert
 from lpconvert.cli import main
-from lpconvert.report import to_dict
+from lpconvert.report import to_plain
 from tests.cli.project import ROOT, feeds, report_of
 
 
@@ -30,7 +30,7 @@ def test_a_function_writes_what_its_command_writes_and_prints_nothing(function, 
     assert capfd.readouterr() == ("", "")
     assert isinstance(report, lpconvert.Report)
     expected = report_of(f"{command} --calib calib --eval eval")
-    assert [to_dict(report)[key] for key in ("model", "outputs")] == [
+    assert [to_plain(report)[key] for key in ("model", "outputs")] == [
         expected[key] for key in ("model", "outputs")
     ]
 

@@ -22,18 +22,11 @@ from rich.console import Console
 
 from lpconvert import results
 from lpconvert.errors import ConfigError
-from lpconvert.report import (
-    SUFFIXES,
-    from_json,
-    markdown_text,
-    plain,
-    render,
-    terminal,
-    to_dict,
-    to_json,
-)
+from lpconvert.report import from_json, markdown_text, plain, render, terminal, to_json, to_plain
 from lpconvert.report.text import exclude_flag
 from lpconvert.results import HowMeasured, NodeResult, OutputResult
+from lpconvert.settings.option_types import REPORT_SUFFIXES
+from lpconvert.settings.options import parse_options
 from tests.report.examples import AWKWARD_NAMES, counts, full_report
 
 SCHEMA = json.loads((resources.files("lpconvert.report") / "report.schema.json").read_text())
@@ -70,7 +63,7 @@ def test_json_survives_a_round_trip_and_fits_the_schema():
     text = to_json(report)
     assert text.isascii()
     assert from_json(text) == report
-    assert json.loads(text) == to_dict(report)
+    assert json.loads(text) == to_plain(report)
     jsonschema.Draft202012Validator.check_schema(SCHEMA)
     jsonschema.validate(json.loads(text), SCHEMA)
 
@@ -87,7 +80,7 @@ def test_a_version_1_report_still_loads_validates_and_renders():
     jsonschema.validate(json.loads(text), SCHEMA)
     report = from_json(text)
     assert report.nodes[0].evidence.overflows == 3
-    assert all("/layer/MatMul" in render(report, suffix) for suffix in SUFFIXES)
+    assert all("/layer/MatMul" in render(report, suffix) for suffix in REPORT_SUFFIXES)
 
 
 def test_json_holds_only_json_values():
@@ -100,7 +93,7 @@ def test_json_holds_only_json_values():
 
 
 def test_unknown_keys_are_skipped_and_a_newer_version_is_refused():
-    content = to_dict(full_report())
+    content = to_plain(full_report())
     assert from_json(json.dumps(content | {"later": 1})) == full_report()
     with pytest.raises(ConfigError, match="Upgrade lpconvert"):
         from_json(json.dumps(content | {"schema_version": 2}))
@@ -110,7 +103,7 @@ def test_unknown_keys_are_skipped_and_a_newer_version_is_refused():
     "text",
     [
         *("", "[]", "{}", '{"schema_version": 1}', '{"schema_version": "1"}'),
-        json.dumps(to_dict(full_report()) | {"nodes": "many"}),
+        json.dumps(to_plain(full_report()) | {"nodes": "many"}),
     ],
     ids=range(6),
 )
@@ -121,7 +114,7 @@ def test_a_damaged_report_is_a_clear_error(text):
 
 def test_an_unknown_extension_lists_the_known_ones():
     with pytest.raises(ConfigError, match=r"\.json, \.md, \.html, \.csv, \.xml"):
-        render(full_report(), ".pdf")
+        parse_options({"report": "report.pdf"})
 
 
 def test_the_package_does_not_import_onnx():
@@ -196,7 +189,7 @@ def test_markdown_stays_short_for_a_huge_model():
 @pytest.mark.parametrize("name", AWKWARD_NAMES)
 def test_a_name_stays_text_in_every_format(name):
     report, visible = full_report(name), plain(name)
-    texts = {suffix: render(report, suffix) for suffix in SUFFIXES} | {"": shown(report)}
+    texts = {suffix: render(report, suffix) for suffix in REPORT_SUFFIXES} | {"": shown(report)}
     assert all(text.replace("\n", "").isprintable() for text in texts.values())
     assert f"First at {visible} (MatMul" in texts[""]
     assert from_json(texts[".json"]).nodes[0].name == name

@@ -9,7 +9,7 @@ from itertools import islice
 import onnx_ir as ir
 
 from lpconvert.errors import RunError, SampleError
-from lpconvert.evaluate.op_precisions import describe_nodes, precisions
+from lpconvert.evaluate.op_precisions import Precisions, describe_nodes, precisions
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.formats import IntegerFormat
 from lpconvert.evaluate.per_node.pairing import Pair, pair_values
@@ -101,7 +101,7 @@ def _own_db(value_stats: ValueStats) -> float:
 
 
 def _by_node(
-    stats: Mapping[Pair, ValueStats], originals: set[str], precision: Mapping[ir.Node, Precision]
+    stats: Mapping[Pair, ValueStats], originals: set[str], precision: Precisions
 ) -> dict[str, Evidence]:
     """A node with several outputs is shown by its worst."""
     found: dict[str, Evidence] = {}

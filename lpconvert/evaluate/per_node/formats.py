@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.constants import constant_array
-from lpconvert.graph.walk import BYTE_TYPES, HALF_TYPES, input_at
+from lpconvert.analysis.qdq import existing_qparams
+from lpconvert.graph.walk import HALF_TYPES
 from lpconvert.runtime import cast_array
 
 
@@ -47,24 +47,7 @@ NumberFormat = FloatFormat | IntegerFormat
 
 
 def format_of(value: ir.Value) -> NumberFormat:
-    node = value.producer()
-    if (
-        node is not None
-        and node.op_type == "DequantizeLinear"
-        and (integers := _integer_format(node))
-    ):
-        return integers
+    if (qparams := existing_qparams(value, in_any_domain=True)) and qparams.scale > 0:
+        steps, offset = np.iinfo(qparams.dtype), qparams.zero_point
+        return IntegerFormat(qparams.scale, steps.min - offset, steps.max - offset)
     return FloatFormat(value.dtype if value.dtype in HALF_TYPES else ir.DataType.FLOAT)
-
-
-def _integer_format(dequantize: ir.Node) -> IntegerFormat | None:
-    """None unless the whole tensor shares one constant scale and an 8-bit type."""
-    data, zero_point = input_at(dequantize, 0), input_at(dequantize, 2)
-    scale = constant_array(input_at(dequantize, 1))
-    zero = np.zeros(1) if zero_point is None else constant_array(zero_point)
-    if data is None or data.dtype not in BYTE_TYPES:
-        return None
-    if scale is None or zero is None or scale.size != 1 or not scale.item() > 0:
-        return None
-    steps, offset = np.iinfo(data.dtype.numpy()), int(zero.item())
-    return IntegerFormat(float(scale.item()), steps.min - offset, steps.max - offset)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
+from lpconvert.evaluate.op_precisions import Precisions
 from lpconvert.evaluate.per_node.formats import NumberFormat, format_of
 from lpconvert.graph.op_traits import CLAMPS, QUANTIZERS, SELECTIONS
 from lpconvert.graph.walk import (
@@ -41,7 +42,7 @@ class Pair:
 def pair_values(
     reference: ir.Model,
     converted: ir.Model,
-    precisions: Mapping[ir.Node, Precision],
+    precisions: Precisions,
     left_out: Container[ir.Value] = (),
 ) -> list[Pair]:
     """Pairs in the converted model's graph order, for all reference values but `left_out`."""
@@ -63,7 +64,7 @@ def pair_values(
 
 
 def _match(
-    reference: ir.Model, converted: ir.Model, precisions: Mapping[ir.Node, Precision]
+    reference: ir.Model, converted: ir.Model, precisions: Precisions
 ) -> dict[ir.Value, ir.Value]:
     """Reference values, by the converted value that stands for each."""
     nodes = {name_of(node): node for node in all_nodes(reference.graph)}
@@ -79,13 +80,8 @@ def _match(
         twin = nodes.get(name_of(node))
         if twin is not None and twin.op_type == node.op_type and node.op_type not in _ADAPTERS:
             for value, original in zip(node.outputs, twin.outputs, strict=False):
-                is_free = value not in matches and original not in taken
-                if (
-                    is_free
-                    and value.dtype in HALF_TYPES
-                    and _is_float(value)
-                    and _is_float(original)
-                ):
+                is_free = value.name and value not in matches and original not in taken
+                if is_free and is_tensor_of(value, *HALF_TYPES) and _is_float(original):
                     matches[value] = original
     return matches
 
@@ -97,14 +93,14 @@ def _is_float(value: ir.Value) -> bool:
 
 
 def _settled(
-    value: ir.Value, originals: Mapping[str, ir.Value], precisions: Mapping[ir.Node, Precision]
+    value: ir.Value, originals: Mapping[str, ir.Value], precisions: Precisions
 ) -> ir.Value:
     """The value in the format that its node really produces, where the name is on another."""
     node = value.producer()
     assert node is not None
     if is_op(node, "Cast") and (narrow := node.inputs[0]) and narrow.dtype in HALF_TYPES:
-        is_own = narrow.producer() is not None and narrow.name not in originals
         source = narrow.producer()
+        is_own = source is not None and narrow.name not in originals
         return narrow if is_own and is_fp32(value) and not is_op(source, "Cast") else value
     if precisions[node] is not Precision.INT8 or node.op_type in _ADAPTERS:
         return value
@@ -112,13 +108,8 @@ def _settled(
     quantize = sole_consumer(value)
     if quantize is None or quantize.op_type != "QuantizeLinear":
         return value
-    results = [x.outputs[0] for x in quantize.outputs[0].consumers()]
-    free = (x for x in results if x.name not in originals and _is_dequantized(x))
-    return next(free, value)
-
-
-def _is_dequantized(value: ir.Value) -> bool:
-    return (node := value.producer()) is not None and node.op_type == "DequantizeLinear"
+    restores = (x for x in quantize.outputs[0].consumers() if x.op_type == "DequantizeLinear")
+    return next((x.outputs[0] for x in restores if x.outputs[0].name not in originals), value)
 
 
 def _stretch(value: ir.Value, matches: Mapping[ir.Value, ir.Value]) -> Iterator[ir.Node]:
@@ -139,9 +130,7 @@ def _may_lead_to_float(node: ir.Node) -> bool:
     return node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.BOOL)
 
 
-def _owner(
-    stretch: list[ir.Node], original: ir.Value, precisions: Mapping[ir.Node, Precision]
-) -> ir.Node:
+def _owner(stretch: list[ir.Node], original: ir.Value, precisions: Precisions) -> ir.Node:
     working = [node for node in stretch if node.op_type not in _ADAPTERS]
     integer = [node for node in working if precisions[node] is Precision.INT8]
     arithmetic = [node for node in integer if node.op_type not in _EXACT]

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import RunError
-from lpconvert.graph.serde import Skeleton, to_skeleton
+from lpconvert.graph.serde import Skeleton, proto_bodies, proto_graphs, to_skeleton
 from lpconvert.runtime import Runtime
 
 Values = dict[str, Any]
@@ -105,12 +105,8 @@ class PartialRun:
             self._run(nodes, set(names), scopes)
         # A result shares its session's memory pool, which only a copy lets go of.
         self._held = [
-            {
-                x: held[x] if x in held else copy.copy(scope[x])
-                for x in scope
-                if self._readers[x] > 0
-            }
-            for held, scope in zip(self._held, scopes, strict=True)
+            {x: held[x] if x in held else copy.copy(new[x]) for x in new if self._readers[x] > 0}
+            for held, new in zip(self._held, scopes, strict=True)
         ]
         try:
             return [{name: scope[name] for name in names} for scope in scopes]
@@ -139,10 +135,7 @@ class PartialRun:
 
 def _with_inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     yield node
-    for attribute in node.attribute:
-        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            for inner in body.node:
-                yield from _with_inner_nodes(inner)
+    yield from (x for body in proto_bodies(node) for g in proto_graphs(body) for x in g.node)
 
 
 def _names_read(node: onnx.NodeProto, in_scope: Container[str]) -> list[str]:

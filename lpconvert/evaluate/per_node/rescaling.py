@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.evaluate.op_precisions import Precisions
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.pairing import Pair
 from lpconvert.graph.walk import is_fp32, stored_tensor
@@ -20,9 +21,7 @@ _TELLTALE_DB = 6.0
 _WORSE_DB, _POOR_DB = 3.0, 20.0
 
 
-def beside_edited_constants(
-    pairs: list[Pair], precisions: Mapping[ir.Node, Precision]
-) -> set[ir.Value]:
+def beside_edited_constants(pairs: list[Pair], precisions: Precisions) -> set[ir.Value]:
     """The reference values that a changed bias or factor may have left unlike their namesakes."""
     by_value = {pair.converted: pair for pair in pairs}
     found: set[ir.Value] = set()

@@ -128,10 +128,8 @@ class Trace:
     ) -> None:
         value_stats = self.stats[pair]
         alone = self._isolated.read(pair, own)
-        steps = zip(
-            self._reference.read(pair, exact), self._converted.read(pair, results), strict=False
-        )
-        for expected, result in steps:
+        wanted, found = self._reference.read(pair, exact), self._converted.read(pair, results)
+        for expected, result in zip(wanted, found, strict=False):
             seen = []
             if _is_comparable(expected, result):
                 value_stats.accumulated.add(expected, result)
@@ -155,9 +153,8 @@ def _is_comparable(expected: Any, actual: Any) -> bool:
 
 def _view(model: ir.Model, values: Mapping[Pair, ir.Value]) -> _View:
     """A partial run reaches the main graph's values by name. Those in bodies need carrying out."""
-    exposed = {
-        name_of(x): ExposedValue(name_of(x)) for x in values.values() if x.graph is model.graph
-    }
+    outer = [name_of(x) for x in values.values() if x.graph is model.graph]
+    exposed = {name: ExposedValue(name) for name in outer}
     inner = dict.fromkeys(name_of(x) for x in values.values() if x.name not in exposed and x.type)
     if has_half(model):
         model = emulate_half(model)
@@ -165,9 +162,7 @@ def _view(model: ir.Model, values: Mapping[Pair, ir.Value]) -> _View:
         model = model.clone()
     if inner:
         exposed |= expose_values(model, inner)
-    found = {
-        pair: exposed[name_of(value)] for pair, value in values.items() if value.name in exposed
-    }
+    found = {pair: exposed[name_of(x)] for pair, x in values.items() if x.name in exposed}
     return _View(GraphIndex(model), found)
 
 

@@ -19,6 +19,7 @@ from lpconvert.passes.fusion.rule import Match, Rule
 from lpconvert.plan import Precision
 
 _POINTS = np.concatenate([np.linspace(-8, 8, 161), [-1e4, -300, -20, 20, 300, 1e4]])
+_TANH_ARGUMENT = math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3)
 _MAX_NODES = 12
 _erf = np.vectorize(math.erf)
 _POINTWISE: dict[str, Callable[..., np.ndarray]] = {
@@ -64,9 +65,7 @@ class GeluFusion(_ActivationFusion):
     writes_runtime_ops = True
     expected: ClassVar = {
         "Erf": _POINTS / 2 * (1 + _erf(_POINTS / math.sqrt(2))),
-        "Tanh": _POINTS
-        / 2
-        * (1 + np.tanh((2 / math.pi) ** 0.5 * (_POINTS + 0.044715 * _POINTS**3))),
+        "Tanh": _POINTS / 2 * (1 + np.tanh(_TANH_ARGUMENT)),
     }
 
     def write(self, anchor: ir.Node, source: ir.Value, last: ir.Node, name: str) -> ir.Node:

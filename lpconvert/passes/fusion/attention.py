@@ -11,7 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
-from lpconvert.graph.walk import is_fp32, is_op, name_of, opset_of, required_input, sole_consumer
+from lpconvert.graph.walk import (
+    is_fp32,
+    is_op,
+    name_of,
+    opset_of,
+    producer_of,
+    required_input,
+    sole_consumer,
+)
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
 from lpconvert.plan import Precision
 
@@ -36,10 +44,10 @@ class AttentionFusion(Rule):
         if anchor.attributes.get_int("axis", default_axis) not in (-1, 3):
             return
         scores, weights = required_input(anchor, 0), anchor.outputs[0]
-        first, last = scores.producer(), sole_consumer(weights)
+        first, last = producer_of(scores, "MatMul"), sole_consumer(weights)
         if first is None or last is None or sole_consumer(scores) is None or not is_fp32(scores):
             return
-        if not (is_op(first, "MatMul") and is_op(last, "MatMul") and last.inputs[0] is weights):
+        if not is_op(last, "MatMul") or last.inputs[0] is not weights:
             return
         inputs = required_input(first, 0), required_input(first, 1), required_input(last, 1)
         if any(map(is_constant, inputs)):
@@ -66,9 +74,8 @@ class AttentionFusion(Rule):
         op, types = "com.microsoft.MultiHeadAttention", [ir.DataType.FLOAT]
         fused = editor.node(op, flat, name, types, num_heads=heads, scale=1.0)
         last.prepend(fused)
-        editor.substitute(
-            last.outputs[0], transposed(reshaped(fused.outputs[0], heads, -1), 0, 2, 1, 3)
-        )
+        by_head = reshaped(fused.outputs[0], heads, -1)
+        editor.substitute(last.outputs[0], transposed(by_head, 0, 2, 1, 3))
         return fused
 
 

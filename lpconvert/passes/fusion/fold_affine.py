@@ -46,7 +46,7 @@ class OutputScaleFold(Rule):
         layer = _linear_layer(result.producer(), "Conv", "Gemm")
         if layer is None or anchor.graph is not result.graph:
             return
-        if vectors := _scale_and_shift(anchor, layer, layer.weights[0].layout.channels):
+        if vectors := _scale_and_shift(anchor, layer, layer.layout.channels):
             yield _match(anchor, layer, result, partial(self._fold, anchor, layer, *vectors))
 
     def _fold(self, node: ir.Node, layer: Layer, scale: np.ndarray, shift: np.ndarray) -> ir.Node:
@@ -73,7 +73,7 @@ class InputScaleFold(Rule):
         layer = next(filter(None, layers), None)
         if layer is None or not (vectors := _scale_and_shift(anchor, layer, layer.input_channels)):
             return
-        shape, rank = data_operand(anchor).shape, len(layer.weights[0].layout.shape)
+        shape, rank = data_operand(anchor).shape, len(layer.layout.shape)
         has_channels = shape is not None and len(shape) == rank and shape[1] == layer.input_channels
         constants = [x for x in anchor.inputs if is_constant(x)]
         if not has_channels and not all(rank_of(x) in (0, 1) for x in constants):
@@ -107,24 +107,18 @@ def _linear_layer(node: ir.Node | None, *ops: str) -> Layer | None:
 def _scale_and_shift(
     node: ir.Node, layer: Layer, channels: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    rank = len(layer.weights[0].layout.shape)
+    rank = len(layer.layout.shape)
 
     def per_channel(constant: ir.Value) -> np.ndarray | None:
         array = constant_array(constant)
         if array is None or array.dtype != np.float32 or array.ndim > rank or holds_mask(constant):
             return None
-        lines_up = array.size == channels and array.shape[1 - rank :] == (
-            channels,
-            *[1] * (rank - 2),
-        )
-        is_usable = array.size == 1 or lines_up
-        return (
-            np.broadcast_to(array.reshape(-1), channels).astype(np.float64) if is_usable else None
-        )
+        lines_up = array.shape[1 - rank :] == (channels, *[1] * (rank - 2))
+        if array.size != 1 and not (array.size == channels and lines_up):
+            return None
+        return np.broadcast_to(array.reshape(-1), channels).astype(np.float64)
 
     if (found := as_scale_shift(node, channels, per_channel)) is None:
         return None
-    scale, shift = found
-    return np.ones(channels) if scale is None else scale, np.zeros(
-        channels
-    ) if shift is None else shift
+    scale = np.ones(channels) if found.scale is None else found.scale
+    return scale, np.zeros(channels) if found.shift is None else found.shift

@@ -8,7 +8,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor, remove_unused
-from lpconvert.graph.walk import all_nodes, is_op
+from lpconvert.graph.walk import nodes_of
 from lpconvert.plan import Precision
 
 
@@ -56,7 +56,7 @@ class Rule(ABC):
         self.editor = editor
 
     def anchors(self) -> Iterable[ir.Node]:
-        return [x for x in all_nodes(self.editor.model.graph) if is_op(x, *self.anchor_ops)]
+        return nodes_of(self.editor.model, *self.anchor_ops)
 
     @abstractmethod
     def matches(self, anchor: ir.Node) -> Iterator[Match]:

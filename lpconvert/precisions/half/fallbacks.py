@@ -19,9 +19,7 @@ def half_fallback_groups(
     model: ir.Model, partial: PartialPlan, plan: Plan, shapes: Shapes
 ) -> list[FallbackGroup]:
     total_time = model_time(model, shapes)
-    times = {
-        name_of(node): float_time(node, shapes) / total_time for node in all_nodes(model.graph)
-    }
+    times = {name_of(x): float_time(x, shapes) / total_time for x in all_nodes(model.graph)}
     # However small it is, an fp32 product leaves the 16-bit kernels and adds Casts on both sides.
     products = [name_of(node) for node in all_nodes(model.graph) if is_op(node, *PRODUCTS)]
     for name in products:
@@ -41,9 +39,7 @@ def half_fallback_groups(
         return (sum(times[node] for node in raised) + sum(widened.values()) / total_bytes) / 2
 
     return [
-        FallbackGroup(
-            group[0], tuple(Level(level, cost(level)) for level in _levels(group, partial, plan))
-        )
+        FallbackGroup(group[0], tuple(Level(x, cost(x)) for x in _levels(group, partial, plan)))
         for group in _groups(partial, plan)
     ]
 

@@ -27,6 +27,7 @@ from lpconvert.graph.walk import (
     is_tensor_of,
     name_of,
     op_name,
+    producer_of,
 )
 from lpconvert.model_io import ConvertedTensor
 from lpconvert.plan import Plan
@@ -165,8 +166,7 @@ class _HalfLowerer:
 
     def _widened_from(self, value: ir.Value) -> ir.Value | None:
         """The 16-bit value that a Cast of the model's own made this one from."""
-        producer = value.producer()
-        if producer is None or not is_op(producer, "Cast") or value.dtype != _FLOAT:
+        if (producer := producer_of(value, "Cast")) is None or value.dtype != _FLOAT:
             return None
         return producer.inputs[0] if is_tensor_of(producer.inputs[0], self.half) else None
 

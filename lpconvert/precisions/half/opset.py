@@ -7,7 +7,7 @@ import onnx_ir as ir
 from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.schemas import float_slots
-from lpconvert.graph.walk import all_nodes, is_op, name_of, op_name, opset_of
+from lpconvert.graph.walk import name_of, nodes_of, op_name, op_names, opset_of
 from lpconvert.plan import Plan, Reason
 from lpconvert.target import Target, all_targets
 
@@ -24,7 +24,7 @@ def wanted_opsets(model: ir.Model, half: HalfFormat, target: Target) -> list[int
         return []
     wanted = [max(half.first_opset, _OLDEST_SUPPORTED)] if opset < half.first_opset else []
     floor = max([opset, *wanted])
-    products = (node for node in all_nodes(model.graph) if is_op(node, *PRODUCTS))
+    products = nodes_of(model, *PRODUCTS)
     if floor < _WIDEST_OPSET and any(
         _can_lower(node, _WIDEST_OPSET, half, target) and not _can_lower(node, floor, half, target)
         for node in products
@@ -37,12 +37,9 @@ def target_note(model: ir.Model, plan: Plan, half: HalfFormat, target: Target) -
     """The products that the target has no kernel for, where other targets would lower them."""
     if target.half_ops != "kernels":
         return []
-    ops = {op_name(node) for node in all_nodes(model.graph)}
-    refused = [
-        node
-        for node in all_nodes(model.graph)
-        if is_op(node, *PRODUCTS) and plan[name_of(node)].reason in (Reason.SCHEMA, Reason.TARGET)
-    ]
+    ops = op_names(model)
+    no_kernel = (Reason.SCHEMA, Reason.TARGET)
+    refused = [x for x in nodes_of(model, *PRODUCTS) if plan[name_of(x)].reason in no_kernel]
     left, flags = set[ir.Node](), []
     for other in (x for x in all_targets() if x.half_ops == "schema"):
         reach = other.highest_safe_opset(ops, opset_of(model), [half.first_opset, _WIDEST_OPSET])

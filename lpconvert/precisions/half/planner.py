@@ -101,17 +101,6 @@ class PartialPlan:
                 raise ConfigError(f"the plan cannot lower '{name}'. {self.refusals[name]}")
 
 
-def plan_nodes(
-    analysis: GraphAnalysis,
-    half: HalfFormat,
-    policy: Policy,
-    target: Target,
-    observed: Observed | None,
-    keep_io_types: bool,
-) -> PartialPlan:
-    return _Sweeps(analysis, half, policy, target, observed, keep_io_types).run()
-
-
 def fp32_nodes(analysis: GraphAnalysis) -> list[ir.Node]:
     """The nodes about which there is something to decide."""
     return [
@@ -122,7 +111,9 @@ def fp32_nodes(analysis: GraphAnalysis) -> list[ir.Node]:
     ]
 
 
-class _Sweeps:
+class Planner:
+    """Call `run` once."""
+
     def __init__(
         self,
         analysis: GraphAnalysis,
@@ -162,13 +153,10 @@ class _Sweeps:
             cast_graph(self.analysis, interface),
         )
         decisions = dict(partial.decisions)
-        if self._uses("island"):
+        if self.policy.uses("island"):
             decisions |= dict.fromkeys(_islands(partial), _ISLAND)
         stored = {name: x and partial.stored(name, x) for name, x in decisions.items()}
         return replace(partial, decisions=stored)
-
-    def _uses(self, rule: str) -> bool:
-        return rule not in self.policy.skip_rules
 
     def _list_of(self, node: ir.Node) -> OpList | None:
         return self.policy.lists.get(op_name(node))
@@ -196,15 +184,15 @@ class _Sweeps:
                 self.decided[node] = Decision(self.precision, Reason.INCLUDED, detail)
 
     def _apply_safety_rules(self, refused: set[ir.Node]) -> None:
-        if self._uses("index_arithmetic"):
+        if self.policy.uses("index_arithmetic"):
             self._constrain(self.indices.constraints())
-        if self._uses("normalisation"):
+        if self.policy.uses("normalisation"):
             self._constrain(normalisations(self.analysis))
-        if self._uses("constant_range"):
+        if self.policy.uses("constant_range"):
             self._constrain(self.constants.constraints())
-        if self._uses("fine_arithmetic"):
+        if self.policy.uses("fine_arithmetic"):
             self._constrain(fine_arithmetic(self.analysis))
-        if self._uses("observed_range"):
+        if self.policy.uses("observed_range"):
             self._constrain(range_constraints(self.analysis, self.unfit))
         if self.target.int8.needs_adjacent_dequantize:
             self._constrain(list(self._integer_kernels()))
@@ -213,9 +201,8 @@ class _Sweeps:
         """The target finds its int8 kernels by a DequantizeLinear that feeds the op directly."""
         for node in self.analysis.nodes_of(*PRODUCTS):
             sources = [value.producer() for value in node.inputs[:2] if value is not None]
-            if all(is_op(x, "DequantizeLinear") for x in sources) and any(
-                x in self.decided and not self.decided[x].is_lowered for x in sources
-            ):
+            kept = [x for x in sources if x in self.decided and not self.decided[x].is_lowered]
+            if kept and all(is_op(x, "DequantizeLinear") for x in sources):
                 detail = "A Cast after its DequantizeLinear would cost it its int8 kernel."
                 yield Fp32Constraint(node, Reason.PREQUANTIZED, detail, spreads=False)
 
@@ -248,9 +235,8 @@ class _Sweeps:
         for node in followers:
             if any(node.inputs[slot] in after_fp32 for slot in self.analysis.slots[node].inputs):
                 decided[node] = _AFTER_FP32
-        fed = flow.downstream(
-            [*outputs_of(lowered), *inputs], is_open, lambda x: is_fp32(x) or is_quantized(x)
-        )
+        sources = [*outputs_of(lowered), *inputs]
+        fed = flow.downstream(sources, is_open, lambda x: is_fp32(x) or is_quantized(x))
         follows = Decision(self.precision, Reason.FOLLOW, "A lowered node feeds it.")
         for node in followers:
             decided.setdefault(node, follows if any(x in fed for x in node.inputs) else _NOT_FED)
@@ -281,18 +267,14 @@ class _Sweeps:
         return found
 
     def _saturated(self) -> frozenset[str]:
-        analysis = self.analysis
-        constants = (
-            x for x in all_values(analysis.model.graph) if x.is_initializer() and is_fp32(x)
-        )
-        return frozenset(name_of(x) for x in constants if analysis.peak(x) > self.half.largest)
+        analysis, largest = self.analysis, self.half.largest
+        constants = filter(ir.Value.is_initializer, all_values(analysis.model.graph))
+        return frozenset(name_of(x) for x in constants if is_fp32(x) and analysis.peak(x) > largest)
 
 
 def _takes_scales(node: ir.Node) -> bool:
     integers = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
-    return is_op(node, *QUANTIZERS) or any(
-        x is not None and x.dtype in integers for x in node.inputs
-    )
+    return is_op(node, *QUANTIZERS) or any(x and x.dtype in integers for x in node.inputs)
 
 
 def _islands(partial: PartialPlan) -> Iterator[str]:

@@ -11,7 +11,7 @@ from lpconvert.analysis.float_formats import HALF_FORMATS, HalfFormat
 from lpconvert.calibrate import observe_ranges
 from lpconvert.errors import ModelError, RunError, SampleError
 from lpconvert.graph.serde import to_skeleton
-from lpconvert.graph.walk import all_nodes, is_fp32, name_of, op_name, opset_of
+from lpconvert.graph.walk import is_fp32, name_of, op_name, op_names, opset_of
 from lpconvert.passes.emulate_half import emulate_half, has_half
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
@@ -19,7 +19,7 @@ from lpconvert.precisions.base import Context
 from lpconvert.precisions.half.fallbacks import half_fallback_groups
 from lpconvert.precisions.half.lower import HalfLowering, lower_half
 from lpconvert.precisions.half.opset import target_note, wanted_opsets
-from lpconvert.precisions.half.planner import PartialPlan, fp32_nodes, plan_nodes
+from lpconvert.precisions.half.planner import PartialPlan, Planner, fp32_nodes
 from lpconvert.precisions.half.rules.observed_range import Observed
 from lpconvert.target import Target
 
@@ -63,7 +63,7 @@ def half_recipe(
     analysis = GraphAnalysis(model)
     notes += policy.check_unlisted(map(op_name, fp32_nodes(analysis)))
     observed, failures = _observe(model, precision, context)
-    partial = plan_nodes(analysis, half, policy, target, observed, keep_io_types)
+    partial = Planner(analysis, half, policy, target, observed, keep_io_types).run()
     plan = partial.plan({})
     notes += [*failures, *target_note(model, plan, half, target)]
     if not target.computes_in_half:
@@ -78,7 +78,7 @@ def half_recipe(
 
 
 def _at_best_opset(model: ir.Model, half: HalfFormat, target: Target) -> tuple[ir.Model, list[str]]:
-    ops, opset, notes = {op_name(node) for node in all_nodes(model.graph)}, opset_of(model), []
+    ops, opset, notes = op_names(model), opset_of(model), []
     for wanted in wanted_opsets(model, half, target):
         stays = f"Opset {wanted} would allow more {half.precision}, but"
         if lost := target.lost_kernels(ops, opset, wanted):
@@ -99,9 +99,7 @@ def _observe(
 ) -> tuple[Observed | None, list[str]]:
     is_synthetic = context.samples is None
     samples = context.probes if is_synthetic else context.samples
-    is_wanted = (
-        context.target.computes_in_half and "observed_range" not in context.policy.skip_rules
-    )
+    is_wanted = context.target.computes_in_half and context.policy.uses("observed_range")
     # bf16 has fp32's range to within a rounding step, which no probe comes near.
     if samples is None or not is_wanted or (is_synthetic and precision is Precision.BF16):
         return None, []

@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from lpconvert.analysis.layers import Layer, LayerKind, Weight
 from lpconvert.analysis.masks import MASK
-from lpconvert.graph.walk import is_op, name_of
+from lpconvert.analysis.qdq import existing_qparams
+from lpconvert.graph.walk import name_of
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.patterns import activation_bounds, qat_qparams
+from lpconvert.precisions.int8.patterns import activation_bounds
 from lpconvert.progress import track
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.moments import Gram
@@ -75,18 +76,16 @@ def calibrate_plan(
             if is_mask(seen[name]):
                 masks.add(name)
             elif seen[name].range.count:
+                symmetric, headroom = graph.conventions.symmetric, headrooms.get(name, 1.0)
                 activations[name] = choose_qparams(
-                    values[name],
-                    seen[name],
-                    options,
-                    symmetric=graph.conventions.symmetric,
-                    headroom=headrooms.get(name, 1.0),
+                    values[name], seen[name], options, symmetric=symmetric, headroom=headroom
                 )
         values = {}  # the first pass serves them all
         for uses in track(batch, "Rounding weights", len(batch)):
             grams = [seen[x] for x in _gram_keys(uses) if x in seen]
+            floor = _bias_floor(uses, activations)
             weights[uses[0][1].key], errors = _round(
-                uses, grams, _limits(uses, plan, limits), _bias_floor(uses, activations)
+                uses, grams, _limits(uses, plan, limits), floor
             )
             corrections |= errors
     return CalibrationResult(activations, weights, corrections, frozenset(masks))
@@ -128,9 +127,7 @@ def _round(
 ) -> tuple[QuantizedWeight, dict[str, np.ndarray]]:
     """The weight, and by layer the correction that its bias needs."""
     layout, array = uses[0][1].layout, uses[0][1].array()
-    has_biases = all(
-        x.is_linear and (x.bias_slot() or not is_op(x.node, "MatMul")) for x, _ in uses
-    )
+    has_biases = all(layer.is_linear and not layer.lacks_bias_slot for layer, _ in uses)
     parts = [gram.moments(centred=has_biases) for gram in grams]
     known = [part for part in parts if part is not None]
     moments = sum(known[1:], known[0]) if known and len(known) == len(parts) else None
@@ -151,14 +148,9 @@ def _round(
 
 def _limits(uses: Uses, plan: Plan, limits: WeightLimits) -> WeightLimits:
     """Only a weight that meets the paired multiply has to give up range."""
-    paired = [
-        layer
-        for layer, weight in uses
-        if plan[layer.name].is_lowered and layer.kind is not LayerKind.TABLE
-        if not (
-            limits.pairs and layer.is_depthwise and weight.layout.channels == layer.input_channels
-        )
-    ]
+    lowered = [x for x, _ in uses if plan[x.name].is_lowered and x.kind is not LayerKind.TABLE]
+    unpaired = [x for x in lowered if x.is_depthwise and x.layout.channels == x.input_channels]
+    paired = [layer for layer in lowered if not (limits.pairs and layer in unpaired)]
     if not paired:
         return WeightLimits()
     is_order_known = all(layer.is_linear or layer.kind is LayerKind.LSTM for layer in paired)
@@ -170,6 +162,6 @@ def _bias_floor(uses: Uses, activations: Mapping[str, QuantParams]) -> np.ndarra
     floors = []
     for layer, _ in uses:
         if (bias := layer.bias()) is not None:
-            qparams = qat_qparams(layer.data) or activations.get(name_of(layer.data))
+            qparams = existing_qparams(layer.data) or activations.get(name_of(layer.data))
             floors += [np.abs(bias) / (qparams.scale * BIAS_LIMIT)] if qparams else []
     return np.max(floors, axis=0) if floors else None

@@ -8,11 +8,12 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.analysis.layers import Layer, LayerKind, find_layers
+from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.serde import to_skeleton
 from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.plan import Decision, Plan
-from lpconvert.precisions.int8.patterns import data_inputs, qat_qparams
+from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Int8Conventions
@@ -60,7 +61,7 @@ class Int8Graph:
             values = [x for slot in layer.data_slots if (x := node.inputs[slot])]
         if layer is None or self.has_quantized_result(layer):
             values.append(self.propagation.result(node))
-        return [value for value in values if qat_qparams(value) is None]
+        return [value for value in values if existing_qparams(value) is None]
 
     def uncalibrated(self, layer: Layer, calibrated: Collection[str]) -> str | None:
         """A value for want of whose scale the layer cannot run in int8."""

@@ -70,26 +70,16 @@ def _adopt(node: ir.Node, editor: Editor) -> dict[WeightKey, QuantizedWeight]:
         return {}
     integers, scale, _ = found
     floats = editor.constant(f"{result.name}/real", integers.astype(np.float32) * scale, node.graph)
-    uses = list(result.uses())
+    users = [node for node, _ in result.uses()]
     result.replace_all_uses_with(floats)
     if integers.dtype == np.int32:  # a bias, which lowering quantizes to the same scale again
         return {}
-    readers = [
-        x for user, _ in uses for x in (user.successors() if is_op(user, "Transpose") else [user])
-    ]
-    layers = [as_layer(reader) for reader in readers]
-    weights = [
-        w
-        for layer in layers
-        if layer and layer.is_linear
-        for w in layer.weights
-        if w.source is floats
-    ]
+    readers = [y for x in users for y in (x.successors() if is_op(x, "Transpose") else [x])]
+    layers = [layer for layer in map(as_layer, readers) if layer and layer.is_linear]
+    weights = [w for layer in layers for w in layer.weights if w.source is floats]
     fits = [w for w in weights if scale.size == 1 or scale.shape == w.layout.channel_shape]
     if len(fits) < len(readers):
         floats.replace_all_uses_with(result)
         return {}
-    return {
-        w.key: QuantizedWeight(integers, np.broadcast_to(scale, w.layout.channel_shape).copy())
-        for w in fits
-    }
+    scales = {w.key: np.broadcast_to(scale, w.layout.channel_shape).copy() for w in fits}
+    return {key: QuantizedWeight(integers, scales[key]) for key in scales}

@@ -41,11 +41,8 @@ def integer_kernels(model: ir.Model, runtime: Runtime) -> dict[str, str]:
         if is_integer_kernel(node.op_type) and node.op_type not in _ADAPTERS:
             kernels[name_of(node)] = node.op_type
         elif weight is not None and all(is_op(x, "DequantizeLinear") for x in restores):
-            stored = [
-                by_input.get(name_of(x))
-                for x in weight.inputs[:2]
-                if x and x.shape and x.is_initializer()
-            ]
+            constants = (x for x in weight.inputs[:2] if x and x.shape and x.is_initializer())
+            stored = [by_input.get(name_of(x)) for x in constants]
             is_product = is_op(node, *LINEAR)
             # An activation's scale is also an input of the kernels on either side of it.
             own = (x for x in stored if x and (is_product or x.endswith(node.op_type)))

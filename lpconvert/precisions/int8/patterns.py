@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array
 from lpconvert.graph.op_traits import CLAMPS, LAYOUT
-from lpconvert.graph.walk import BYTE_TYPES, input_at, is_op, required_input, sole_consumer
-from lpconvert.quant.qparams import QuantParams
+from lpconvert.graph.walk import is_op, sole_consumer
 
 # These only move values, so their results keep their input's scale and zero point.
 KEEPS_QPARAMS = (*LAYOUT, "MaxPool")
@@ -15,20 +14,6 @@ KEEPS_QPARAMS = (*LAYOUT, "MaxPool")
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
     return [x for x in (node.inputs if is_op(node, "Add", "Concat") else node.inputs[:1]) if x]
-
-
-def qat_qparams(value: ir.Value) -> QuantParams | None:
-    """The scale and zero point of a value that the model itself has already quantized."""
-    node = value.producer()
-    if node is None or not is_op(node, "DequantizeLinear"):
-        return None
-    scale, zero_point = constant_array(node.inputs[1]), constant_array(input_at(node, 2))
-    dtype = required_input(node, 0).dtype
-    if scale is None or scale.size != 1 or dtype not in BYTE_TYPES:
-        return None
-    return QuantParams(
-        scale.item(), 0 if zero_point is None else zero_point.item(), dtype == ir.DataType.INT8
-    )
 
 
 def fused_activation(node: ir.Node) -> ir.Node | None:

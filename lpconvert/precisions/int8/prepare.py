@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.layers import find_layers
 from lpconvert.errors import ConfigError
-from lpconvert.graph.walk import all_nodes, op_name, opset_of
+from lpconvert.graph.walk import op_names, opset_of
 from lpconvert.passes.canonical_gemm import make_gemms_plain
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
@@ -54,7 +54,7 @@ def idle_options(options: QuantizationOptions) -> list[str]:
 
 def int8_form(model: ir.Model, target: Target) -> tuple[ir.Model, dict[WeightKey, QuantizedWeight]]:
     """A copy that is ready to plan, and its weights from quantization-aware training."""
-    ops = {op_name(node) for node in all_nodes(model.graph)}
+    ops = op_names(model)
     if ops & {"Conv", "Gemm", "MatMul"} or find_layers(model):
         opset = max(opset_of(model), _PER_CHANNEL_OPSET)
         if target.int8.fp16_remainder:

@@ -7,14 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from lpconvert.analysis.cost import Shapes, model_time
+from lpconvert.analysis.cost import Shapes
+from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
 from lpconvert.precisions.int8.fallbacks import int8_fallback_groups
 from lpconvert.precisions.int8.fit_qparams import unrounded_weights
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.lower import Int8Lowering, lower_int8
-from lpconvert.precisions.int8.patterns import qat_qparams
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import CalibrationResult, QuantizedWeight
 
@@ -40,10 +40,7 @@ class Int8Recipe:
         return self.replan({})
 
     def fallback_groups(self) -> Sequence[FallbackGroup]:
-        time = model_time(self.model, self.shapes)
-        return int8_fallback_groups(
-            self.graph.layers, self.plan, self.shapes, time, self.qat_layers
-        )
+        return int8_fallback_groups(self.graph, self.plan, self.shapes, self.qat_layers)
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         decisions, calibrated = {**self.decisions, **choices}, self.calibration.activations
@@ -62,7 +59,9 @@ class Int8Recipe:
                 continue
             entry = described.setdefault(name, {})
             if plan[name].is_lowered and layer.data_slots:
-                given = qat_qparams(layer.data) or calibration.activations.get(name_of(layer.data))
+                given = existing_qparams(layer.data) or calibration.activations.get(
+                    name_of(layer.data)
+                )
                 if given is not None:
                     entry |= {"input_scale": given.scale, "input_zero_point": given.zero_point}
             if scales := [calibration.weights[weight.key].scales for weight in layer.weights]:
@@ -74,8 +73,6 @@ class Int8Recipe:
     def _calibration_for(self, plan: Plan) -> CalibrationResult:
         """A saved plan may store more weights in int8 than the first plan did."""
         weights = dict(self.calibration.weights)
-        for (_, weight), *_ in unrounded_weights(self.graph, plan, self.calibration):
-            weights[weight.key] = QuantizedWeight.rounded(
-                weight.array(), weight.layout, self.limits
-            )
+        for (_, new), *_ in unrounded_weights(self.graph, plan, self.calibration):
+            weights[new.key] = QuantizedWeight.rounded(new.array(), new.layout, self.limits)
         return replace(self.calibration, weights=weights)

@@ -1,7 +1,6 @@
 """The scales file: what `calibrate` writes and `quantize --scales` reads."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,9 +35,7 @@ class Scales:
 def scales_text(content: Mapping[str, Any]) -> str:
     """Indented, but with each list of numbers on one line."""
     text = json.dumps(content, indent=2, allow_nan=False)
-    return (
-        re.sub(r"\[\n[-+.,\deE\s]+\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n"
-    )
+    return re.sub(r"\[\n[-+.,\deE\s]+\]", lambda x: json.dumps(json.loads(x[0])), text) + "\n"
 
 
 def read_scales(file: Path, model_hash: str) -> Scales:
@@ -56,10 +53,7 @@ def read_scales(file: Path, model_hash: str) -> Scales:
     for name, entry in content["tensors"].items():
         try:
             scale, zero_point, dtype = float(entry["scale"]), entry["zero_point"], entry["dtype"]
-            if (
-                not (math.isfinite(scale) and 1e-38 < scale < 1e36)
-                or zero_point not in _ZERO_POINTS[dtype]
-            ):
+            if not 1e-38 < scale < 1e36 or zero_point not in _ZERO_POINTS[dtype]:
                 raise ValueError
             qparams[name] = QuantParams(scale, int(zero_point), dtype == "int8")
             if entry.get("shape") is not None:

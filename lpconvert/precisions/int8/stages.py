@@ -43,12 +43,9 @@ def int8_recipe(
     limits = weight_limits(target, reduce_range=options.reduce_range, may_run=may_run)
     prepared, trained = int8_form(model, target)
     graph = Int8Graph(prepared, context.policy, conventions)
-    known = CalibrationResult(
-        saved.qparams(symmetric=conventions.symmetric) if saved else {}, trained
-    )
-    qat = frozenset(
-        x.name for x in graph.layers.values() if any(w.key in trained for w in x.weights)
-    )
+    given = saved.qparams(symmetric=conventions.symmetric) if saved else {}
+    known = CalibrationResult(given, trained)
+    qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
     shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
 
     decisions = planner.plan_layers(
@@ -73,10 +70,8 @@ def int8_recipe(
     decisions |= planner.withdraw_uncalibrated(graph, decisions, calibration)
 
     notes = [*idle_options(options), *_notes(model, graph, decisions, limits)]
-    saturating = saturating_layers(graph.layers.values(), trained, limits)
-    lowering = Int8Lowering(
-        conventions, graph.im2col, saturating if conventions.saturates else frozenset()
-    )
+    at_risk = graph.layers.values() if conventions.saturates else ()
+    lowering = Int8Lowering(conventions, graph.im2col, saturating_layers(at_risk, trained, limits))
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
     if conventions.cpu_kernels:
         recipe = _choose_cpu_patterns(recipe)

@@ -39,10 +39,8 @@ class WithFp16Remainder:
 
     def lower(self, plan: Plan) -> ir.Model:
         # A layer that was raised all the way to fp32 is meant to be exact.
-        first = self.plan
-        raised = [
-            x for x, y in plan.decisions.items() if first[x].changes_model and not y.changes_model
-        ]
+        changed = (name for name, first in self.plan.decisions.items() if first.changes_model)
+        raised = [name for name in changed if not plan[name].changes_model]
         context = _excluding(self.context, raised)
         half = half_recipe(self.quantized.lower(plan), Precision.FP16, context)
         return half.lower(half.plan)
@@ -55,9 +53,8 @@ def with_fp16_remainder(quantized: Recipe, context: Context) -> WithFp16Remainde
     overrides = replace(context.policy.overrides, include_ops=(), include_nodes=())
     policy = replace(resolve_config("fp16", {}).policy, overrides=overrides)
     # Ranges are observed once. They hardly depend on which layers the search keeps in float.
-    first = half_recipe(
-        quantized.lower(quantized.plan), Precision.FP16, replace(context, policy=policy)
-    )
+    context = replace(context, policy=policy)
+    first = half_recipe(quantized.lower(quantized.plan), Precision.FP16, context)
     unsafe = (Reason.OVERFLOW, Reason.UNDERFLOW)
     out_of_range = [name for name, x in first.plan.decisions.items() if x.reason in unsafe]
     notes = [*quantized.notes, *first.notes]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.symbolic_shapes import entries, slice_cuts, split_range, static_size
 from lpconvert.graph.op_traits import ADDITIONS, CUTS
-from lpconvert.graph.walk import input_at, is_op, op_name, rank_of, required_input
+from lpconvert.graph.walk import input_at, is_op, op_name, producer_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 
 _MAX_DEPTH = 24
@@ -66,8 +66,7 @@ class AffineReader:
     def gate(self, value: ir.Value, activation: str) -> AffineForm:
         """The argument of an activation, which may have been applied to several gates at once."""
         value = original(value)
-        node = value.producer()
-        if node is not None and is_op(node, activation):
+        if node := producer_of(value, activation):
             self.nodes[node] = None
             return self.read(required_input(node, 0))
         if (whole := whole_of(value)) is None:
@@ -123,8 +122,8 @@ class AffineReader:
     def _times(self, source: ir.Value, matrix: np.ndarray) -> AffineForm:
         """[a, b] · matrix  =  a · top + b · bottom"""
         source = original(source)
-        total, node = AffineForm({}, np.zeros((1, matrix.shape[1]))), source.producer()
-        if node is not None and is_op(node, "Concat"):
+        total = AffineForm({}, np.zeros((1, matrix.shape[1])))
+        if node := producer_of(source, "Concat"):
             parts = [part for part in node.inputs if part is not None]
             widths = [static_size(part, -1) for part in parts]
             axis = node.attributes.get_int("axis", 0)
@@ -162,15 +161,13 @@ class AffineReader:
 
 def whole_of(value: ir.Value) -> ir.Value | None:
     """The tensor from whose last axis a value is cut."""
-    node = value.producer()
-    if node is None or not is_op(node, *CUTS):
+    if (node := producer_of(value, *CUTS)) is None:
         return None
     whole, axis = required_input(node, 0), node.attributes.get_int("axis", 0)
     rank = rank_of(whole) or 2
     if is_op(node, "Gather"):  # from the gates as [batch, 4, hidden]
-        reshape = whole.producer()
         picks_row = rank_of(node.inputs[1]) == 0 and axis in (-2, rank - 2)
-        if reshape is None or not is_op(reshape, "Reshape") or not picks_row:
+        if (reshape := producer_of(whole, "Reshape")) is None or not picks_row:
             return None
         flat = required_input(reshape, 0)
         return flat if rank_of(flat) == rank - 1 else None

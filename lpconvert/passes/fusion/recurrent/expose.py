@@ -7,7 +7,7 @@ import onnx_ir as ir
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import LOOPS
-from lpconvert.graph.walk import all_nodes, bodies, is_op, name_of, opset_of, stored_tensor
+from lpconvert.graph.walk import all_nodes, bodies, name_of, nodes_of, opset_of, stored_tensor
 from lpconvert.passes.fusion.recurrent.loop_form import loop_form
 from lpconvert.passes.fusion.recurrent.match_cell import looks_like_cell
 
@@ -20,7 +20,7 @@ _MAX_COPIED_SIZE = 8
 def loops_of(model: ir.Model) -> Iterator[tuple[ir.Graph, ir.Node]]:
     """The body and the node of each loop that a cell may be lifted from."""
     if opset_of(model) >= _LOOPS_FROM_OPSET:
-        loops = (node for node in all_nodes(model.graph) if is_op(node, *LOOPS))
+        loops = nodes_of(model, *LOOPS)
         yield from ((body, node) for node in loops for body in bodies(node))
 
 

@@ -164,9 +164,7 @@ def _rewrite(editor: Editor, node: ir.Node, chain: _Chain) -> ir.Node:
             if is_op(user, "Shape"):
                 _redirect_shape(editor, user, result, data)
 
-    weights, bias = _folded_weights(
-        node, [link for link, _ in chain if isinstance(link, LinearMap)]
-    )
+    weights, bias = _folded_weights(node, [x for x, _ in chain if isinstance(x, LinearMap)])
     build = Builder(editor, node)
     inputs = [*node.inputs, *[None] * (_B + 1 - len(node.inputs))]
     inputs[_X], inputs[_W] = data, build.floats("W", weights)

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.symbolic_shapes import Size, entries, sizes_of
+from lpconvert.graph.flow import carried_states
 from lpconvert.graph.op_traits import RESHAPES
-from lpconvert.graph.walk import ENDLESS, input_at, is_op, rank_of, required_input
+from lpconvert.graph.walk import ENDLESS, input_at, is_op, producer_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.sequence import frame_of
 
@@ -61,20 +62,11 @@ class LoopForm:
 
 
 def loop_form(node: ir.Node) -> LoopForm:
-    body = node.attributes["body"].as_graph()
-    if is_op(node, "Scan"):
-        extra_inputs = extra_outputs = 0
-        count = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
-    else:
-        extra_inputs, extra_outputs, count = 2, 1, len(node.inputs) - 2
+    body, states = node.attributes["body"].as_graph(), carried_states(node)
+    count, extra_outputs = len(states), int(is_op(node, "Loop"))
     carried = [
-        Carried(
-            required_input(node, extra_inputs + at),
-            body.inputs[extra_inputs + at],
-            extra_outputs + at,
-            node.outputs[at],
-        )
-        for at in range(count)
+        Carried(required_input(node, 2 * extra_outputs + at), before, extra_outputs + at, final)
+        for at, ((before, _), final) in enumerate(zip(states, node.outputs, strict=False))
     ]
     stacked = [
         Stacked(
@@ -150,9 +142,8 @@ def _holds_at_first(condition: ir.Value, trips: Size | None) -> bool:
             return _holds_at_first(left, trips) and _holds_at_first(right, trips)
         case "Less", [count, limit]:
             bound = _scalar(limit)
-            return _scalar(count) == 0 and (
-                bound == trips or (isinstance(bound, int) and bound > 0)
-            )
+            is_positive = isinstance(bound, int) and bound > 0
+            return _scalar(count) == 0 and (bound == trips or is_positive)
     return _is_true(condition)
 
 
@@ -181,10 +172,8 @@ def _counts_down(loop: LoopForm, value: ir.Value, trips: Size) -> bool:
 def _minus_one(value: ir.Value) -> ir.Value | None:
     """The x of `x + 1`."""
     match _operation(value):
-        case ("Add", [x, one]) if _scalar(one) == 1:
-            return x
-        case ("Add", [one, x]) if _scalar(one) == 1:
-            return x
+        case "Add", [left, right]:
+            return left if _scalar(right) == 1 else right if _scalar(left) == 1 else None
     return None
 
 
@@ -197,9 +186,9 @@ def _operation(value: ir.Value) -> tuple[str, list[ir.Value]]:
 
 def _unwrapped(value: ir.Value) -> ir.Value:
     """The counter behind changes of rank and of type."""
-    while (node := value.producer()) is not None and (
-        is_op(node, "Identity", *RESHAPES) or (is_op(node, "Cast") and _casts_counter(node))
-    ):
+    while node := producer_of(value, "Cast", "Identity", *RESHAPES):
+        if is_op(node, "Cast") and not _casts_counter(node):
+            break
         value = required_input(node, 0)
     return value
 
@@ -218,8 +207,8 @@ def _scalar(value: ir.Value) -> Size | None:
 
 
 def _is_true(value: ir.Value) -> bool:
-    array, node = constant_array(value), value.producer()
-    if node is not None and is_op(node, "Constant"):  # as a body's output, it stays a node
+    array = constant_array(value)
+    if node := producer_of(value, "Constant"):  # as a body's output, it stays a node
         tensor = node.attributes.get_tensor("value")
         array = None if tensor is None else tensor.numpy()
     return array is not None and bool(array.all())

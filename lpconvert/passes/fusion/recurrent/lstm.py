@@ -75,13 +75,9 @@ class LstmWriter:
         inputs = [sequence, *(self._store(build, *item) for item in arrays.items()), None, *states]
         while inputs[-1] is None:
             inputs.pop()
+        direction, types = "reverse" if backwards else "forward", [ir.DataType.FLOAT] * 3
         node = build.editor.node(
-            "LSTM",
-            inputs,
-            name,
-            [ir.DataType.FLOAT] * 3,
-            hidden_size=weights.width,
-            direction="reverse" if backwards else "forward",
+            "LSTM", inputs, name, types, hidden_size=weights.width, direction=direction
         )
         build.anchor.prepend(node)
         return node

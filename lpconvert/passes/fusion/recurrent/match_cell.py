@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.symbolic_shapes import static_size
-from lpconvert.graph.walk import is_fp32, is_op, rank_of, required_input
+from lpconvert.graph.walk import is_fp32, is_op, producer_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.affine import (
     AffineForm,
     AffineReader,
@@ -95,8 +95,7 @@ def match_cell(node: ir.Node) -> Cell | Refusal:
 
 def _gate_arithmetic(node: ir.Node) -> Iterator[_GateArithmetic]:
     for o, squashed in _gated(node.outputs[0]):
-        squash = squashed.producer()
-        if squash is None or not is_op(squash, "Tanh"):
+        if (squash := producer_of(squashed, "Tanh")) is None:
             continue
         c = original(required_input(squash, 0))
         nodes = (node, squash, c.producer())
@@ -112,8 +111,7 @@ def _gate_arithmetic(node: ir.Node) -> Iterator[_GateArithmetic]:
 
 def _operands(value: ir.Value, *ops: str) -> list[tuple[ir.Value, ir.Value]]:
     """The two operands of a commutative op, in both orders."""
-    node = value.producer()
-    if node is None or not is_op(node, *ops) or len(node.inputs) != 2:
+    if (node := producer_of(value, *ops)) is None or len(node.inputs) != 2:
         return []
     left, right = (original(required_input(node, slot)) for slot in (0, 1))
     return [(left, right), (right, left)]
@@ -132,9 +130,8 @@ def _comes_from(value: ir.Value, activation: str) -> bool:
 
 def _read_gates(node: ir.Node, arithmetic: _GateArithmetic) -> Cell:
     reader = AffineReader()
-    sigmoids = [
-        reader.gate(x, "Sigmoid") if x else None for x in (arithmetic.i, arithmetic.o, arithmetic.f)
-    ]
+    i_o_f = arithmetic.i, arithmetic.o, arithmetic.f
+    sigmoids = [reader.gate(x, "Sigmoid") if x else None for x in i_o_f]
     candidate = reader.gate(arithmetic.g, "Tanh")
     gates = [gate for gate in (*sigmoids, candidate) if gate is not None]
     data = [node.outputs[0], *(source for gate in gates for source in gate.terms)]

@@ -11,7 +11,7 @@ from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.symbolic_shapes import slice_cuts, split_range, static_size
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.op_traits import CUTS
-from lpconvert.graph.walk import ENDLESS, is_op, rank_of, required_input
+from lpconvert.graph.walk import ENDLESS, is_op, producer_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original, readers, squeezed_axes
 from lpconvert.passes.fusion.recurrent.match_linear import Features, LinearMap, match_linear_map
 
@@ -38,8 +38,7 @@ class SequenceInput:
 
 def frame_of(value: ir.Value) -> Frame | None:
     """Where a [batch, features] value is taken from."""
-    node = original(value).producer()
-    if node is None or not is_op(node, "Gather", "Squeeze", "Reshape"):
+    if (node := producer_of(original(value), "Gather", "Squeeze", "Reshape")) is None:
         return None
     data = original(required_input(node, 0))
     if is_op(node, "Gather"):
@@ -66,8 +65,7 @@ def _picked(gather: ir.Node, data: ir.Value) -> Frame | None:
 
 def _cut_out(value: ir.Value) -> Frame | None:
     """Like `frame_of`, for a value that keeps the axis, with a length of one."""
-    node = value.producer()
-    if node is None or not is_op(node, *CUTS):
+    if (node := producer_of(value, *CUTS)) is None:
         return None
     data = original(required_input(node, 0))
     if is_op(node, "Gather"):
@@ -175,7 +173,6 @@ def stack(build: Builder, values: Sequence[ir.Value], width: int, rank: int) -> 
 
 
 def _with_step_axis(build: Builder, value: ir.Value) -> ir.Value:
-    node = value.producer()
-    if node is not None and is_op(node, "Squeeze") and squeezed_axes(node) in ([0], [-3]):
+    if (node := producer_of(value, "Squeeze")) and squeezed_axes(node) in ([0], [-3]):
         return required_input(node, 0)
     return build.unsqueeze(value, 0)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
 from lpconvert.graph.op_traits import CUTS
-from lpconvert.graph.walk import is_op, required_input
+from lpconvert.graph.walk import producer_of, required_input
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.match_cell import Cell, looks_like_cell
 
@@ -105,8 +105,7 @@ def _lineage(value: ir.Value | None) -> Sequence[ir.Value]:
     """A value, and the values that it was picked or reshaped from."""
     if value is None:
         return []
-    node = value.producer()
-    if node is None or not is_op(node, *CUTS, "Squeeze", "Reshape"):
+    if (node := producer_of(value, *CUTS, "Squeeze", "Reshape")) is None:
         return [value]
     return [value, *_lineage(original(required_input(node, 0)))]
 

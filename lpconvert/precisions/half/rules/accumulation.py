@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, outputs_of
-from lpconvert.graph.flow import Values
+from lpconvert.graph.flow import Values, carried_states
 from lpconvert.graph.op_traits import ADDITIONS, ARITHMETIC, LOOPS, MOVES, VIEWS
-from lpconvert.graph.walk import bodies, is_fp32, is_op, sole_consumer
+from lpconvert.graph.walk import is_fp32, is_op, sole_consumer
 from lpconvert.plan import Reason
 
 _SQUASHERS = ("Sigmoid", "Softmax", "Tanh")
@@ -41,13 +41,7 @@ def _summed_products(analysis: GraphAnalysis) -> Iterator[ir.Node]:
 def _running_totals(analysis: GraphAnalysis) -> Iterator[ir.Node]:
     """State that a loop adds to. In bf16, 256 + 1 is 256."""
     for loop in analysis.nodes_of(*LOOPS):
-        (body,) = bodies(loop)
-        if is_op(loop, "Loop"):
-            states, results = body.inputs[2:], body.outputs[1:]
-        else:
-            carried = len(body.inputs) - loop.attributes.get_int("num_scan_inputs", 0)
-            states, results = body.inputs[:carried], body.outputs
-        for state, result in zip(states, results, strict=False):
+        for state, result in carried_states(loop):
             if is_fp32(state):
                 path = _between(analysis, [state], [result], (*ADDITIONS, *VIEWS))
                 yield from (x for x in _producers(analysis, path) if is_op(x, *ADDITIONS))

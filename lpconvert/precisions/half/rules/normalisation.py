@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.graph.op_traits import ADDITIONS, ARITHMETIC, AVERAGE_POOLS, MOVES, PRODUCTS, VIEWS
-from lpconvert.graph.walk import input_at, is_fp32, is_op, stored_tensor
+from lpconvert.graph.walk import input_at, is_fp32, is_op, producer_of, stored_tensor
 from lpconvert.plan import Reason
 
 _WITH_STASH_TYPE = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -120,17 +120,14 @@ def _multiplies_by_itself(node: ir.Node) -> bool:
     left, right = (_origin(input_at(node, slot)) for slot in (0, 1))
     if left is None or right is None or left is right:
         return left is right
-    first, second = left.producer(), right.producer()  # exporters repeat `x - mean`
-    if first is None or second is None:
-        return False
-    return is_op(first, "Sub") and is_op(second, "Sub") and first.inputs[0] is second.inputs[0]
+    first, second = producer_of(left, "Sub"), producer_of(right, "Sub")  # a repeated `x - mean`
+    return first is not None and second is not None and first.inputs[0] is second.inputs[0]
 
 
 def _origin(value: ir.Value | None) -> ir.Value | None:
     """The value before it was reshaped, or scaled by a constant."""
     for _ in range(_MAX_STEPS_BACK):
-        producer = None if value is None else value.producer()
-        if producer is None or not is_op(producer, *VIEWS, "Mul", "Div"):
+        if (producer := producer_of(value, *VIEWS, "Mul", "Div")) is None:
             break
         computed = [x for x in producer.inputs if stored_tensor(x) is None]
         if is_op(producer, "Mul", "Div") and len(computed) != 1:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.analysis.float_formats import HalfFormat
-from lpconvert.graph.walk import all_values, is_op, name_of
+from lpconvert.graph.walk import all_values, name_of, producer_of
 from lpconvert.plan import Reason
 from lpconvert.quant.observers import Range
 
@@ -38,10 +38,8 @@ def out_of_range(
             continue
         reaches = f"'{value.name}' reaches {seen.peak:.3g} on {source}"
         if seen.peak * headroom > half.largest:
-            found[value] = (
-                Reason.OVERFLOW,
-                f"{reaches}; {half.precision} ends at {half.largest:.5g}.",
-            )
+            ends = f"{half.precision} ends at {half.largest:.5g}"
+            found[value] = Reason.OVERFLOW, f"{reaches}; {ends}."
         elif 0 < seen.peak < floor:
             fades = f"{half.precision} loses digits below {half.smallest:.2g}"
             found[value] = Reason.UNDERFLOW, f"{reaches} at most; {fades}."
@@ -52,8 +50,7 @@ def _near_overflow(half: HalfFormat, observed: Observed, found: _Unfit) -> _Unfi
     """Large terms of a residual stream that overflows: the next token may make them its peak."""
     terms: _Unfit = {}
     for total, (reason, _) in found.items():
-        adder = total.producer()
-        if reason is not Reason.OVERFLOW or adder is None or not is_op(adder, "Add", "Sum"):
+        if reason is not Reason.OVERFLOW or (adder := producer_of(total, "Add", "Sum")) is None:
             continue
         for term in filter(None, adder.inputs):
             seen = observed.ranges.get(name_of(term))

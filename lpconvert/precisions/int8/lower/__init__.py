@@ -84,14 +84,10 @@ class _Int8Lowerer:
         if layer.kind is LayerKind.TABLE:
             self._gather_narrow_rows(layer, storage)
         elif not decision.is_lowered:
-            widen = (
-                self.adapters.widened_int8
-                if storage is Precision.INT8
-                else self.adapters.widened_half
-            )
             for weight in layer.weights:
-                widened = self.adapters.oriented(widen(weight), weight.perm, layer.node)
-                layer.node.replace_input_with(weight.slot, widened)
+                widened = self.adapters.widened(weight, storage)
+                oriented = self.adapters.oriented(widened, weight.perm, layer.node)
+                layer.node.replace_input_with(weight.slot, oriented)
         elif self.conventions.microsoft_ops and layer.kind is LayerKind.LSTM:
             self._write_integer_lstm(layer)
         elif is_explicit and layer.kind is LayerKind.CONV:
@@ -103,9 +99,8 @@ class _Int8Lowerer:
 
     def _quantize_inputs(self, node: ir.Node, slots: Collection[int]) -> None:
         for slot in slots:
-            node.replace_input_with(
-                slot, self.adapters.dequantized(required_input(node, slot), node)
-            )
+            restored = self.adapters.dequantized(required_input(node, slot), node)
+            node.replace_input_with(slot, restored)
 
     def _quantize_result(self, node: ir.Node) -> None:
         activation = fused_activation(node)
@@ -115,7 +110,7 @@ class _Int8Lowerer:
         if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
             return
         source = required_input(node, 0) if is_op(node, *KEEPS_QPARAMS) else result
-        self.adapters.requantize(result, self.adapters.qparams(source))
+        self.adapters.requantize(result, source)
 
     def _write_pattern(self, layer: Layer) -> None:
         node = layer.node
@@ -135,12 +130,9 @@ class _Int8Lowerer:
 
     def _needs_integer_bias(self, layer: Layer) -> bool:
         """ONNX Runtime turns MatMul and Add into a Gemm where it knows the shape."""
-        if layer.bias() is None:
-            return False
         shape = layer.data.shape
-        return not is_op(layer.node, "MatMul") or (
-            shape is not None and (len(shape) == 2 or shape.is_static())
-        )
+        is_known = shape is not None and (len(shape) == 2 or shape.is_static())
+        return layer.bias() is not None and (is_known or not is_op(layer.node, "MatMul"))
 
     def _quantize_bias(self, layer: Layer) -> None:
         found, editor, hint = layer.bias_slot(), self.editor, f"{layer.name}/bias"
@@ -149,34 +141,23 @@ class _Int8Lowerer:
         weight_scales = self.calibration.weights[layer.weights[0].key].scales.reshape(-1)
         scales = np.float32(self.adapters.qparams(layer.data).scale) * weight_scales
         limits = np.iinfo(np.int32)
-        integers = np.clip(np.rint(bias_or_zeros(layer) / scales), limits.min, limits.max).astype(
-            np.int32
-        )
-        inputs = [
-            editor.constant(f"{hint}/{name}", x, reader.graph)
-            for name, x in (("int32", integers), ("scale", scales))
-        ]
-        reader.replace_input_with(
-            slot, editor.before(reader, "DequantizeLinear", inputs, f"{hint}/DQ", axis=0)
-        )
+        integers = np.clip(np.rint(bias_or_zeros(layer) / scales), limits.min, limits.max)
+        arrays = {"int32": integers.astype(np.int32), "scale": scales}
+        inputs = [editor.constant(f"{hint}/{name}", x, reader.graph) for name, x in arrays.items()]
+        restored = editor.before(reader, "DequantizeLinear", inputs, f"{hint}/DQ", axis=0)
+        reader.replace_input_with(slot, restored)
 
     def _write_integer_product(self, layer: Layer) -> None:
         node, weight, adapters = layer.node, layer.weights[0], self.adapters
-        order = weight.layout.order
-        perm = (
-            weight.perm if layer.kind is LayerKind.BATCHED else None if order == (1, 0) else (1, 0)
-        )
-        integers = adapters.oriented(adapters.stored_int8(weight), perm, node)
+        order, is_stack = weight.layout.order, layer.kind is LayerKind.BATCHED
+        perm = weight.perm if is_stack else None if order == (1, 0) else (1, 0)
+        integers = adapters.oriented(adapters.stored(weight), perm, node)
         scales = adapters.weight_scales(weight, (-1,))
-        if (
-            layer.kind is LayerKind.BATCHED
-        ):  # the kernel wants a row of scales for each matrix of the stack
+        if is_stack:  # the kernel wants a row of scales for each matrix
             stack = [weight.layout.shape[axis] for axis in order[1:-1]]
             rows = np.tile(self.calibration.weights[weight.key].scales.reshape(-1), (*stack, 1, 1))
             scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
-        scale, zero_point = adapters.qparam_constants(
-            adapters.qparams(layer.data), name_of(layer.data)
-        )
+        scale, zero_point = adapters.qparam_constants(layer.data)
         inputs: list[ir.Value | None] = [adapters.quantized(layer.data, node), integers]
         inputs += [scale, scales, zero_point]
         if layer.is_linear and (found := layer.bias_slot()) is not None:
@@ -189,9 +170,7 @@ class _Int8Lowerer:
 
     def _write_im2col(self, layer: Layer) -> None:
         node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor
-        scale, zero_point = adapters.qparam_constants(
-            adapters.qparams(layer.data), name_of(layer.data)
-        )
+        scale, zero_point = adapters.qparam_constants(layer.data)
         rows = patches(layer, adapters.quantized(layer.data, node), zero_point, editor)
         inputs = [rows, adapters.int8_matrices(weight, (weight.layout.k, -1)), scale]
         inputs += [adapters.weight_scales(weight, (-1,)), zero_point]
@@ -229,11 +208,7 @@ class _Int8Lowerer:
     def _gather_narrow_rows(self, layer: Layer, storage: Precision | None) -> None:
         """Only the rows that are read are widened."""
         node, weight, editor, adapters = layer.node, layer.weights[0], self.editor, self.adapters
-        stored = (
-            adapters.stored_int8(weight)
-            if storage is Precision.INT8
-            else adapters.stored_half(weight)
-        )
+        stored = adapters.stored(weight, storage)
         rows, indices = node.outputs[0], required_input(node, 1)
         set_inputs(node, [adapters.oriented(stored, weight.perm, node), indices])
         widened = append_op(rows, "Cast", [], f"{layer.name}/Cast", editor, to=_FLOAT)

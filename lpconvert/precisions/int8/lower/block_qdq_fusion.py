@@ -13,7 +13,7 @@ from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.op_traits import CLAMPS
-from lpconvert.graph.walk import is_op
+from lpconvert.graph.walk import is_op, producer_of
 from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS
 
 _AT_RISK = (LayerKind.CONV, LayerKind.TRANSPOSED_CONV, LayerKind.DENSE)
@@ -31,9 +31,9 @@ def block_qdq_fusion(layers: Iterable[Layer], editor: Editor) -> None:
 
 
 def _follows_dq(value: ir.Value | None) -> bool:
-    while value is not None and (node := value.producer()) and is_op(node, *_SEEN_THROUGH):
+    while node := producer_of(value, *_SEEN_THROUGH):
         value = node.inputs[0]
-    return value is not None and is_op(value.producer(), "DequantizeLinear")
+    return producer_of(value, "DequantizeLinear") is not None
 
 
 def _reaches_q(value: ir.Value) -> bool:
@@ -42,9 +42,8 @@ def _reaches_q(value: ir.Value) -> bool:
         for node in value.consumers():
             if is_op(node, "QuantizeLinear"):
                 return True
-            is_folded = is_op(node, *_FOLDED) and all(
-                x is None or x is value or is_constant(x) for x in node.inputs
-            )
+            others = [x for x in node.inputs if x is not None and x is not value]
+            is_folded = is_op(node, *_FOLDED) and all(map(is_constant, others))
             if is_folded or (is_op(node, *_SEEN_THROUGH) and node.inputs[0] is value):
                 reached.append(node.outputs[0])
     return False

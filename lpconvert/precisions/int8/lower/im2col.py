@@ -15,7 +15,6 @@ from lpconvert.analysis.layers import Layer
 from lpconvert.graph.edit import Editor
 
 _TO_THE_END = np.iinfo(np.int64).max
-_UINT8 = ir.DataType.UINT8
 
 
 def patches(layer: Layer, data: ir.Value, zero_point: ir.Value, editor: Editor) -> ir.Value:
@@ -25,9 +24,7 @@ def patches(layer: Layer, data: ir.Value, zero_point: ir.Value, editor: Editor) 
     rank = len(window.kernel)
 
     def add(op: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
-        return editor.before(
-            node, op, inputs, f"{layer.name}/{op}", zero_point.dtype or _UINT8, **attributes
-        )
+        return editor.before(node, op, inputs, f"{layer.name}/{op}", zero_point.dtype, **attributes)
 
     def integers(values: object) -> ir.Value:
         return editor.constant(f"{layer.name}/index", np.array(values, np.int64), node.graph)
@@ -51,10 +48,8 @@ def patches(layer: Layer, data: ir.Value, zero_point: ir.Value, editor: Editor) 
 
 def channels_first(layer: Layer, product: ir.Node, editor: Editor) -> None:
     """Put `product` ahead of the convolution, and its result in the convolution's place."""
-    rank = len(layer.weights[0].layout.shape)
+    rank, hint = len(layer.layout.shape), f"{layer.name}/Transpose"
     layer.node.prepend(product)
     perm = [0, rank - 1, *range(1, rank - 1)]
-    result = editor.before(
-        layer.node, "Transpose", product.outputs, f"{layer.name}/Transpose", perm=perm
-    )
+    result = editor.before(layer.node, "Transpose", product.outputs, hint, perm=perm)
     editor.substitute(layer.node.outputs[0], result)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array
 from lpconvert.graph.edit import Editor, remove_unused, set_inputs
-from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
+from lpconvert.graph.walk import all_nodes, input_at, name_of, producer_of, required_input
 
 _MIDDLE = 128
 
@@ -27,8 +27,7 @@ def store_weights_as_uint8(model: ir.Model, names: Collection[str]) -> None:
         return made[integers]
 
     for node in [node for node in all_nodes(model.graph) if name_of(node) in names]:
-        restore = required_input(node, 1).producer()
-        if restore is not None and is_op(restore, "DequantizeLinear"):
+        if restore := producer_of(required_input(node, 1), "DequantizeLinear"):
             for slot in (0, 2):
                 restore.replace_input_with(slot, shifted(required_input(restore, slot)))
         else:

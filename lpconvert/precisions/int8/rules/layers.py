@@ -1,9 +1,11 @@
 """Decide each layer: integer arithmetic, float arithmetic on stored int8, or plain float."""
 
+from functools import partial
+
 import numpy as np
 
 from lpconvert.analysis.float_formats import HALF_FORMATS
-from lpconvert.analysis.layers import Layer, LayerKind
+from lpconvert.analysis.layers import Layer, LayerKind, Weight
 from lpconvert.analysis.masks import MASK
 from lpconvert.graph.walk import op_name
 from lpconvert.plan import Decision, Precision, Reason
@@ -13,15 +15,10 @@ from lpconvert.target import Int8Conventions
 # Below these, scales take most of what int8 would save.
 _MIN_STORED_ELEMENTS, _MIN_STORED_K = 128, 4
 
-_QUANTIZED = Decision(Precision.INT8, Reason.ALLOW, "It runs on 8-bit integers.")
-_TABLE = Decision(
-    Precision.INT8, Reason.ALLOW, "Its table is stored in int8, with a scale per row."
-)
-_DYNAMIC_LSTM = Decision(
-    Precision.INT8,
-    Reason.ALLOW,
-    "It runs on 8-bit integers, and finds activation scales at run time.",
-)
+_lowered = partial(Decision, Precision.INT8, Reason.ALLOW)
+_QUANTIZED = _lowered("It runs on 8-bit integers.")
+_TABLE = _lowered("Its table is stored in int8, with a scale per row.")
+_DYNAMIC_LSTM = _lowered("It runs on 8-bit integers, and finds activation scales at run time.")
 
 
 def in_float(layer: Layer, reason: Reason, detail: str) -> Decision:
@@ -34,9 +31,7 @@ def in_float(layer: Layer, reason: Reason, detail: str) -> Decision:
 
 
 def _weight_peaks(layer: Layer) -> list[float]:
-    return [
-        float(np.maximum(-array.min(), array.max())) for array in (w.array() for w in layer.weights)
-    ]
+    return [float(np.maximum(-x.min(), x.max())) for x in map(Weight.array, layer.weights)]
 
 
 def fits_fp16(layer: Layer) -> bool:
@@ -59,26 +54,20 @@ def decide_layer(
         return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
     if pinned is not None and override is None:
         return pinned
-    if (
-        layer.kind is LayerKind.OTHER
-    ):  # nothing says along which axis its constant may share a scale
+    if layer.kind is LayerKind.OTHER:  # nothing says along which axis it may share a scale
         storage = Precision.FP16 if fits_fp16(layer) else None
         return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form.", storage)
     if override is None and policy.lists.get(op) not in (OpList.ALLOW, OpList.FOLLOW):
         return Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")
     if not all(peak < MASK for peak in _weight_peaks(layer)):
-        return Decision(
-            Precision.FP32, Reason.CONSTANT_RANGE, "Its constant holds a mask or is not finite."
-        )
+        detail = "Its constant holds a mask or is not finite."
+        return Decision(Precision.FP32, Reason.CONSTANT_RANGE, detail)
     if layer.kind is LayerKind.TABLE:
         return _TABLE
     if weights_only:
         return in_float(layer, Reason.WEIGHTS_ONLY, "--weights-only keeps its arithmetic in float.")
     is_dynamic = conventions.microsoft_ops and layer.kind is LayerKind.LSTM
     if op in conventions.float_only or (is_dynamic and layer.node.attributes.get_int("layout")):
-        return in_float(
-            layer,
-            Reason.NO_INTEGER_FORM,
-            "It has no integer kernel, so its arithmetic stays float.",
-        )
+        detail = "It has no integer kernel, so its arithmetic stays float."
+        return in_float(layer, Reason.NO_INTEGER_FORM, detail)
     return _DYNAMIC_LSTM if is_dynamic else _QUANTIZED

@@ -10,15 +10,11 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.layers import Layer, LayerKind
+from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.op_traits import AVERAGE_POOLS, CLAMPS, QUANTIZERS
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
 from lpconvert.plan import Decision, Precision, Reason
-from lpconvert.precisions.int8.patterns import (
-    KEEPS_QPARAMS,
-    data_inputs,
-    fused_activation,
-    qat_qparams,
-)
+from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
 from lpconvert.settings.policy import OpList, Override, Policy
 
 _REQUANTIZE = ("Add", "Concat", *AVERAGE_POOLS)
@@ -60,9 +56,7 @@ class QdqPropagation:
 
         `calibrated` names the values that have a scale, once that is known.
         """
-        active = {
-            layer.node: layer for name, layer in self._layers.items() if decisions[name].is_lowered
-        }
+        active = {x.node: x for name, x in self._layers.items() if decisions[name].is_lowered}
         settled = self.in_float()
         chosen = set()
         for node in self._candidates:
@@ -70,7 +64,9 @@ class QdqPropagation:
             needed = [*data_inputs(node), self.result(node)]
             if not given.is_lowered:
                 settled[name_of(node)] = given
-            elif calibrated is None or all(x.name in calibrated or qat_qparams(x) for x in needed):
+            elif calibrated is None or all(
+                x.name in calibrated or existing_qparams(x) for x in needed
+            ):
                 chosen.add(node)
         # Dropping a node for want of a source or a reader can take those from its neighbours.
         while (kept := self._wanted(self._supplied(chosen, active), active)) != chosen:
@@ -78,10 +74,8 @@ class QdqPropagation:
         for node in self._nodes:
             if node in chosen:
                 settled[name_of(node)] = _FOLLOWS
-            has_quantized_result = node in chosen or (
-                node in active and self.has_quantized_result(active[node])
-            )
-            if has_quantized_result and (activation := self.activation(node)):
+            is_kernel = node in active and self.has_quantized_result(active[node])
+            if (node in chosen or is_kernel) and (activation := self.activation(node)):
                 settled[name_of(activation)] = _FUSED
         return settled
 

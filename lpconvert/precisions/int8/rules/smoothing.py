@@ -21,7 +21,7 @@ from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, wides
 # An added op must buy this many dB in its layers' own error for doubling their time.
 _DB_PER_DOUBLING = 25.0
 _MIN_GAIN_DB = 0.3
-_OUTLIER_CHANNELS, _MIN_CHANNELS_TO_SPLIT = 8, 128
+_OUTLIER_CHANNELS, _MIN_TO_SPLIT = 8, 128
 # In multiply-adds. Along the last axis, ONNX Runtime's Gather copies one element at a time.
 _GATHER_COST = 700.0
 
@@ -121,9 +121,8 @@ def _sites(
         for name, layer in graph.layers.items()
         if layer.is_linear and plan[name].is_lowered and name not in frozen
     ]
-    producers = {
-        graph.propagation.result(x.node): x for x in active if graph.has_quantized_result(x)
-    }
+    writers = filter(graph.has_quantized_result, active)
+    producers = {graph.propagation.result(layer.node): layer for layer in writers}
     readers: dict[ir.Value, list[Layer]] = {}
     for layer in active:
         readers.setdefault(layer.data, []).append(layer)
@@ -133,7 +132,7 @@ def _sites(
             first = reading[0]
             yield _Site(value, first.input_channels, axes_after_channels(first), reading, producer)
         elif producer is not None and not reading:
-            channels = producer.weights[0].layout.channels
+            channels = producer.layout.channels
             yield _Site(value, channels, axes_after_channels(producer), [], producer)
 
 
@@ -201,9 +200,7 @@ class _Chooser:
     def _outlier_counts(self, site: _Site) -> list[int]:
         """The price of splitting channels off is known only for ONNX Runtime's CPU kernels."""
         is_priced = self.graph.conventions.cpu_kernels and site.readers[0].kind is LayerKind.DENSE
-        return (
-            [0, _OUTLIER_CHANNELS] if is_priced and site.channels >= _MIN_CHANNELS_TO_SPLIT else [0]
-        )
+        return [0, _OUTLIER_CHANNELS] if is_priced and site.channels >= _MIN_TO_SPLIT else [0]
 
     def _offer(self, site: _Site, readers: Sequence[Reader], count: int) -> _Offer:
         outliers, layers = widest_channels(readers, count), site.readers
@@ -220,20 +217,14 @@ class _Chooser:
         return _Offer(both, outliers, price)
 
     def _perhaps_shifted(
-        self,
-        plain: Smoothing,
-        readers: Sequence[Reader],
-        site: _Site,
-        *,
-        scale: bool,
-        is_folded: bool,
+        self, plain: Smoothing, readers: list[Reader], site: _Site, *, scale: bool, is_folded: bool
     ) -> Smoothing:
         layers = site.readers
         if not layers or site.producer is not None or any(layer.is_padded for layer in layers):
             return plain
         price = 0.0 if is_folded and free_offset(layers) else self._price(site.value, layers)
         for layer in layers:
-            if is_op(layer.node, "MatMul") and layer.bias_slot() is None:
+            if layer.lacks_bias_slot:
                 price += self._price(layer.node.outputs[0], layers)
         shifted = self._best(readers, scale=scale, shift=True)
         return shifted if _gain_db(plain, shifted) > price else plain

@@ -37,7 +37,7 @@ def time_saved(layer: Layer, shapes: Shapes) -> float:
     stored = _COST_OF_READING_A_WEIGHT * sum(weight.size for weight in layer.weights)
     work = multiply_adds(layer.node, shapes)
     saved = _SAVED_SHARE * max(work, stored)
-    if layer.kind is LayerKind.CONV and (layout := layer.weights[0].layout).groups > 1:
+    if layer.kind is LayerKind.CONV and (layout := layer.layout).groups > 1:
         blocks = work * layout.groups**2 / (layer.input_channels * layout.channels)
         saved -= _GROUP_OVERHEAD * blocks
     return saved
@@ -56,12 +56,8 @@ def faster_layers(eligible: Mapping[str, Layer], graph: Int8Graph, shapes: Shape
     }
     convolutions = {name: layer for name, layer in eligible.items() if layer.kind is LayerKind.CONV}
     # A convolution pays or not together with its neighbours, since chains have fewer crossings.
-    decisions = {
-        name: _INT8 if name in convolutions or name in faster else _FLOAT for name in layers
-    }
-    passing = {
-        name for name, decision in propagation.settle(decisions).items() if decision.is_lowered
-    }
+    decisions = dict.fromkeys(layers, _FLOAT) | dict.fromkeys([*convolutions, *faster], _INT8)
+    passing = {name for name, x in propagation.settle(decisions).items() if x.is_lowered}
     for chain in _chains(convolutions, passing, propagation):
         faster |= _worthwhile(chain, convolutions, propagation, shapes)
     return faster
@@ -75,15 +71,10 @@ def im2col_convolutions(graph: Int8Graph, plan: Plan) -> frozenset[str]:
         if window is None or not plan[name].is_lowered or window.groups > 1:
             continue
         readers = graph.propagation.result(layer.node).consumers()
-        feeds_integers = any(
-            plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers
-        )
+        if any(plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers):
+            continue
         has_fixed_pads = not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
-        if (
-            not feeds_integers
-            and has_fixed_pads
-            and math.prod(window.kernel) <= _MAX_IM2COL_POSITIONS
-        ):
+        if has_fixed_pads and math.prod(window.kernel) <= _MAX_IM2COL_POSITIONS:
             im2col.add(name)
     return frozenset(im2col)
 
@@ -153,11 +144,8 @@ def _worthwhile(
     def ends(node: ir.Node) -> set[ir.Value]:
         return {*data_inputs(node), node.outputs[0]}
 
-    saved = {
-        node: time_saved(convolutions[name_of(node)], shapes)
-        for node in chain
-        if node.name in convolutions
-    }
+    layers = [convolutions[name_of(node)] for node in chain if node.name in convolutions]
+    saved = {layer.node: time_saved(layer, shapes) for layer in layers}
     is_shrinking = True
     while is_shrinking:
         is_shrinking = False
@@ -171,13 +159,8 @@ def _worthwhile(
             else:
                 members |= unit
     # Ops between convolutions run on a quarter of the bytes.
-    gain = sum(
-        saved.get(
-            node,
-            ELEMENT_COST / 2 * elements(node.outputs[0], shapes) * is_op(node, "Add", "MaxPool"),
-        )
-        for node in members
-    )
+    passed = sum(elements(x.outputs[0], shapes) for x in members if is_op(x, "Add", "MaxPool"))
+    gain = sum(saved.get(node, 0.0) for node in members) + ELEMENT_COST / 2 * passed
     if gain <= crossings({value for node in members for value in ends(node)}):
         return set()
     return {name_of(node) for node in members if node in saved}
