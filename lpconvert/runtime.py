@@ -43,6 +43,7 @@ class Session:
         self._native, self._keep_alive = native, keep_alive
         self._input_types = {arg.name: arg.type for arg in native.get_inputs()}
         self.output_names: list[str] = [arg.name for arg in native.get_outputs()]
+        self.output_types: list[str] = [arg.type for arg in native.get_outputs()]
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         inputs = {
@@ -162,7 +163,12 @@ def run_node(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndar
         graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
     if (session := _node_session(graph.SerializeToString())) is None:
         raise RunError(f"ONNX Runtime has no kernel for this {node.op_type}.")
-    return list(session.run(feed).values())
+    results = list(session.run(feed).values())
+    # fp8 comes back as its bits, in an array of uint8.
+    types = [f"tensor({ir.DataType.from_numpy(x.dtype).name.lower()})" for x in results]
+    if types != session.output_types or "tensor(string)" in types:
+        raise RunError(f"numpy has no type for the result of this {node.op_type}.")
+    return results
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.errors import RunError
-from lpconvert.graph.op_traits import CUTS, LAYOUT
+from lpconvert.graph.op_traits import CUTS
 from lpconvert.graph.walk import is_op, stored_tensor
 from lpconvert.runtime import run_node
 
-# Exporters build weights and shapes from these.
-_MOVES = (*LAYOUT, *CUTS, "Concat", "Identity")
+# Exporters build weights and shapes from these. A saved plan names the nodes that folding leaves,
+# so an op that is added here makes earlier plans unreadable.
+_MOVES = (*CUTS, "Concat", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _FOLDABLE = (*_MOVES, "Add", "Cast", "Div", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
 # Each of many unrolled steps may transpose one large weight. They share the result while it lives.
 _in_use: WeakValueDictionary[object, np.ndarray] = WeakValueDictionary()

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import pytest
 from hypothesis import given
@@ -79,3 +80,15 @@ def test_repeats_of_one_computation_share_their_memory():
     )
     first, second, other = map(constant_array, prepared(text, w=DATA).graph.outputs)
     assert first is second and np.array_equal(other, -DATA)
+
+
+@pytest.mark.parametrize("to", [x for x in ir.DataType if x >= ir.DataType.BFLOAT16])
+def test_a_cast_to_a_type_that_numpy_lacks_stays_in_the_graph(to):
+    """ONNX Runtime hands fp8 back as uint8, which would be stored as other numbers."""
+    text = f"g() => (float[] y) {{ q = Cast<to={int(to)}>(w) y = Cast<to=1>(q) }}"
+    assert op_counts(prepared(text, 25, w=DATA)) == {"Cast": 2}
+
+
+def test_a_flatten_stays_since_saved_plans_name_it():
+    model = prepared("g() => (float[] y) { c = Flatten(w) y = Abs(c) }", w=DATA)
+    assert op_counts(model) == {"Flatten": 1, "Abs": 1}
