@@ -23,6 +23,7 @@ _MAX_SEARCHES = 8
 # The noise of random ops is estimated from few samples, so it varies too.
 _NOISE_MARGIN = 10
 _DISAGREES = "It changed the model's outputs."
+_SUSPECT = "Too many of its kind changed the outputs."
 _TOLERATED_NOISE = 10 ** (-FP32_SQNR_DB / 10)
 
 
@@ -61,14 +62,13 @@ def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy:
         if agrees is not False:
             break
         wrong = first_wrong(applied)
-        for x in applied:
-            if x is wrong or (x.kind == wrong.kind and searches >= _MAX_SEARCHES):
-                undone[x.key] = replace(x, reason="disagrees", detail=_DISAGREES)
+        alike = [x for x in applied if x.kind == wrong.kind and searches >= _MAX_SEARCHES]
+        undone.update({x.key: replace(x, reason="disagrees", detail=_SUSPECT) for x in alike})
+        undone[wrong.key] = replace(wrong, reason="disagrees", detail=_DISAGREES)
     status = "verified" if agrees else "not_verified"
     results = [_result(x, status if x.applied else "refused") for x in fusions]
     results += [_result(x, "undone") for x in undone.values()]
-    nodes = [fusion.node for fusion in undone.values()]
-    notes = [f"The fusion into {node} changed the outputs and was undone." for node in nodes]
+    notes = [f"The fusion into {x.node} was undone. {x.detail}" for x in undone.values()]
     return Fused(model, results, notes, changed=bool(applied))
 
 

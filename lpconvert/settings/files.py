@@ -22,6 +22,7 @@ _FLOAT = re.compile(
     r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$|[-+]?\.(inf|Inf|INF)$|\.(nan|NaN)$"
 )
 # Text copied from a web page has no-break spaces, which YAML would take for part of a name.
+# Version 1 files may be indented with them, so they must keep opening.
 _LINE_START = re.compile(r"^[ \xa0-]*(\w+:[ \xa0]*)?", re.MULTILINE)
 
 

@@ -94,3 +94,10 @@ def test_a_batch_norm_is_reported_and_undone_by_itself(count, wrong, tmp_path, m
         for i in range(count)
     }
     assert sum(report.ops.get("BatchNormalization", {}).values()) == len(wrong)
+
+
+def test_a_second_rule_does_not_repeat_an_undone_fusion(tmp_path, monkeypatch):
+    scale = fold_affine.scale_outputs
+    monkeypatch.setattr(fold_affine, "scale_outputs", lambda x, factors: scale(x, factors + 1))
+    report = lpconvert.to_int8(normalised_convolutions(tmp_path, 1), weights_only=True)
+    assert [(x.kind, x.status) for x in report.fusions] == [("batch_norm", "undone")]

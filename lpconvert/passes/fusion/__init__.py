@@ -41,7 +41,7 @@ class Fusion:
     reason: str
     detail: str
     key: str
-    """The same on every clone of the model."""
+    """The same on every clone of the model, and for two rules that would do the same."""
 
 
 def rules_for(precision: Precision, target: Target | None) -> list[type[Rule]]:
@@ -79,7 +79,7 @@ def _sweep(
     fusions, written = [], []
     for anchor in rule.anchors():
         for match in rule.matches(anchor):
-            if not is_open(key := f"{rule.kind}:{match.variant}:{anchor.name}"):
+            if not is_open(key := f"{match.variant}:{anchor.name}:{match.node}"):
                 continue
             if match.rewrite and any(map(is_excluded, (*match.absorbed, *match.edited))):
                 match = _EXCLUDED.of(match.node, match.absorbed)
