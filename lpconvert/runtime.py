@@ -21,6 +21,8 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 # A node in a body does not know its model's opset. Each spelling of an op fits one of these.
 _SPELLINGS = (24, 17, 12, 9)
+_NUMPY_NUMBERS = {np.dtype(code) for code in "?efd" + np.typecodes["AllInteger"]}
+_NUMPY_TENSORS = {f"tensor({ir.DataType.from_numpy(x).name.lower()})" for x in _NUMPY_NUMBERS}
 _MIN_CAST_ELEMENTS = 1 << 14
 # Packing makes runs faster, but copies the weights, and several sessions are open at once.
 _NO_PACKING, _MOST_PACKED_BYTES = "session.disable_prepacking", 1 << 30
@@ -148,11 +150,11 @@ def int8_products_saturate() -> bool:
     return bool((result != 4 * 255 * 127).any())
 
 
-def run_node(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-    """Run one standard op on arrays of numbers."""
+def run_node(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:
+    """Run one standard op on arrays. None if it has no kernel, or a type that numpy lacks."""
     feed = {f"x{slot}": array for slot, array in enumerate(inputs) if array is not None}
-    if any(array.dtype.kind not in "fiub" for array in feed.values()):
-        raise RunError(f"{node.op_type} is run only on numpy's own numbers.")
+    if any(array.dtype not in _NUMPY_NUMBERS for array in feed.values()):
+        return None
     names = ["" if array is None else f"x{slot}" for slot, array in enumerate(inputs)]
     outputs = [f"y{slot}" for slot in range(len(node.outputs))]
     graph = onnx.GraphProto(name="node", output=[onnx.ValueInfoProto(name=x) for x in outputs])
@@ -161,14 +163,11 @@ def run_node(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndar
     for name, array in feed.items():
         dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
-    if (session := _node_session(graph.SerializeToString())) is None:
-        raise RunError(f"ONNX Runtime has no kernel for this {node.op_type}.")
-    results = list(session.run(feed).values())
-    # fp8 comes back as its bits, in an array of uint8.
-    types = [f"tensor({ir.DataType.from_numpy(x.dtype).name.lower()})" for x in results]
-    if types != session.output_types or "tensor(string)" in types:
-        raise RunError(f"numpy has no type for the result of this {node.op_type}.")
-    return results
+    session = _node_session(graph.SerializeToString())
+    # Some fp8 results would come back as their bits, in an array of uint8.
+    if session is None or not _NUMPY_TENSORS.issuperset(session.output_types):
+        return None
+    return list(session.run(feed).values())
 
 
 @functools.lru_cache(maxsize=256)

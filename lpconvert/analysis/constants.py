@@ -3,6 +3,7 @@
 from weakref import WeakValueDictionary
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import RunError
@@ -57,7 +58,9 @@ def evaluate(node: ir.Node) -> list[np.ndarray] | None:
     try:
         results = run_node(node, [inputs.get(x) if x else None for x in node.inputs])
     except RunError:
-        return None  # it has no kernel, or stands in a branch that never runs with these shapes
+        return None  # it may stand in a branch that never runs with these shapes
+    if results is None:
+        return None if is_op(node, *_MOVES) else _by_reference(node, inputs)
     return [x.view(dtype) for x in results] if as_bits else results
 
 
@@ -67,6 +70,30 @@ def int_list(node: ir.Node, attribute: str, slot: int) -> list[int] | None:
         return list(node.attributes[attribute].as_ints())
     array = constant_array(node.inputs[slot]) if slot < len(node.inputs) else None
     return None if array is None else array.reshape(-1).tolist()
+
+
+def _by_reference(node: ir.Node, inputs: dict[ir.Value, np.ndarray]) -> list[np.ndarray] | None:
+    """Arithmetic that ONNX Runtime cannot do for us, as on bf16. Unfolded, it may not load."""
+    from onnx.reference import ReferenceEvaluator  # slow to load, and seldom needed
+
+    operands = [inputs[x] for x in node.inputs if x is not None]
+    attributes = {name: x.value for name, x in node.attributes.items()}
+    if is_op(node, "Cast"):
+        # Of the types that numpy lacks, only e5m2 is of kind "f". Saved plans name the other Casts.
+        types = operands[0].dtype, ir.DataType(attributes["to"]).numpy()
+        if any(dtype.kind not in "fiub" for dtype in types):
+            return None
+    if attributes.pop("broadcast", 0) and "axis" in attributes:  # before opset 7
+        left, right = operands
+        missing = left.ndim - attributes.pop("axis") - right.ndim
+        operands = [left, right.reshape(right.shape + (1,) * missing)]
+    feed = {f"x{slot}": array for slot, array in enumerate(operands)}
+    alone = onnx.helper.make_node(node.op_type, list(feed), ["y"], **attributes)
+    try:
+        with np.errstate(all="ignore"):
+            return [np.asarray(x) for x in ReferenceEvaluator(alone).run(None, feed)]
+    except (TypeError, ValueError, RuntimeError):
+        return None
 
 
 def _expression(value: ir.Value | None) -> object:

@@ -12,6 +12,7 @@ from lpconvert.analysis.constants import constant_array
 from tests.helpers import op_counts, parse, prepared, run
 
 DATA = np.arange(1, 13, dtype=np.float32).reshape(3, 1, 4)
+E5M2 = ir.DataType.FLOAT8E5M2
 LAST, FIRST = 2**63 - 1, -(2**63)
 
 
@@ -82,7 +83,7 @@ def test_repeats_of_one_computation_share_their_memory():
     assert first is second and np.array_equal(other, -DATA)
 
 
-@pytest.mark.parametrize("to", [x for x in ir.DataType if x >= ir.DataType.BFLOAT16])
+@pytest.mark.parametrize("to", [x for x in ir.DataType if x >= ir.DataType.BFLOAT16 and x != E5M2])
 def test_a_cast_to_a_type_that_numpy_lacks_stays_in_the_graph(to):
     """ONNX Runtime hands fp8 back as uint8, which would be stored as other numbers."""
     text = f"g() => (float[] y) {{ q = Cast<to={int(to)}>(w) y = Cast<to=1>(q) }}"
@@ -92,3 +93,51 @@ def test_a_cast_to_a_type_that_numpy_lacks_stays_in_the_graph(to):
 def test_a_flatten_stays_since_saved_plans_name_it():
     model = prepared("g() => (float[] y) { c = Flatten(w) y = Abs(c) }", w=DATA)
     assert op_counts(model) == {"Flatten": 1, "Abs": 1}
+
+
+# Without saturation, ONNX Runtime gives NaN for the excluded numbers, and ONNX says infinity.
+CASTABLE = st.floats(width=32).filter(lambda x: not 61440 <= abs(x) < 65536)
+
+
+@given(st.lists(CASTABLE, min_size=1, max_size=8), st.sampled_from([0, 1]))
+def test_a_cast_through_e5m2_folds_since_saved_plans_do_not_name_it(numbers, saturate):
+    body = f"q = Cast<to={int(E5M2)}, saturate={saturate}>(w) c = Cast<to=1>(q)"
+    assert_folds_as_it_runs(body, 21, w=np.array(numbers, np.float32))
+
+
+def folded(body, opset, **constants):
+    model = prepared(f"g() => (float[] y) {{ {body} y = Identity(c) }}", opset, **constants)
+    return model, constant_array(model.graph.outputs[0])
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("Add(a, b)", [7, 19]),
+        ("Sub(a, b)", [1, 13]),
+        ("Mul(a, b)", [12, 48]),
+        ("Div(a, b)", [1.3359375, 5.34375]),
+        ("Neg(a)", [-4, -16]),
+        ("Sqrt(a)", [2, 4]),
+        ("Reciprocal(a)", [0.25, 0.0625]),
+    ],
+)
+def test_bf16_arithmetic_folds_though_the_cpu_has_no_kernel(call, expected):
+    a, b = np.array([4, 16], ml_dtypes.bfloat16), np.array(3, ml_dtypes.bfloat16)
+    model, result = folded(f"c = {call}", 17, a=a, b=b)
+    assert op_counts(model) == {"Identity": 1}
+    assert result.dtype == a.dtype and result.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("Add<broadcast=1>(a, b)", [[-5, 11], [9, -3]]),
+        ("Add<broadcast=1, axis=1>(a, b)", [[-5, 11], [9, -3]]),
+        ("Add<broadcast=1, axis=0>(a, b)", [[-5, 9], [11, -3]]),
+        ("Div<broadcast=1>(a, b)", [[-3, 1], [3, -1]]),
+    ],
+)
+def test_the_broadcast_of_opset_6_folds(call, expected):
+    model, result = folded(f"c = {call}", 6, a=[[-7, 7], [7, -7]], b=[2, 4])
+    assert op_counts(model) == {"Identity": 1} and result.tolist() == expected
