@@ -37,6 +37,8 @@ class Fused:
 
 def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy: Policy) -> Fused:
     """Start afresh after each rejection: a narrower fusion may take a rejected one's place."""
+    if not rules:
+        return Fused(reference.model, [], [], changed=False)
 
     def attempt(admits: Callable[[str], bool]) -> tuple[ir.Model, list[Fusion], bool | None]:
         model = reference.model.clone()

@@ -30,11 +30,14 @@ class Adapters:
     def qparam_constants(self, value: ir.Value, like: ir.Value | None = None) -> list[ir.Value]:
         """A value's scale and zero point, or those of a value that it is `like`."""
         qparams = self.qparams(like or value)
-        if qparams not in self._made:
-            parts = {"scale": np.float32(qparams.scale), "zero": qparams.dtype(qparams.zero_point)}
-            named = ((f"{value.name}/{role}", number) for role, number in parts.items())
-            self._made[qparams] = [self.editor.constant(*part, None) for part in named]
-        return self._made[qparams]
+
+        def make() -> list[ir.Value]:
+            return [
+                self.editor.constant(f"{value.name}/scale", np.float32(qparams.scale), None),
+                self.editor.constant(f"{value.name}/zero", qparams.dtype(qparams.zero_point), None),
+            ]
+
+        return self._once(qparams, make)
 
     def requantize(self, value: ir.Value, like: ir.Value) -> None:
         """Put a Q and a DQ between `value` and all its readers. The DQ takes its name."""
@@ -62,18 +65,22 @@ class Adapters:
     def stored(self, weight: Weight, storage: Precision | None = Precision.INT8) -> ir.Value:
         """In int8 or fp16, and in the source's own axis order, so that tied uses share it."""
         if storage is not Precision.INT8:
-            return self._constant(weight, "fp16", weight.source, weight.array().astype(np.float16))
+            return self._constant(
+                weight, "fp16", weight.source, lambda: weight.array().astype(np.float16)
+            )
         values = self.calibration.weights[weight.key].values
-        return self._constant(weight, "int8", weight.key, values)
+        return self._constant(weight, "int8", weight.key, lambda: values)
 
     def int8_matrices(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         """In the order in which an integer kernel reads them."""
-        matrices = weight.layout.to_matrices(self.calibration.weights[weight.key].values)
-        return self._constant(weight, "int8", (weight.key, "matrices"), matrices.reshape(shape))
+        values, key = self.calibration.weights[weight.key].values, (weight.key, "matrices")
+        return self._constant(
+            weight, "int8", key, lambda: weight.layout.to_matrices(values).reshape(shape)
+        )
 
     def weight_scales(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         scales = self.calibration.weights[weight.key].scales.reshape(shape)
-        return self._constant(weight, "scale", (weight.key, scales.shape), scales)
+        return self._constant(weight, "scale", (weight.key, scales.shape), lambda: scales)
 
     def zeros(self, shape: tuple[int, ...]) -> ir.Value:
         zeros = np.zeros(shape, np.int8)
@@ -114,9 +121,11 @@ class Adapters:
 
         return self._once((weight.key if is_int8 else weight.source, "widened"), make)
 
-    def _constant(self, weight: Weight, role: str, key: Any, array: np.ndarray) -> ir.Value:
+    def _constant(
+        self, weight: Weight, role: str, key: Any, make: Callable[[], np.ndarray]
+    ) -> ir.Value:
         name, graph = f"{weight.source.name}/{role}", weight.source.graph
-        return self._once(key, lambda: self.editor.constant(name, array, graph))
+        return self._once(key, lambda: self.editor.constant(name, make(), graph))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._made:
