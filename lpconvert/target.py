@@ -47,10 +47,12 @@ class Target:
 
     def runs(self, op: str, opset: int, precision: Precision) -> bool:
         """Whether a node whose schema admits a 16-bit `precision` should be given it."""
+        if not self.computes_in_half:
+            return False
         domain, _, op_type = op.rpartition(".")
         found = signature(domain, op_type, opset)
-        if not self.computes_in_half or (found is not None and self.half_ops == "schema"):
-            return self.computes_in_half
+        if found is not None and self.half_ops == "schema":
+            return True
         # ONNX Runtime's kernels define its own ops, which have no schema.
         types = (self if self.kernels else _of_provider("cuda"))._kernel_types(op, opset)
         if types is not None or _of_provider("cpu")._kernel_types(op, opset) is not None:

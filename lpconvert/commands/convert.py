@@ -144,8 +144,8 @@ class _Pipeline:
         if precision is Precision.INT8 and fitting is not None:
             fitting, held_out = hold_out(fitting, settings.seed)
         with open_executor(settings.jobs, settings.scheduler) as executor:
-            running = reference.runtime, executor, fitting, reference.probes
-            context = Context(self.config.policy, self.target, *running)
+            policy, runtime = self.config.policy, reference.runtime
+            context = Context(policy, self.target, runtime, executor, fitting, reference.probes)
             recipe = self._recipe(model, context)
             plan, search, notes = recipe.plan, None, list(recipe.notes)
             if saved:

@@ -45,9 +45,15 @@ class Verdict:
         return all(check.passed for check in self.checks) if self.checks else None
 
     def report_fields(self) -> dict[str, Any]:
-        own = {"measured": self.measured, "outputs": self.outputs, "checks": self.checks}
-        found = {name: getattr(self.findings, name) for name in ("first_overflow", "worst_nodes")}
-        return {"passed": self.passed, **own, **found, "versions": versions()}
+        return {
+            "passed": self.passed,
+            "measured": self.measured,
+            "outputs": self.outputs,
+            "checks": self.checks,
+            "first_overflow": self.findings.first_overflow,
+            "worst_nodes": self.findings.worst_nodes,
+            "versions": versions(),
+        }
 
 
 def not_measured(reference: ReferenceModel, why: str) -> Verdict:

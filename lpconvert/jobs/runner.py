@@ -96,8 +96,13 @@ def _lost(task: tuple[Job, str | None], error: RunError) -> JobResult:
 
 
 def _error(job: Job, message: str, trace: str = "") -> JobResult:
-    result = JobResult(model=str(job.model), precision=job.precision, status=Status.ERROR)
-    return replace(result, problems=[message], trace=trace)
+    return JobResult(
+        model=str(job.model),
+        precision=job.precision,
+        status=Status.ERROR,
+        problems=[message],
+        trace=trace,
+    )
 
 
 def _outcome(job: Job, report: Report, status: Status) -> JobResult:

@@ -85,8 +85,10 @@ def lowered_count(counts: dict[str, int]) -> int:
 def output_table(report: Report) -> TextTable:
     """One row for each output, the worst first, without the metrics that none of them has."""
     failed = {check.output for check in report.checks if not check.passed}
-    outputs = sorted(report.outputs, key=lambda x: (x.sqnr_db is None, x.sqnr_db))
-    rows = [_output_cells(x) for x in sorted(outputs, key=lambda x: x.name not in failed)]
+    outputs = sorted(
+        report.outputs, key=lambda x: (x.name not in failed, x.sqnr_db is None, x.sqnr_db)
+    )
+    rows = [_output_cells(output) for output in outputs]
     header = [key for key in (rows[0] if rows else ()) if any(x[key] != NOTHING for x in rows)]
     return TextTable(header, [[row[key] for key in header] for row in rows], range(1, len(header)))
 

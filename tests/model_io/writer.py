@@ -24,7 +24,7 @@ STEPS = {"open", "write", "fsync", "flock", "close", "replace", "unlink", "mkdir
 SEEDS = range(3)
 
 
-class ReferenceOutputs:
+class Bench:
     def __init__(self, folder):
         self.inputs, self.output = folder / "in", folder / "out/m.onnx"
         paths = [save(linear(seed), self.inputs / f"{seed}.onnx", f"{seed}.bin") for seed in SEEDS]
@@ -120,8 +120,4 @@ SCENARIOS = {
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    print(
-        json.dumps(
-            {name: list(run(ReferenceOutputs(root / name))) for name, run in SCENARIOS.items()}
-        )
-    )
+    print(json.dumps({name: list(run(Bench(root / name))) for name, run in SCENARIOS.items()}))

@@ -6,7 +6,7 @@ from lpconvert.analysis.cost import Shapes
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
 from lpconvert.analysis.layers import LayerKind
-from lpconvert.graph.walk import all_nodes, is_op, name_of, op_name
+from lpconvert.graph.walk import name_of, nodes_of, op_name
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.patterns import data_inputs
@@ -70,8 +70,8 @@ def refuse_concats(
     """Those whose inputs differ too much in range to share a scale."""
     parts = {
         name_of(node): [name_of(value) for value in data_inputs(node)]
-        for node in all_nodes(graph.model.graph)
-        if is_op(node, "Concat") and plan[name_of(node)].is_lowered
+        for node in nodes_of(graph.model, "Concat")
+        if plan[name_of(node)].is_lowered
     }
     watches = {x: (x, Range()) for names in parts.values() for x in names if x not in known}
     peaks = {name: max(-qparams.low, qparams.high) for name, qparams in known.items()}
