@@ -11,7 +11,6 @@ from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import LpconvertError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
-from lpconvert.graph.inference import check_valid
 from lpconvert.passes.fusion import Fusion, apply_rules
 from lpconvert.passes.fusion.rule import Rule
 from lpconvert.results import FusionResult
@@ -86,7 +85,7 @@ def _agrees(reference: ReferenceModel, fused: ir.Model, count: int) -> bool | No
     samples = first_samples(samples, count)
     expected = list(run_samples(reference.session, samples))
     try:
-        check_valid(fused)
+        reference.check_valid(fused)
         session = reference.open_alike(fused)
         measurement = MetricSettings({}).measure(expected, session, samples)
     except LpconvertError:

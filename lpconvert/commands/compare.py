@@ -19,7 +19,7 @@ from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
-from lpconvert.graph.inference import check_valid, infer_types
+from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import name_of
 from lpconvert.model_io import load_model
 from lpconvert.passes.prepare import prepare
@@ -57,7 +57,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         raise ConfigError("compare needs samples: add --eval DATA.")
     if not converted.is_file():
         load_model(converted)  # raises the error that says what is there instead
-    reference = open_reference(original, settings, loader_is_eval=True)
+    reference = open_reference(original, settings, None, loader_is_eval=True)
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
     inputs = [*reference.file.files, converted, *input_files(config)]
     ops, nodes = {}, list[NodeResult]()
@@ -108,7 +108,7 @@ def _measure(
     budget = Budget.from_options(limits, lowest)
     metrics = MetricSettings.for_model(reference.model, limits)
     # These checks come before prepare, which would repair faults that a runtime will not.
-    disorder = _check_any_order(model)
+    disorder = _check_any_order(model, reference)
     if Precision.BF16 not in present:
         reference.runtime.open(model)
     prepare(model)
@@ -125,14 +125,14 @@ def _measure(
     return verdict
 
 
-def _check_any_order(model: ir.Model) -> ModelError | None:
+def _check_any_order(model: ir.Model, reference: ReferenceModel) -> ModelError | None:
     """Nodes out of order are invalid too, but ONNX Runtime runs them, so they can be measured."""
     try:
-        check_valid(model)
+        reference.check_valid(model)
     except ModelError as error:
         with suppress(ValueError):  # a cycle, which the checker reports again
             model.graph.sort()
-        check_valid(model)
+        reference.check_valid(model)
         return error
     return None
 

@@ -26,11 +26,10 @@ from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
-from lpconvert.evaluate.session import open_faithfully
+from lpconvert.evaluate.session import check_loads, open_faithfully
 from lpconvert.evaluate.timing import measure_speedup
 from lpconvert.graph.gc_threshold import collecting_in_step_with
-from lpconvert.graph.inference import check_valid
-from lpconvert.graph.walk import all_nodes, all_values, name_of, op_name, opset_of
+from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
 from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Plan, Precision
@@ -96,7 +95,7 @@ class _Pipeline:
         self.budget = Budget.from_options(limits, self.command.precision)
         self.destination = Destination.for_input(path, self.command.ending, self.settings.output)
         self._check_settings()
-        self.reference: ReferenceModel = open_reference(path, self.settings)
+        self.reference: ReferenceModel = open_reference(path, self.settings, self.command.precision)
         self.metrics = MetricSettings.for_model(self.reference.model, limits)
 
     def run(self) -> Report:
@@ -154,11 +153,10 @@ class _Pipeline:
             elif settings.search and fitting and reference.session and plan.changes_model:
                 sets = [fitting] if held_out is None else [held_out, fitting]
                 spare_cost = self.command.spare_cost
-                plan, search, met = meet_budget(
+                plan, search, remarks = meet_budget(
                     recipe, context, self.budget, self.metrics, reference.session, sets, spare_cost
                 )
-                if not met:
-                    notes.append("The search found no lowered model that meets the budget.")
+                notes += remarks
         if not plan.changes_model and settings.keep_io_types:
             notes.append(f"No node was eligible for {precision}.")
             return _Lowered(model, model, plan, notes=notes)
@@ -181,14 +179,13 @@ class _Pipeline:
 
     def _check_loads(self, model: ir.Model) -> None:
         """A failure here is lpconvert's own. Measuring then loads the emulated form, if any."""
-        has_bf16 = any(value.dtype == ir.DataType.BFLOAT16 for value in all_values(model.graph))
         runtime = self.reference.runtime
         try:
-            check_valid(model)
-            if self.reference.session is not None and not has_bf16:
-                runtime.open(model)
-            elif self.reference.session is not None and self._verdict_samples(None) is None:
-                open_faithfully(model, runtime)
+            self.reference.check_valid(model)
+            if self.reference.session is not None:
+                check_loads(model, runtime, self.target)
+                if self._verdict_samples(None) is None:
+                    open_faithfully(model, runtime)
         except (ModelError, RunError) as error:
             raise LpconvertError(
                 f"the converted model is invalid, so nothing was written: {error} This is a bug "
@@ -213,7 +210,7 @@ class _Pipeline:
             return not_measured(reference, reference.not_measured)
         samples, role = chosen
         metrics = replace(self.metrics, metric=None) if role == SYNTHETIC else self.metrics
-        verdict = judge(reference, lowered.model, samples, role, self.budget, metrics)
+        verdict = judge(reference, lowered.model, samples, role, self.budget, metrics, self.target)
         if lowered.recipe is not None:
             add_evidence(verdict, reference, lowered.fp32, lowered.model, samples)
         if self._runs_int8_here(lowered) and verdict.outputs:

@@ -18,6 +18,7 @@ from lpconvert.progress import track
 from lpconvert.results import Check, HowMeasured, OutputResult
 from lpconvert.samples import Samples
 from lpconvert.samples.run import run_samples
+from lpconvert.target import Target
 from lpconvert.version import versions
 
 SYNTHETIC = "synthetic"
@@ -67,11 +68,12 @@ def judge(
     role: str,
     budget: Budget,
     metrics: MetricSettings,
+    target: Target | None = None,
 ) -> Verdict:
     """`role` says what the samples are: eval, calib, held-out or synthetic."""
     assert reference.session is not None
     emulated = needs_emulation(converted, reference.runtime)
-    session = open_faithfully(converted, reference.runtime)
+    session = open_faithfully(converted, reference.runtime, target)
     expected = track(run_samples(reference.session, samples), "Measuring", len(samples))
     try:
         measurement = metrics.measure(expected, session, samples)

@@ -14,6 +14,7 @@ from lpconvert.graph.op_traits import RANDOM_DRAWS
 from lpconvert.graph.walk import nodes_of, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.prepare import prepare
+from lpconvert.plan import Precision
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Loader, Samples, open_samples
@@ -46,6 +47,9 @@ class ReferenceModel:
             self.session = self.runtime.open(self.model, optimise=self.runtime.provider != "cpu")
             self.is_unfused = self.runtime.provider == "cpu"
 
+    def check_valid(self, converted: ir.Model) -> None:
+        check_valid(converted)
+
     def open_alike(self, rewritten: ir.Model) -> Session:
         """Open an exact rewrite as the original was opened, so that only a mistake shows."""
         if self.is_unfused:
@@ -62,8 +66,9 @@ def locate(model: str | os.PathLike[str] | None) -> Path:
 
 
 def open_reference(
-    path: Path, settings: Settings, *, loader_is_eval: bool = False
+    path: Path, settings: Settings, precision: Precision | None, *, loader_is_eval: bool = False
 ) -> ReferenceModel:
+    """`precision` is what the model is to be converted to; None where it is only compared."""
     runtime = Runtime(settings.provider, settings.custom_ops)
     file = load_model(path)
     try:

@@ -47,7 +47,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         raise ConfigError("calibrate needs samples: add --calib DATA.")
     check_int8_options(target, options, has_samples=True, may_run=True)
     destination = Destination.for_input(path, "scales.json", settings.output).model
-    reference = open_reference(path, settings)
+    reference = open_reference(path, settings, Precision.INT8)
     assert reference.calib is not None
     if not settings.dry_run:
         check_destinations([destination], [*reference.file.files, *input_files(config)])

@@ -6,6 +6,7 @@ from lpconvert.analysis.constants import is_constant
 from lpconvert.graph.walk import all_values, is_tensor_of, producer_of
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.runtime import Runtime, Session
+from lpconvert.target import Target
 
 _FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
@@ -20,11 +21,17 @@ def needs_emulation(model: ir.Model, runtime: Runtime) -> bool:
     )
 
 
-def open_faithfully(model: ir.Model, runtime: Runtime) -> Session:
+def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = None) -> Session:
     """A session whose results show the real rounding of a prepared, typed model."""
     if needs_emulation(model, runtime):
         return runtime.open(emulate_half(model), optimise=False)
     return runtime.open(model)
+
+
+def check_loads(model: ir.Model, runtime: Runtime, target: Target | None) -> None:
+    """Raise RunError if ONNX Runtime would refuse the model. The CPU cannot load bf16 as it is."""
+    if not any(value.dtype == _BF16 for value in all_values(model.graph)):
+        runtime.open(model)
 
 
 def _is_stored_data(value: ir.Value) -> bool:

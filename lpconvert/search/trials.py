@@ -127,8 +127,8 @@ def meet_budget(
     original: Session,
     sample_sets: Sequence[Samples],
     spare_cost: float,
-) -> tuple[Plan, SearchResult, bool]:
-    """The cheapest plan found that holds on every set, and whether there is one."""
+) -> tuple[Plan, SearchResult, list[str]]:
+    """The cheapest plan found that holds on every set, and warnings if there is none."""
     limit = _MAX_CONFIRMING_STEPS if sample_sets[0].state else _MAX_CONFIRMING_SAMPLES
     with ExitStack() as stack:
         stack.callback(advance, "Searching", 1, 1)
@@ -144,7 +144,10 @@ def meet_budget(
         for node in fallback.nodes:
             choices[node] = replace(choices[node], reason=Reason.BUDGET, detail=detail)
     result = SearchResult(trials.count, _decibels(found.before), _decibels(found.after), kept)
-    return recipe.replan(choices) if kept else recipe.plan, result, found.after.holds
+    notes = (
+        [] if found.after.holds else ["The search found no lowered model that meets the budget."]
+    )
+    return recipe.replan(choices) if kept else recipe.plan, result, notes
 
 
 def _decibels(outcome: greedy.Outcome) -> float | None:
