@@ -20,6 +20,7 @@ from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
 from lpconvert.search import greedy
 from lpconvert.search.reference_cache import ReferenceOutputs, recorded
+from lpconvert.target import Target
 
 # Limits on one trial, which keep the search's time and memory independent of the sample count.
 _RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 4e9, 32
@@ -32,6 +33,7 @@ class _Ranking:
 
     recipe: Recipe
     runtime: Runtime
+    target: Target
     metrics: MetricSettings
     reference: ReferenceOutputs
 
@@ -41,7 +43,7 @@ def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[flo
     for choices in batch:
         model = ranking.recipe.lower(ranking.recipe.replan(choices))
         try:
-            session = open_faithfully(model, ranking.runtime)
+            session = open_faithfully(model, ranking.runtime, ranking.target)
             noises.append(ranking.reference.measure(session, ranking.metrics).cautious_noise_ratio)
         except SampleError:  # the original ran on these samples, so rounding broke a shape or index
             noises.append(math.inf)
@@ -83,7 +85,7 @@ class _ModelTrials:
         self.count += 1
         advance("Searching", self.count, self.count + 1)
         model = self.recipe.lower(self.recipe.replan(self.choices(levels)))
-        session, results = open_faithfully(model, self.context.runtime), []
+        session, results = open_faithfully(model, self.context.runtime, self.context.target), []
         for reference in self.references:
             try:
                 results.append(reference.measure(session, self.metrics))
@@ -116,7 +118,8 @@ class _ModelTrials:
             reference = reference.first(count)
         else:
             reference = reference.at(measurement.noisiest_samples()[:count])
-        return _Ranking(self.recipe, runtime, replace(self.metrics, metric=None), reference)
+        metrics = replace(self.metrics, metric=None)
+        return _Ranking(self.recipe, runtime, self.context.target, metrics, reference)
 
 
 def meet_budget(
