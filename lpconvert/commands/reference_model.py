@@ -10,7 +10,7 @@ from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.graph.inference import check_valid
-from lpconvert.graph.op_traits import RANDOM_DRAWS
+from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
 from lpconvert.graph.walk import nodes_of, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.prepare import prepare
@@ -91,13 +91,13 @@ def open_reference(
         raise ConfigError("--state needs samples: add --calib or --eval.")
     if settings.verify:
         runtime.check_available()
-        _start(reference, settings)
+        _start(reference, settings, precision)
     else:
         reference.not_measured = "--no-verify was given."
     return reference
 
 
-def _start(reference: ReferenceModel, settings: Settings) -> None:
+def _start(reference: ReferenceModel, settings: Settings, precision: Precision | None) -> None:
     """Load the model and try a sample, so that a misfit shows before the long work."""
     try:
         reference.session = open_faithfully(reference.model, reference.runtime)
@@ -110,7 +110,9 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
     for samples in (reference.calib, reference.eval):
         if samples is not None:
             next(run_samples(reference.session, first_samples(samples, 1)))
-    if reference.calib is None:
+    # Samples may leave a branch untaken, whose range and fusions only probes can then check.
+    has_branches = precision is not None and bool(nodes_of(reference.model, *CONTROL_FLOW))
+    if reference.calib is None or precision is Precision.FP16 or has_branches:
         _find_probes(reference, reference.session, settings.seed)
     may_train = any(len(node.inputs) > 2 for node in nodes_of(reference.model, "Dropout"))
     if may_train or nodes_of(reference.model, *RANDOM_DRAWS, "Multinomial"):
@@ -140,4 +142,5 @@ def _find_probes(reference: ReferenceModel, session: Session, seed: int) -> None
             return
     except SampleError as error:
         failure = str(error)
-    reference.not_measured = f"There are no samples, and no synthetic input ran: {failure}"
+    if reference.calib is None:
+        reference.not_measured = f"There are no samples, and no synthetic input ran: {failure}"
