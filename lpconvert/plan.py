@@ -1,17 +1,43 @@
 """For each node, a precision and the reason for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MappingProxyType
 
 
 class Precision(StrEnum):
+    """From the most exact to the least. Some are only ever found in other tools' models."""
+
     FP32 = "fp32"
+    INT16 = "int16"
     FP16 = "fp16"
     BF16 = "bf16"
     INT8 = "int8"
+    FP8 = "fp8"
+    INT4 = "int4"
+    FP4 = "fp4"
+    INT2 = "int2"
     OTHER = "other"
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether its numbers mean something only with a scale."""
+        return self not in (Precision.FP32, Precision.FP16, Precision.BF16, Precision.OTHER)
+
+
+# Reports count nodes in these always, and in the others where a model has them.
+ALWAYS_COUNTED = (Precision.FP32, Precision.FP16, Precision.BF16, Precision.INT8, Precision.OTHER)
+
+
+def widest(precisions: Iterable[Precision]) -> Precision:
+    return min(precisions, key=list(Precision).index)
+
+
+def narrowest(precisions: Iterable[str | None]) -> Precision:
+    """The least exact of these, or fp32. `other` and None are passed over."""
+    present = set(precisions) - {Precision.OTHER}
+    return next((x for x in reversed(Precision) if x in present), Precision.FP32)
 
 
 class Reason(StrEnum):

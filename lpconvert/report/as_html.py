@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from lpconvert.plan import Precision
 from lpconvert.report import summary
 from lpconvert.report.as_json import to_plain
 from lpconvert.report.text import counted, decibels, exclude_flag, file_size, percent, plain
@@ -27,6 +28,7 @@ class _Tile(NamedTuple):
 
 
 def to_html(report: Report) -> str:
+    present = {node.precision for node in report.nodes}
     return _template().render(
         report=report,
         headline=summary.headline(report),
@@ -35,6 +37,7 @@ def to_html(report: Report) -> str:
         overflow=summary.first_overflow(report),
         facts=summary.facts(report),
         ops=summary.op_table(report.ops),
+        plotted=[x.value for x in Precision if x in present and x is not Precision.OTHER],
         outputs=summary.output_table(report),
         kept=summary.fp32_table(report),
         worst=summary.worst_table(report),
@@ -72,7 +75,7 @@ def _tiles(report: Report) -> list[_Tile]:
     lowered = sum(map(summary.lowered_count, report.ops.values()))
     floats = lowered + sum(counts.get("fp32", 0) for counts in report.ops.values())
     if floats:
-        note = f"{lowered:,} of {counted(floats, 'float or int8 node')}"
+        note = f"{lowered:,} of {counted(floats, 'float or quantized node')}"
         tiles.append(_Tile("In low precision", percent(lowered / floats), note))
     if report.measured.speedup is not None:
         note = f"on ONNX Runtime {report.measured.provider}"
@@ -97,6 +100,7 @@ def _script_data(report: Report) -> dict[str, Any]:
     return {
         "fields": _NODE_FIELDS,
         "nodes": [[_visible(node.get(key)) for key in _NODE_FIELDS] for node in nodes],
+        "quantized": [x.value for x in Precision if x.is_quantized],
         "budget": next(limits, None),
         "firstOverflow": _visible(report.first_overflow),
     }

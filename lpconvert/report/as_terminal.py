@@ -54,7 +54,8 @@ def _ops(report: Report, low_only: bool, may_fold: bool) -> RenderableType:
     content = summary.op_table({op: shown[op] for op in shown if op not in folded}, report.ops)
     if folded:
         label = f"({counted(len(folded), 'op')}, no floats)"
-        content.rows.insert(-1, [label, *[NOTHING] * 4, f"{sum(folded.values()):,}"])
+        blanks = [NOTHING] * (len(content.header) - 2)
+        content.rows.insert(-1, [label, *blanks, f"{sum(folded.values()):,}"])
     table = _table(content)
     table.rows[-1].style = "bold"
     return table

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lpconvert.plan import Precision, Reason
+from lpconvert.plan import ALWAYS_COUNTED, Precision, Reason
 from lpconvert.report.text import NOTHING, counted, decibels, file_size, number, percent
 from lpconvert.results import Evidence, HowMeasured, NodeResult, OutputResult, Report
 
-PRECISIONS = [precision.value for precision in Precision]
-LOW_PRECISIONS = [x for x in PRECISIONS if x not in (Precision.FP32, Precision.OTHER)]
+LOW_PRECISIONS = [x.value for x in Precision if x not in (Precision.FP32, Precision.OTHER)]
 
 _DATA = {
     "eval": "evaluation sample",
@@ -73,9 +72,12 @@ def op_table(
     def cells(counts: Iterable[int]) -> list[str]:
         return [f"{count:,}" if count else NOTHING for count in counts]
 
-    rows = [[op, *cells(ops[op].get(x, 0) for x in PRECISIONS)] for op in sorted(ops, key=rank)]
-    sums = (sum(row.get(x, 0) for row in (total or ops).values()) for x in PRECISIONS)
-    return TextTable(["Op", *PRECISIONS], [*rows, ["All nodes", *cells(sums)]], range(1, 6))
+    every = (total or ops).values()
+    sums = {x.value: sum(row.get(x, 0) for row in every) for x in Precision}
+    columns = [x for x, count in sums.items() if count or x in ALWAYS_COUNTED]
+    rows = [[op, *cells(ops[op].get(x, 0) for x in columns)] for op in sorted(ops, key=rank)]
+    rows.append(["All nodes", *cells(sums[x] for x in columns)])
+    return TextTable(["Op", *columns], rows, range(1, len(columns) + 1))
 
 
 def lowered_count(counts: dict[str, int]) -> int:

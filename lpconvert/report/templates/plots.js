@@ -157,7 +157,8 @@ function drawRanges() {
   const sized = seen.filter((node) => peak(node) > 0);
   const power = (node) => Math.log10(peak(node));
   const limitPower = (node) => Math.log10(peak(node) * node.headroom);
-  const quantized = sized.filter((node) => node.precision === "int8" && node.headroom);
+  const isQuantized = (node) => data.quantized.includes(node.precision);
+  const quantized = sized.filter((node) => isQuantized(node) && node.headroom);
   const has = (precision) => nodes.some((node) => node.precision === precision);
   const limits = has("fp16") ? [FP16_LARGEST, FP16_SMALLEST_NORMAL].map(Math.log10) : [];
   const [low, high] = extent([0, ...limits, ...sized.map(power), ...quantized.map(limitPower)]);
@@ -167,17 +168,17 @@ function drawRanges() {
     const [x, y] = [plot.x(node), plot.y(limitPower(node))];
     plot.stroke([[x - 4, y], [x + 4, y]], "text");
   }
-  for (const precision of ["other", "fp32", "fp16", "bf16", "int8"]) {
+  for (const precision of ["other", "fp32", "fp16", "bf16", ...data.quantized]) {
     plot.dots(sized.filter((node) => node.precision === precision), power, precision);
   }
-  plot.dots(sized.filter((node) => node.overflows && node.precision !== "int8"), power, "bad");
+  plot.dots(sized.filter((node) => node.overflows && !isQuantized(node)), power, "bad");
   if (has("fp16")) {
     plot.limit(limits[0], "fp16's largest, 65504");
     plot.limit(limits[1], "fp16 loses digits below 6.1e-5");
   }
   const notes = [
     has("bf16") && "bf16 reaches 3.4e38, as fp32 does",
-    quantized.length && "– the end of a node's int8 range",
+    quantized.length && "– the end of a node's quantized range",
   ];
   plot.text(notes.filter(Boolean).join("; "), plot.right, 22, "muted", "right");
   plot.markFirstOverflow();
