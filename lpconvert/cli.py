@@ -1,5 +1,6 @@
 """The command line: flags, progress and exit codes. Nothing else in lpconvert prints."""
 
+import io
 import json
 import sys
 import traceback
@@ -29,6 +30,10 @@ def main() -> None:
 
     Exit codes: 0 done, 1 the accuracy budget was missed, 2 an error.
     """
+    # Redirected output may be in a code page, such as cp1252, that cannot spell every name.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _conversion(name: str, summary: str) -> None:

@@ -155,6 +155,8 @@ class Samples:
     ) -> None:
         self._store, self._indices, self._stream_starts = store, indices, stream_starts
         self.state = state
+        self.notes: list[str] = []
+        """Warnings about their source, for the report."""
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from lpconvert.errors import SampleError
@@ -17,9 +17,9 @@ from lpconvert.settings.options import SampleOptions
 
 _NAMED_SUFFIXES = (".npz", ".safetensors")
 _BARE_SUFFIXES = (".npy", ".pb")
-_JSON_SUFFIXES = (".json", ".jsonl")
-_SUFFIXES = (*_NAMED_SUFFIXES, *_BARE_SUFFIXES, *_JSON_SUFFIXES, *IMAGE_SUFFIXES)
-_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+JSON_SUFFIXES = (".json", ".jsonl")
+SUFFIXES = (*_NAMED_SUFFIXES, *_BARE_SUFFIXES, *JSON_SUFFIXES, *IMAGE_SUFFIXES)
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _FORMATS = ".npz, .npy, .safetensors, .pb, Polygraphy's .json, or images"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 # Files that are saved beside samples, and hold what the model should answer.
@@ -32,7 +32,17 @@ def data_files(source: Path) -> list[Path]:
     """Every file of a source that may hold samples, in order."""
     if not source.is_dir():
         return [source]
-    return [path for path in _walk(source, set()) if _suffix(path) in _SUFFIXES]
+    return [path for path in all_files(source) if _suffix(path) in SUFFIXES]
+
+
+def all_files(folder: Path) -> list[Path]:
+    return list(_walk(folder, set()))
+
+
+def is_answer(path: Path) -> bool:
+    """By a file's path inside its source."""
+    in_answers = any(part.lower() in _ANSWER_FOLDERS for part in path.parent.parts)
+    return in_answers or bool(_ANSWERS.fullmatch(path.stem))
 
 
 def is_image(record: Record) -> bool:
@@ -43,8 +53,16 @@ class Finder:
     """Turns files and folders into records for one model."""
 
     def __init__(
-        self, inputs: Sequence[Input], state: Sequence[Input], options: SampleOptions, spool: Spool
+        self,
+        inputs: Sequence[Input],
+        state: Sequence[Input],
+        options: SampleOptions,
+        spool: Spool,
+        strays: Collection[Path] = (),
     ) -> None:
+        self._strays = strays
+        self.read: dict[Path, None] = {}
+        """The files that the records come from, in order."""
         self._all_inputs, self._options, self._spool = list(inputs), options, spool
         self._inputs = [spec for spec in inputs if spec not in state]
         self._needed = [spec for spec in self._inputs if not spec.is_optional]
@@ -57,8 +75,8 @@ class Finder:
         records = self._in_file(source) if source.is_file() else self._in_source_folder(source)
         if records:
             return records
-        others = list(_walk(source, set())) if source.is_dir() else []
-        if any(_suffix(path) in _PICKLE_SUFFIXES for path in others):
+        others = all_files(source) if source.is_dir() else []
+        if any(_suffix(path) in PICKLE_SUFFIXES for path in others):
             raise SampleError(f"{source} holds pickles, which are never loaded. Use numpy.savez.")
         raise SampleError(f"{source} holds no samples. They can be {_FORMATS}.")
 
@@ -66,14 +84,15 @@ class Finder:
         """Beside arrays, images are previews and plain JSON is notes."""
         if records := self._in_folder(folder, set()):
             return records
-        files = data_files(folder)
-        for suffixes in (IMAGE_SUFFIXES, _NAMED_SUFFIXES, _JSON_SUFFIXES):
+        files = self._without_strays(data_files(folder))
+        for suffixes in (IMAGE_SUFFIXES, _NAMED_SUFFIXES, JSON_SUFFIXES):
             if chosen := [path for path in files if _suffix(path) in suffixes]:
                 return [record for path in chosen for record in self._in_file(path)]
         return []
 
     def _in_folder(self, folder: Path, visited: set[Path]) -> list[Record]:
         files, folders = _entries(folder, visited)
+        files = self._without_strays(files)
         if columns := self._onnx_test_data(files) or self._per_input(files, folders):
             return self._zipped(columns, folder)
         records = [record for path in self._sample_files(files) for record in self._in_file(path)]
@@ -82,12 +101,15 @@ class Finder:
                 records += self._in_folder(child, visited)
         return records
 
+    def _without_strays(self, files: list[Path]) -> list[Path]:
+        return [path for path in files if path not in self._strays]
+
     def _sample_files(self, files: list[Path]) -> list[Path]:
         named = [
             path
             for path in files
             if _suffix(path) in _NAMED_SUFFIXES
-            or (_suffix(path) in _JSON_SUFFIXES and polygraphy.is_polygraphy(path))
+            or (_suffix(path) in JSON_SUFFIXES and polygraphy.is_polygraphy(path))
         ]
         chosen = set(named)
         if len(self._needed) == 1 or not named:
@@ -96,11 +118,12 @@ class Finder:
 
     def _in_file(self, path: Path) -> list[Record]:
         suffix, stream = _suffix(path), str(path.parent)
-        if suffix in _JSON_SUFFIXES:
+        self.read[path] = None
+        if suffix in JSON_SUFFIXES:
             return self._spool.add(polygraphy.read_feeds(path), str(path), stream)
-        if suffix in _PICKLE_SUFFIXES:
+        if suffix in PICKLE_SUFFIXES:
             raise SampleError(f"{path} is a pickle, which is never loaded. Use numpy.savez.")
-        if suffix not in _SUFFIXES:
+        if suffix not in SUFFIXES:
             raise SampleError(f"{path} is not in a format for samples: {_FORMATS}.")
         if suffix in _NAMED_SUFFIXES:
             return [Record(str(path), functools.partial(read_arrays, path.absolute()), stream)]
@@ -149,9 +172,8 @@ class Finder:
                 columns.setdefault(spec, []).append(path)
         for folder in folders:
             if spec := named.get(folder.name) or named.get(_plain(folder.name)):
-                inside = [
-                    path for path in data_files(folder) if _suffix(path) not in _JSON_SUFFIXES
-                ]
+                inside = self._without_strays(data_files(folder))
+                inside = [path for path in inside if _suffix(path) not in JSON_SUFFIXES]
                 arrays = [path for path in inside if _suffix(path) not in IMAGE_SUFFIXES]
                 if inside:
                     columns.setdefault(spec, []).extend(arrays or inside)
@@ -165,6 +187,7 @@ class Finder:
                     f"{folder} has no file or subfolder for the input '{spec.name}', "
                     f"which expects {spec.describe()}."
                 )
+        self.read.update((path, None) for paths in columns.values() for path in paths)
         columns = {spec: paths for spec, paths in columns.items() if spec in self._inputs}
         longest = max(columns.values(), key=len, default=[])
         for spec, paths in columns.items():
