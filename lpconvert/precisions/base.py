@@ -29,6 +29,8 @@ class Context:
     """The user's samples for fitting. Those held out for the search are not among them."""
     probes: Samples | None = None
     """Synthetic inputs, where the user gave no samples."""
+    groups: Sequence[int] = ()
+    """For each of `samples`, a number that near-duplicates share. Empty without any."""
 
     def observe(self, model: ir.Model, watches: Watches, label: str) -> dict[Any, Any]:
         """As `calibrate.observe`, and empty without samples."""

@@ -16,6 +16,11 @@ def _finite(array: np.ndarray) -> np.ndarray:
     return array if is_finite else np.nan_to_num(array, nan=0, posinf=0, neginf=0)
 
 
+def channel_rows(array: np.ndarray, axis: int) -> np.ndarray:
+    """As [positions before, channels, positions after], and finite. `axis` is negative."""
+    return _finite(array).reshape(-1, array.shape[axis], math.prod(array.shape[axis:][1:]))
+
+
 @dataclass
 class ChannelStats:
     """Extremes are kept apart for even and odd samples, so that each half can test the other."""
@@ -36,8 +41,7 @@ class ChannelStats:
     def observe(self, array: np.ndarray, sample: int) -> None:
         if array.size == 0 or array.ndim == 0 or array.shape[self.axis] != self.channels:
             return
-        inner = math.prod(array.shape[self.axis :][1:]) if self.axis != -1 else 1
-        rows = _finite(array).reshape(-1, self.channels, inner)
+        rows = channel_rows(array, self.axis)
         half, axes = sample % 2, (0, 2)
         self.lows[half] = np.minimum(self.lows[half], rows.min(axes))
         self.highs[half] = np.maximum(self.highs[half], rows.max(axes))
