@@ -1,6 +1,7 @@
 """The only importer of onnxruntime."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import tempfile
@@ -23,6 +24,7 @@ _FATAL_ONLY = 4
 _SPELLINGS = (24, 17, 12, 9)
 _NUMPY_NUMBERS = {np.dtype(code) for code in "?efd" + np.typecodes["AllInteger"]}
 _NUMPY_TENSORS = {f"tensor({ir.DataType.from_numpy(x).name.lower()})" for x in _NUMPY_NUMBERS}
+_BF16, _BF16_TENSOR = ir.DataType.BFLOAT16, "tensor(bfloat16)"
 _MIN_CAST_ELEMENTS = 1 << 14
 # Packing makes runs faster, but copies the weights, and several sessions are open at once.
 _NO_PACKING, _MOST_PACKED_BYTES = "session.disable_prepacking", 1 << 30
@@ -52,16 +54,35 @@ class Session:
             name: self._fitted(name, feed[name]) for name in feed if name in self._input_types
         }
         try:
-            return dict(zip(self.output_names, self._native.run(None, inputs), strict=True))
+            return dict(zip(self.output_names, self._results(inputs), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise RunError(f"ONNX Runtime cannot run the model: {brief(error)}") from error
 
+    def _results(self, inputs: dict[str, Any]) -> list[Any]:
+        if _BF16_TENSOR not in self.output_types:
+            return list(self._native.run(None, inputs))
+        wrap = _ort().OrtValue.ortvalue_from_numpy
+        values = {x: wrap(y) if isinstance(y, np.ndarray) else y for x, y in inputs.items()}
+        return [_to_numpy(x) for x in self._native.run_with_ort_values(None, values)]
+
     def _fitted(self, name: str, data: Any) -> Any:
         """One sample feeds both models, though only one may have 16-bit inputs."""
+        if self._input_types[name] == _BF16_TENSOR:
+            bits = np.asarray(data, _BF16.numpy(), order="C")
+            return _ort().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(_BF16))
         wanted = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+        wanted |= {"tensor(double)": np.float64}
         dtype = wanted.get(self._input_types[name])
         with np.errstate(over="ignore"):
             return data if dtype is None else np.asarray(data, dtype)
+
+
+def _to_numpy(value: Any) -> Any:
+    """ONNX Runtime does not know numpy's bf16, so such a result is copied out and widened."""
+    if value.data_type() != _BF16_TENSOR:
+        return value.numpy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, _BF16.numpy()).reshape(value.shape()).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -75,14 +96,15 @@ class Runtime:
         self, model: ir.Model | Skeleton, *, optimise: bool = True, threads: int = 0
     ) -> Session:
         """With `threads` given, the session is set up as a deployment's is, and can be timed."""
-        options = self._options(threads)
-        if not optimise:
-            options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
         skeleton = model if isinstance(model, Skeleton) else to_skeleton(model)
         stored = sum(tensor.nbytes for tensor in skeleton.weights.values())
-        if stored > _MOST_PACKED_BYTES and not threads:
-            options.add_session_config_entry(_NO_PACKING, "1")
-        return self._load(skeleton, options)
+        return self._load(skeleton, self._options(threads, optimise=optimise, stored=stored))
+
+    def open_file(self, path: Path, size: int, *, optimise: bool = True) -> Session:
+        """Let ONNX Runtime read a model itself. `size` counts its data files too."""
+        options = self._options(0, optimise=optimise, stored=size)
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        return Session(self._start(str(path), options))
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
         """The nodes that ONNX Runtime really runs for `model`, without their weights."""
@@ -101,8 +123,12 @@ class Runtime:
         if self.provider != "cpu" or self.custom_ops:
             self.open(_one_node_model("Abs(float[n] x) => (float[n] y) { y = Abs(x) }"))
 
-    def _options(self, threads: int) -> Any:
+    def _options(self, threads: int, *, optimise: bool = True, stored: int = 0) -> Any:
         options = _ort().SessionOptions()
+        if not optimise:
+            options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
+        if stored > _MOST_PACKED_BYTES and not threads:
+            options.add_session_config_entry(_NO_PACKING, "1")
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
         # Spinning threads would compete with numpy, which works between the runs.
@@ -124,11 +150,13 @@ class Runtime:
         ]
         if values:
             options.add_external_initializers(list(skeleton.weights), values)
+        native = self._start(skeleton.proto.SerializeToString(), options)
+        return Session(native, keep_alive=(arrays, values))
+
+    def _start(self, source: str | bytes, options: Any) -> Any:
         providers = [_CUDA, _CPU] if self.provider == "cuda" else [_CPU]
         try:
-            native = _ort().InferenceSession(
-                skeleton.proto.SerializeToString(), options, providers, enable_fallback=False
-            )
+            native = _ort().InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:
             raise RunError(f"ONNX Runtime cannot load the model: {brief(error)}") from error
         if providers[0] not in native.get_providers():
@@ -136,7 +164,7 @@ class Runtime:
                 "ONNX Runtime cannot start its CUDA provider here. "
                 "Install CUDA and cuDNN, or use --provider cpu."
             )
-        return Session(native, keep_alive=(arrays, values))
+        return native
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.errors import RunError
 from lpconvert.graph.op_traits import CUTS
-from lpconvert.graph.walk import is_op, stored_tensor
+from lpconvert.graph.walk import is_op, required_input, stored_tensor
 from lpconvert.runtime import run_node
 
 # Exporters build weights and shapes from these. A saved plan names the nodes that folding leaves,
@@ -78,11 +78,11 @@ def _by_reference(node: ir.Node, inputs: dict[ir.Value, np.ndarray]) -> list[np.
 
     operands = [inputs[x] for x in node.inputs if x is not None]
     attributes = {name: x.value for name, x in node.attributes.items()}
-    if is_op(node, "Cast"):
-        # Of the types that numpy lacks, only e5m2 is of kind "f". Saved plans name the other Casts.
-        types = operands[0].dtype, ir.DataType(attributes["to"]).numpy()
-        if any(dtype.kind not in "fiub" for dtype in types):
-            return None
+    if is_op(node, "Cast") and ir.DataType.STRING in (
+        required_input(node, 0).dtype,
+        attributes["to"],
+    ):
+        return None  # each runtime has its own spelling of numbers
     if attributes.pop("broadcast", 0) and "axis" in attributes:  # before opset 7
         left, right = operands
         missing = left.ndim - attributes.pop("axis") - right.ndim

@@ -1,19 +1,30 @@
 """The original model, opened together with the samples that it runs on."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
+from lpconvert.analysis.float_formats import HALF_FORMATS
+from lpconvert.analysis.main_type import main_type
+from lpconvert.commands.as_written import OpenedFile, open_as_written
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.evaluate.measure import MetricSettings
-from lpconvert.evaluate.session import needs_emulation, open_faithfully
+from lpconvert.evaluate.session import check_loads, needs_emulation, open_faithfully
+from lpconvert.graph.checker import Complaint, complaints
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
-from lpconvert.graph.walk import nodes_of, opset_of
+from lpconvert.graph.walk import HALF_TYPES, is_tensor_of, nodes_of, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.prepare import prepare
+from lpconvert.passes.published_types import (
+    remove_idle_casts,
+    restore_interface,
+    store_narrow,
+    to_fp32,
+)
 from lpconvert.plan import Precision
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
@@ -22,39 +33,74 @@ from lpconvert.samples.run import first_samples, run_samples
 from lpconvert.samples.synthetic import probe_candidates
 from lpconvert.settings.options import SampleOptions, Settings
 
+_TYPE_OF = {precision: half.dtype for precision, half in HALF_FORMATS.items()}
+
 
 @dataclass
 class ReferenceModel:
     file: LoadedModel
     model: ir.Model
-    """Prepared. No later stage changes it."""
+    """Prepared, and in fp32 if it is to leave its published type. No later stage changes it."""
     runtime: Runtime
+    precision: Precision | None = None
+    """What it is to be converted to."""
     notes: list[str] = field(default_factory=list)
+    complaints: Collection[Complaint] = ()
+    """What onnx's checker says about the original, and may therefore say about a result."""
+    published_type: ir.DataType | None = None
+    """The type that `model` no longer has."""
     calib: Samples | None = None
     eval: Samples | None = None
     probes: Samples | None = None
     session: Session | None = None
+    """Runs the user's file, and not `model`."""
     not_measured: str = ""
     """Why, if there is nothing to run."""
     own_noise: float = 0.0
     """The noise ratio between two runs of the original, which random ops make differ."""
     is_unfused: bool = False
 
+    @property
+    def prepared(self) -> ir.Model:
+        """In its published types."""
+        return self.file.model
+
+    def open_original(self, *, optimise: bool = True) -> OpenedFile:
+        # A conversion does not repeat fp16's rounding, so a figure should not hold it either.
+        emulate = self.published_type != ir.DataType.FLOAT16
+        return open_as_written(self.file.path, self.runtime, optimise=optimise, emulate=emulate)
+
     def unfuse_quantizers(self) -> None:
         """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks."""
-        is_quantized = nodes_of(self.model, "DequantizeLinear")
+        is_quantized = nodes_of(self.model, "DequantizeLinear") and self.runtime.provider == "cpu"
         if is_quantized and self.session and not needs_emulation(self.model, self.runtime):
-            self.session = self.runtime.open(self.model, optimise=self.runtime.provider != "cpu")
-            self.is_unfused = self.runtime.provider == "cpu"
+            self.session, self.is_unfused = self.open_original(optimise=False).session, True
 
     def check_valid(self, converted: ir.Model) -> None:
-        check_valid(converted)
+        check_valid(converted, self.complaints)
 
     def open_alike(self, rewritten: ir.Model) -> Session:
         """Open an exact rewrite as the original was opened, so that only a mistake shows."""
         if self.is_unfused:
             return self.runtime.open(rewritten, optimise=False)
         return open_faithfully(rewritten, self.runtime)
+
+    def coarsest(self, precision: Precision) -> Precision:
+        """Whose default budget applies. No result comes closer to bf16 than its own rounding."""
+        is_finer = precision is Precision.FP16 and self.published_type == ir.DataType.BFLOAT16
+        return Precision.BF16 if is_finer else precision
+
+    def as_published(self, result: ir.Model, *, is_converted: bool) -> ir.Model:
+        """A result made from `model`, with the original's interface and no weight widened."""
+        if self.published_type is None:
+            return result
+        if not is_converted:
+            return self.prepared
+        result = result.clone()
+        if self.published_type in HALF_TYPES:
+            store_narrow(result, self.published_type)
+        restore_interface(result, self.prepared)
+        return result
 
 
 def describe_file(file: LoadedModel) -> ModelFile:
@@ -72,11 +118,13 @@ def open_reference(
     runtime = Runtime(settings.provider, settings.custom_ops)
     file = load_model(path)
     try:
+        as_written = complaints(file.model)
         notes = [*file.notes, *prepare(file.model)]
-        check_valid(file.model)
     except ModelError as error:
         raise ModelError(f"{path} is not a valid model: {error}") from error
-    reference = ReferenceModel(file, file.model, runtime, notes)
+    reference = ReferenceModel(file, file.model, runtime, precision, notes)
+    _tolerate(reference, as_written, complaints(file.model))
+    _leave_published_type(reference)
     sources = {"calib": settings.calib, "eval": settings.eval}
     if (loader := settings.loader) is not None:
         role = "eval" if loader_is_eval else "calib"
@@ -91,28 +139,79 @@ def open_reference(
         raise ConfigError("--state needs samples: add --calib or --eval.")
     if settings.verify:
         runtime.check_available()
-        _start(reference, settings, precision)
+        _start(reference, settings)
     else:
         reference.not_measured = "--no-verify was given."
     return reference
 
 
-def _start(reference: ReferenceModel, settings: Settings, precision: Precision | None) -> None:
+def _tolerate(
+    reference: ReferenceModel, as_written: list[Complaint], remaining: list[Complaint]
+) -> None:
+    """Where a complaint remains after `prepare`, ONNX Runtime decides whether it is a fault."""
+    if remaining:
+        try:
+            check_loads(reference.prepared, reference.runtime, None)
+        except RunError as error:
+            raise ModelError(
+                f"{reference.file.path} is not a valid model: {remaining[0].text} {error}"
+            ) from error
+    reference.complaints = found = list(dict.fromkeys([*as_written, *remaining]))
+    if found:
+        more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+        reference.notes.append(
+            f"onnx's checker objects to the original{more}: {found[0].text.rstrip('.')}."
+            + " ONNX Runtime loads it, but other runtimes may refuse it and the result."
+            * bool(remaining)
+        )
+
+
+def _leave_published_type(reference: ReferenceModel) -> None:
+    """Every conversion starts from fp32. A model with only a small part in another type stays."""
+    prepared, precision = reference.prepared, reference.precision
+    if precision is None or precision is Precision.FP32:
+        return
+    found, wanted = main_type(prepared), _TYPE_OF.get(precision)
+    if found in (ir.DataType.FLOAT, wanted):
+        return
+    dtypes = HALF_TYPES if found in HALF_TYPES else (found,)
+    interface = (*prepared.graph.inputs, *prepared.graph.outputs)
+    if nodes_of(prepared, "BitCast") or any(
+        x.dtype in dtypes and not is_tensor_of(x, *dtypes) for x in interface
+    ):
+        reference.notes.append(
+            f"The model stays in {found.name.lower()}, since it reads the bits of its values or "
+            "has a sequence or an optional of them in its interface."
+        )
+        return
+    reference.model, reference.published_type = prepared.clone(), found
+    to_fp32(reference.model, dtypes)
+    remove_idle_casts(reference.model)
+    prepare(reference.model)
+
+
+def _start(reference: ReferenceModel, settings: Settings) -> None:
     """Load the model and try a sample, so that a misfit shows before the long work."""
     try:
-        reference.session = open_faithfully(reference.model, reference.runtime)
+        opened = reference.open_original()
     except RunError as error:
         hint = "" if settings.custom_ops else " If it holds custom ops, add --custom-ops LIB."
         if reference.calib is not None or reference.eval is not None:
             raise RunError(f"{reference.file.path}: {error}{hint}") from error
         reference.not_measured = f"{error}{hint}"
         return
+    reference.session = opened.session
+    if opened.refusal:
+        reference.notes.append(
+            "The reference is a copy of the original, sorted, inlined and with no float64. "
+            f"{opened.refusal}"
+        )
     for samples in (reference.calib, reference.eval):
         if samples is not None:
             next(run_samples(reference.session, first_samples(samples, 1)))
     # Samples may leave a branch untaken, whose range and fusions only probes can then check.
-    has_branches = precision is not None and bool(nodes_of(reference.model, *CONTROL_FLOW))
-    if reference.calib is None or precision is Precision.FP16 or has_branches:
+    has_branches = reference.precision is not None and nodes_of(reference.model, *CONTROL_FLOW)
+    if reference.calib is None or reference.precision is Precision.FP16 or has_branches:
         _find_probes(reference, reference.session, settings.seed)
     may_train = any(len(node.inputs) > 2 for node in nodes_of(reference.model, "Dropout"))
     if may_train or nodes_of(reference.model, *RANDOM_DRAWS, "Multinomial"):
@@ -131,14 +230,14 @@ def _own_noise(reference: ReferenceModel, session: Session) -> float:
 def _find_probes(reference: ReferenceModel, session: Session, seed: int) -> None:
     failure = "none could be made."
     try:
-        for feeds in probe_candidates(reference.model, seed):
+        for feeds in probe_candidates(reference.prepared, seed):
             try:
                 for feed in feeds:
                     session.run(feed)
             except RunError as error:
                 failure = str(error)
                 continue
-            reference.probes = open_samples(feeds, reference.model, SampleOptions())
+            reference.probes = open_samples(feeds, reference.prepared, SampleOptions())
             return
     except SampleError as error:
         failure = str(error)

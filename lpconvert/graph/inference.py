@@ -1,24 +1,34 @@
 """Type and shape inference, and validation, that never copy the weights."""
 
+from collections.abc import Container
+
 import onnx
 import onnx_ir as ir
 
-from lpconvert.errors import ModelError, brief
+from lpconvert.errors import ModelError
+from lpconvert.graph.checker import CHECKER_ERRORS, Complaint, complaints
 from lpconvert.graph.serde import declared_values, proto_graphs, to_skeleton
 from lpconvert.graph.type_rules import propagate_types
 from lpconvert.graph.walk import all_values, name_of
 
-_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 # Each round gets past one more Reshape whose shape is computed from an earlier one's result.
 _MAX_RANK_ROUNDS = 16
+_INVENTED = "unk__"
 
 
 def infer_types(model: ir.Model) -> None:
     """Fill in types and shapes. If the declared shapes contradict the graph, infer them afresh."""
+    _infer_with_onnx(model)
+    # What lies past an op that onnx does not know may need onnx again, as a sequence does.
+    while propagate_types(model) and any(x.type is None for x in all_values(model.graph)):
+        _infer_with_onnx(model)
+
+
+def _infer_with_onnx(model: ir.Model) -> None:
     proto = to_skeleton(model).proto
     try:
         inferred, trusted = onnx.shape_inference.infer_shapes(proto, strict_mode=True), True
-    except _INFERENCE_ERRORS:
+    except CHECKER_ERRORS:
         forget_shapes(proto)
         inferred, trusted = onnx.shape_inference.infer_shapes(proto), False
     found, unknown = declared_values(inferred), ir.Value()
@@ -33,15 +43,13 @@ def infer_types(model: ir.Model) -> None:
             value.shape = _reconciled(value.shape, shape)
         elif shape is not None or not trusted:
             value.shape = shape
-    propagate_types(model)
 
 
-def check_valid(model: ir.Model) -> None:
+def check_valid(model: ir.Model, tolerated: Container[Complaint] = ()) -> None:
     """Run onnx's full checker."""
-    try:
-        onnx.checker.check_model(to_skeleton(model).proto, full_check=True)
-    except _INFERENCE_ERRORS as error:
-        raise ModelError(brief(error)) from error
+    for complaint in complaints(model):
+        if complaint not in tolerated:
+            raise ModelError(complaint.text)
 
 
 def with_reshape_ranks(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -61,6 +69,21 @@ def with_reshape_ranks(proto: onnx.ModelProto) -> onnx.ModelProto:
         if not has_learnt:
             break
     return proto
+
+
+def drop_inferable_types(proto: onnx.ModelProto) -> None:
+    """Leave out the main graph's value_info wherever inference gives all of it again."""
+    declared = list(proto.graph.value_info)
+    del proto.graph.value_info[:]
+    try:
+        inferred = list(onnx.shape_inference.infer_shapes(proto).graph.value_info)
+    except CHECKER_ERRORS:
+        inferred = []
+    for size in (x for info in inferred for x in info.type.tensor_type.shape.dim):
+        if size.dim_param.startswith(_INVENTED):
+            size.ClearField("dim_param")
+    found = {info.name: info for info in inferred}
+    proto.graph.value_info.extend(info for info in declared if info != found.get(info.name))
 
 
 def forget_shapes(proto: onnx.ModelProto) -> None:
@@ -84,7 +107,7 @@ def _without_invented_names(shape: ir.Shape | None) -> ir.Shape | None:
     """Inference numbers unknown sizes from zero each time, so kept names would collide."""
     if shape is None:
         return None
-    return ir.Shape([None if str(size).startswith("unk__") else size for size in shape])
+    return ir.Shape([None if str(size).startswith(_INVENTED) else size for size in shape])
 
 
 def _reconciled(declared: ir.Shape | None, inferred: ir.Shape | None) -> ir.Shape | None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from lpconvert.graph.flow import port_links
 from lpconvert.graph.op_traits import CONTROL_FLOW
 from lpconvert.graph.schemas import FP32_OUTPUTS, Signature, signature_of
-from lpconvert.graph.walk import all_nodes, input_at, is_op, op_name
+from lpconvert.graph.walk import all_nodes, all_values, input_at, is_op, op_name
 
 # Ops of ONNX Runtime's whose results have the type of one of their inputs.
 _LIKE_INPUT = {
@@ -21,6 +21,8 @@ _LIKE_INPUT = {
     "com.microsoft.EmbedLayerNormalization": 2,
     "com.microsoft.GatherBlockQuantized": 2,
     "com.microsoft.MatMulIntegerToFloat": 2,
+    "com.microsoft.QAttention": 2,
+    "com.microsoft.QLinearConcat": 1,
     "com.microsoft.QuantizeLinear": 2,
 } | {
     f"com.microsoft.{op}": 0
@@ -30,12 +32,19 @@ _LIKE_INPUT = {
         *("FusedMatMul", "Gelu", "GroupNorm", "GroupQueryAttention", "MatMulNBits", "MoE"),
         *("MultiHeadAttention", "NhwcConv", "QuickGelu", "RotaryEmbedding", "SkipGroupNorm"),
         *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "TransposeMatMul"),
+        *("GemmFastGelu", "GridSample", "Inverse", "Irfft", "MatMulBnb4", "NhwcFusedConv", "Rfft"),
+        *("NhwcMaxPool", "QLinearAdd", "QLinearAveragePool", "QLinearGlobalAveragePool"),
+        *("QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid", "QLinearSoftmax", "QMoE"),
+        *("nchwc.AveragePool", "nchwc.Conv", "nchwc.GlobalAveragePool", "nchwc.GlobalMaxPool"),
+        *("nchwc.MaxPool", "nchwc.ReorderInput", "nchwc.ReorderOutput", "nchwc.Upsample"),
     )
 }
 _INT32_OUTPUTS = {"com.microsoft.EmbedLayerNormalization": (1,)}
 
 
-def propagate_types(model: ir.Model) -> None:
+def propagate_types(model: ir.Model) -> bool:
+    """Whether any value got a type."""
+    untyped = [value for value in all_values(model.graph) if value.type is None]
     for node in all_nodes(model.graph):
         if all(value is None or value.type or not value.name for value in _values(node)):
             continue
@@ -46,6 +55,7 @@ def propagate_types(model: ir.Model) -> None:
             _by_schema(node, found)
         elif op_name(node) in _LIKE_INPUT:
             _like_input(node)
+    return any(value.type is not None for value in untyped)
 
 
 def _values(node: ir.Node) -> tuple[ir.Value | None, ...]:

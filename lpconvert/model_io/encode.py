@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import ModelError, brief
+from lpconvert.graph.inference import drop_inferable_types
 from lpconvert.graph.serde import to_proto
 from lpconvert.graph.tensor_slots import Slot, stubbed, tensor_slots
 from lpconvert.graph.walk import is_op
@@ -18,6 +19,8 @@ _WEIGHT_BYTES = 1024
 _INDEX_BYTES = 64 << 10
 # Runtimes map large tensors by the page, and vector loads like the rest on a cache line.
 _PAGE, _CACHE_LINE, _MAPPED_BYTES = 4096, 64, 1 << 20
+# With long names, the types of inner values can cost what a conversion saves: 12% of basic-pitch.
+_BULKY_TYPES_SHARE, _BULKY_TYPES_BYTES = 0.02, 8 << 10
 
 
 class Outline:
@@ -28,9 +31,14 @@ class Outline:
         self.weights = [slot.tensor for slot in slots]
         try:
             with stubbed(slots, _PLACEHOLDER):
-                self._graph = to_proto(model).SerializeToString(deterministic=True)
+                proto = to_proto(model)
         except ir.serde.SerdeError as error:
             raise ModelError(f"the model is not valid ONNX: {brief(root_cause(error))}") from error
+        described = sum(info.ByteSize() for info in proto.graph.value_info)
+        size = proto.ByteSize() + sum(weight.nbytes for weight in self.weights)
+        if described > max(_BULKY_TYPES_BYTES, _BULKY_TYPES_SHARE * size):
+            drop_inferable_types(proto)
+        self._graph = proto.SerializeToString(deterministic=True)
 
     def single_file(self) -> list[wire.Piece]:
         """The model with its weights inside."""

@@ -44,13 +44,23 @@ def _is_alias(node: ir.Node) -> bool:
 def _may_fold(node: ir.Node) -> bool:
     if not node.outputs or any(value.is_graph_output() for value in node.outputs):
         return False
-    if not is_constant(node.outputs[0], depth=1):
+    if not is_constant(node.outputs[0], depth=1) or _casts_unusual_type(node):
         return False
     return all(
         tensor.nbytes <= _SMALL_BYTES or _is_used_up(value, node)
         for value in node.inputs
         if value is not None and (tensor := stored_tensor(value)) is not None
     )
+
+
+def _casts_unusual_type(node: ir.Node) -> bool:
+    """Saved plans name the Casts of types that numpy lacks. Of those, only e5m2 is of kind "f"."""
+    if not is_op(node, "Cast") or (source := stored_tensor(node.inputs[0])) is None:
+        return False
+    if node.attributes["to"].type != ir.AttributeType.INT:  # a name, before opset 6
+        return True
+    types = source.dtype, ir.DataType(node.attributes["to"].as_int())
+    return any(dtype.numpy().kind not in "fiub" for dtype in types)
 
 
 def _is_used_up(weight: ir.Value, node: ir.Node) -> bool:

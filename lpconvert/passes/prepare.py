@@ -5,6 +5,7 @@ across all subgraphs, constants are initializers and not inputs, every subgraph 
 producer of its own, types are inferred, and CastLike is Cast wherever its type is known.
 """
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import (
     InlinePass,
@@ -16,25 +17,14 @@ from lpconvert.errors import ModelError, brief
 from lpconvert.graph.edit import Editor, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import MIN_IR_VERSION
-from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of
+from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of, nodes_of
 from lpconvert.passes.deduplicate_constants import deduplicate_constants
 from lpconvert.passes.fold_constants import fold_constants
 
 
 def prepare(model: ir.Model) -> list[str]:
-    """Normalise `model` in place, and return notes on what its user may notice."""
-    try:
-        model.graph.sort()
-        if model.functions:
-            InlinePass()(model)
-    except (ValueError, ir.passes.PassError) as error:
-        raise ModelError(f"the graph is not valid ONNX: {brief(error)}") from error
-    notes = _freeze_initializers(model)
-    editor = Editor(model)
-    _make_names_unique(model, editor)
-    _give_outputs_producers(model, editor)
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    remove_unused(model)
+    """Edit `model` in place, and return notes on what its user may notice."""
+    notes = _tidy(model)
     originals = set(all_values(model.graph))
     fold_constants(model)
     deduplicate_constants(model, originals)
@@ -43,6 +33,50 @@ def prepare(model: ir.Model) -> list[str]:
         remove_unused(model)
         fold_constants(model)
     return notes
+
+
+def normalise(model: ir.Model) -> None:
+    """As `prepare`, but every constant stays as it was written."""
+    _tidy(model)
+    infer_types(model)
+    _resolve_cast_like(model)
+
+
+def _tidy(model: ir.Model) -> list[str]:
+    try:
+        model.graph.sort()
+        if model.functions:
+            _inline(model)
+    except (ValueError, ir.passes.PassError) as error:
+        raise ModelError(f"the graph is not valid ONNX: {brief(error)}") from error
+    notes = _freeze_initializers(model)
+    editor = Editor(model)
+    _make_names_unique(model, editor)
+    _give_outputs_producers(model, editor)
+    _encode_strings(model)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    remove_unused(model)
+    return notes
+
+
+def _inline(model: ir.Model) -> None:
+    """ONNX Runtime reads a function's nodes at the model's opsets, whichever it imports itself."""
+    for function in model.functions.values():
+        if "ai.onnx" in function.opset_imports:
+            function.opset_imports[""] = function.opset_imports.pop("ai.onnx")
+        for domain, version in list(function.opset_imports.items()):
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
+    InlinePass()(model)
+
+
+def _encode_strings(model: ir.Model) -> None:
+    """onnx-ir lifts the text of a Constant only if it is ASCII."""
+    for node in nodes_of(model, "Constant"):
+        for name in {"value_string", "value_strings"}.intersection(node.attributes):
+            given = np.array(node.attributes.pop(name).value, object)
+            texts = [x.encode() if isinstance(x, str) else x for x in given.flat]
+            tensor = ir.StringTensor(texts, shape=ir.Shape(given.shape))
+            node.attributes["value"] = ir.AttrTensor("value", tensor)
 
 
 def _freeze_initializers(model: ir.Model) -> list[str]:

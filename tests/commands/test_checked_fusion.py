@@ -65,8 +65,10 @@ def test_an_excluded_node_is_absorbed_neither_over_the_sequence_nor_step_by_step
 
 def test_a_random_model_keeps_its_fusion_unverified_and_says_why(tmp_path):
     net = Net()
-    _, node = layer_and_rnn(net, net.op("Add", "x", net.op("RandomNormalLike", "x", seed=1.0)))
-    report = fuse_file(net.model("float[4, 2, 3] x", node), tmp_path)
+    _, node = layer_and_rnn(net)
+    # Without a seed, the draws depend on the node's place in the graph, which the fusion changes.
+    noisy = net.op("Add", node, net.op("RandomNormalLike", node))
+    report = fuse_file(net.model("float[4, 2, 3] x", noisy), tmp_path)
     assert statuses(report) == {node: "not_verified"}
     assert "two runs of the original itself agree to only" in report.warnings[0]
 

@@ -1,0 +1,140 @@
+"""Take a model that was published in fp16, bf16 or float64 to fp32, and give it its types back."""
+
+import functools
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.graph.edit import Editor, remove_node
+from lpconvert.graph.op_traits import QUANTIZERS
+from lpconvert.graph.walk import (
+    all_graphs,
+    all_values,
+    is_fp32,
+    is_op,
+    name_of,
+    nodes_of,
+    required_input,
+)
+from lpconvert.model_io import ConvertedTensor, read_chunks
+from lpconvert.runtime import cast_array
+
+_FLOAT, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+_TYPE_ATTRIBUTES = (
+    *("to", "dtype", "output_dtype", "output_datatype"),
+    *("precision", "softmax_precision", "stash_type"),
+)
+# Below this, a Cast node takes much of what narrow storage saves.
+_MIN_NARROWED_BYTES = 1024
+# Rounding to fp16 leaves at most 2^-22 of a tensor's power as noise, unless it is out of range.
+_FP16_NOISE = 2.0**-22
+
+
+def to_fp32(model: ir.Model, dtypes: Collection[ir.DataType]) -> None:
+    """Make every value of these types fp32, the inputs and outputs too. Weights stay on disk."""
+    for value in all_values(model.graph):
+        if value.type is not None and value.dtype in dtypes:
+            value.type = _fp32_type(value.type)
+            if value.const_value is not None:
+                value.const_value = _fp32_tensor(value.const_value)
+    for node in (node for graph in all_graphs(model.graph) for node in graph):
+        for name, attribute in list(node.attributes.items()):
+            kind, value = attribute.type, attribute.value
+            if kind == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and value in dtypes:
+                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+            elif kind == ir.AttributeType.TENSOR and value.dtype in dtypes:
+                node.attributes[name] = ir.AttrTensor(name, _fp32_tensor(value))
+            elif kind == ir.AttributeType.TYPE_PROTO and value.type.dtype in dtypes:
+                wide = ir.TypeAndShape(_fp32_type(value.type), value.shape)
+                node.attributes[name] = ir.AttrTypeProto(name, wide)
+
+
+def remove_idle_casts(model: ir.Model) -> None:
+    """Those from fp32 to fp32 would stand between the nodes of a pattern."""
+    for node in nodes_of(model, "Cast"):
+        source, result = required_input(node, 0), node.outputs[0]
+        if is_fp32(source) and is_fp32(result) and not result.is_graph_output():
+            result.replace_all_uses_with(source)
+            remove_node(node)
+
+
+def restore_interface(model: ir.Model, published: ir.Model) -> None:
+    """Cast each input and output that is still fp32 from or to its published type."""
+    editor, graph = Editor(model), model.graph
+    types = {x.name: x.dtype for x in (*published.graph.inputs, *published.graph.outputs)}
+    for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        dtype = types.get(value.name)
+        if not is_fp32(value) or dtype is None or dtype == _FLOAT:
+            continue
+        if value.is_graph_input():
+            _widen_for_readers(value, dtype, editor)
+        else:
+            result = editor.after(value, "Cast", [], f"{value.name}/cast", dtype, to=int(dtype))
+            result.shape, result.doc_string = value.shape, value.doc_string
+            result.metadata_props.update(value.metadata_props)
+            for slot in (slot for slot, x in enumerate(graph.outputs) if x is value):
+                graph.outputs[slot] = result
+            name, value.name = name_of(value), editor.fresh_name(f"{value.name}/fp32")
+            result.name = name
+
+
+def store_narrow(model: ir.Model, dtype: ir.DataType) -> None:
+    """Store in 16 bits again the fp32 weights of a model that was published in `dtype`."""
+    editor = Editor(model)
+    for value in [x for graph in all_graphs(model.graph) for x in graph.initializers.values()]:
+        tensor = value.const_value
+        if tensor is None or not is_fp32(value) or tensor.nbytes < _MIN_NARROWED_BYTES:
+            continue
+        # Runtimes fuse quantizers only where their scales are stored as they are read.
+        if value.is_graph_output() or any(is_op(x, *QUANTIZERS) for x in value.consumers()):
+            continue
+        if (narrow := _storage_for(tensor, dtype)) is not None:
+            convert = functools.partial(cast_array, dtype=narrow)
+            value.const_value = ConvertedTensor(tensor, narrow, convert)
+            _widen_for_readers(value, narrow, editor)
+
+
+def _storage_for(tensor: ir.TensorProtocol, published: ir.DataType) -> ir.DataType | None:
+    """A matrix that was rescaled is rounded again. A vector may hold scales, and is not."""
+    if _rounding_noise(tensor, published) == 0:
+        return published
+    is_matrix = sum(size > 1 for size in tensor.shape.numpy()) > 1
+    return _FP16 if is_matrix and _rounding_noise(tensor, _FP16) <= _FP16_NOISE else None
+
+
+def _rounding_noise(tensor: ir.TensorProtocol, dtype: ir.DataType) -> float:
+    """As a share of the tensor's power."""
+    signal = noise = 0.0
+    for chunk in read_chunks(tensor):
+        finite = chunk[np.isfinite(chunk)]
+        rounded = cast_array(cast_array(finite, dtype), _FLOAT)
+        signal += np.square(finite, dtype=np.float64).sum()
+        noise += np.square(finite - rounded, dtype=np.float64).sum()
+    return noise and noise / signal
+
+
+def _widen_for_readers(value: ir.Value, dtype: ir.DataType, editor: Editor) -> None:
+    uses, value.type = list(value.uses()), ir.TensorType(dtype)
+    if uses:
+        wide = editor.after(value, "Cast", [], f"{value.name}/fp32", to=int(_FLOAT))
+        wide.shape = value.shape
+        for node, slot in uses:
+            node.replace_input_with(slot, wide)
+
+
+def _fp32_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return type(kind)(_fp32_type(kind.elem_type))
+    return ir.TensorType(_FLOAT)
+
+
+def _fp32_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ConvertedTensor(tensor, _FLOAT, _as_fp32)
+
+
+def _as_fp32(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.float64:  # a mask of -1e308 must stay finite
+        largest = float(np.finfo(np.float32).max)
+        array = np.where(np.isinf(array), array, np.clip(array, -largest, largest))
+    return cast_array(array, _FLOAT)
