@@ -5,8 +5,11 @@ rest: deny
 unlisted: ignore
 ops:
   # Quantized where the target runs that faster; elsewhere only their weights are stored in int8.
-  # Gather counts where it reads an embedding table.
-  allow: [Conv, ConvTranspose, Gather, Gemm, GRU, LSTM, MatMul, RNN]
+  # Gather counts where it reads an embedding table, and Einsum where it is a dense layer.
+  allow: [
+    Conv, ConvTranspose, Einsum, Gather, Gemm, GRU, LSTM, MatMul, RNN, com.microsoft.FusedConv,
+    com.microsoft.FusedGemm, com.microsoft.FusedMatMul, com.microsoft.TransposeMatMul,
+  ]
   # Quantized between quantized convolutions, so that values need not pass through float.
   follow: [Add, AveragePool, Clip, Concat, GlobalAveragePool, Relu]
   # The same, and they leave the 8-bit values as they are.

@@ -30,6 +30,7 @@ from lpconvert.graph.walk import (
     producer_of,
 )
 from lpconvert.model_io import ConvertedTensor
+from lpconvert.passes.guard_norms import guard_norms
 from lpconvert.plan import Plan
 from lpconvert.runtime import cast_array
 
@@ -63,6 +64,7 @@ def lower_half(model: ir.Model, plan: Plan, lowering: HalfLowering) -> ir.Model:
     """A new model. Nodes and their results keep their names."""
     model = model.clone()
     _HalfLowerer(model, plan, lowering).run()
+    guard_norms(model)
     return model
 
 

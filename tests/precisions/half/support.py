@@ -69,7 +69,7 @@ class Converted:
         return next(value for value in all_values(self.model.graph) if value.name == name)
 
     def run(self, **feed):
-        return run(emulate_half(self.model), **feed)
+        return Runtime().open(emulate_half(self.model), optimise=False).run(feed)
 
     def sqnr(self, **feed):
         """Of the worst output, with real rounding."""
