@@ -1,45 +1,74 @@
 """Upgrade a model's nodes along with its opset number, without changing its results."""
 
+from collections.abc import Iterable
+
 import onnx
 import onnx_ir as ir
 
-from lpconvert.analysis.constants import constant_array
 from lpconvert.errors import ModelError, brief
+from lpconvert.graph.builder import Builder
+from lpconvert.graph.edit import Editor
 from lpconvert.graph.inference import forget_shapes, with_reshape_ranks
 from lpconvert.graph.serde import Skeleton, to_skeleton
-from lpconvert.graph.walk import all_nodes, input_at, is_op, nodes_of, opset_of
+from lpconvert.graph.walk import all_nodes, is_op, nodes_of, opset_of
+from lpconvert.passes.opset_changes import (
+    AFTER_CONVERTING,
+    BEFORE_CONVERTING,
+    FLATTENING_OPS,
+    Change,
+)
 from lpconvert.passes.prepare import prepare
 
 _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
-# Until this opset these ops flatten all axes from `axis` on. The converter spells that out with
-# three more nodes, unless it knows that `axis` is the last one.
+# The converter spells out the flattening of older opsets with three more nodes, unless it knows
+# that `axis` is the last one.
 _ONE_AXIS_OPSET = 13
-_FLATTENING_OPS = ("Hardmax", "LogSoftmax", "Softmax")
-_FIRST_RESIZE_OPSET = 10
 _UNBATCHED_SCAN_OPSET = 9
+# These mean the same at every opset, but ONNX Runtime runs them where onnx does not know them, or
+# in shapes that it refuses. They pass the converter in a domain that it leaves alone.
+_UNCHANGING_OPS = ("LayerNormalization", "SimplifiedLayerNormalization", "STFT", "ThresholdedRelu")
+_UNCONVERTED = "lpconvert.unconverted"
 
 
 def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     """A prepared copy of a prepared model at `opset`, or the model itself if it is that new."""
     if opset_of(model) >= opset:
         return model
-    cannot = f"cannot raise the opset to {opset}"
-    if opset_of(model) < _UNBATCHED_SCAN_OPSET and nodes_of(model, "Scan"):
-        raise ModelError(f"{cannot}: Scan has a batch axis only in opset 8.")
-    skeleton, flattens = to_skeleton(model), bool(nodes_of(model, *_FLATTENING_OPS))
-    needs_ranks = flattens and opset_of(model) < _ONE_AXIS_OPSET <= opset
     try:
-        proto = _convert(skeleton.proto, opset, needs_ranks)
-    except _FAILURES as error:
-        raise ModelError(f"{cannot}: {brief(error)}") from error
+        raised = _converted(model, opset)
+    except (ModelError, *_FAILURES) as error:
+        raise ModelError(f"cannot raise the opset to {opset}: {brief(error)}") from error
+    _copy_descriptions(model, raised)
+    prepare(raised)
+    return raised
+
+
+def _converted(model: ir.Model, opset: int) -> ir.Model:
+    old, source = opset_of(model), model.clone()
+    if old < _UNBATCHED_SCAN_OPSET and nodes_of(model, "Scan"):
+        raise ModelError("Scan has a batch axis only in opset 8.")
+    _make_changes(source, BEFORE_CONVERTING, old, opset)
+    for node in nodes_of(source, *_UNCHANGING_OPS):
+        node.domain, source.opset_imports[_UNCONVERTED] = _UNCONVERTED, 1
+    needs_ranks = old < _ONE_AXIS_OPSET <= opset and bool(nodes_of(model, *FLATTENING_OPS))
+    skeleton = to_skeleton(source)
+    proto = _convert(skeleton.proto, opset, needs_ranks)
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     proto.ir_version = max(proto.ir_version, needed)
     raised = Skeleton(proto, skeleton.weights).to_model()
-    _copy_descriptions(model, raised)
-    if opset_of(model) == _FIRST_RESIZE_OPSET:
-        _keep_resize_rounding(raised)
-    prepare(raised)
+    raised.opset_imports.pop(_UNCONVERTED, None)
+    for node in all_nodes(raised.graph):
+        node.domain = "" if node.domain == _UNCONVERTED else node.domain
+    _make_changes(raised, AFTER_CONVERTING, old, opset)
     return raised
+
+
+def _make_changes(model: ir.Model, changes: Iterable[Change], old: int, new: int) -> None:
+    editor, due = Editor(model), [x for x in changes if x.since <= old < x.opset <= new]
+    for node in list(all_nodes(model.graph)):
+        for change in due:
+            if is_op(node, *change.ops):
+                change.rewrite(Builder(editor, node), node)
 
 
 def _convert(proto: onnx.ModelProto, opset: int, needs_ranks: bool) -> onnx.ModelProto:
@@ -52,22 +81,6 @@ def _convert(proto: onnx.ModelProto, opset: int, needs_ranks: bool) -> onnx.Mode
     except _FAILURES:
         forget_shapes(proto)  # a newer opset infers more, and may expose a wrong declared shape
         return attempt()
-
-
-def _keep_resize_rounding(raised: ir.Model) -> None:
-    """At opset 10, ONNX Runtime picks the nearest pixel by rounding up wherever an axis shrinks."""
-    for node in all_nodes(raised.graph):
-        if not is_op(node, "Resize") or node.attributes.get_string("mode", "nearest") != "nearest":
-            continue
-        scales = constant_array(input_at(node, 2))
-        if scales is None or (scales >= 1).all():
-            continue
-        if (scales > 1).any():
-            raise ModelError(
-                f"cannot raise the opset: Resize '{node.name}' both shrinks and enlarges, "
-                "which no later opset rounds in the same way."
-            )
-        node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")
 
 
 def _copy_descriptions(source: ir.Model, raised: ir.Model) -> None:
