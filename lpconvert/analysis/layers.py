@@ -16,6 +16,7 @@ from lpconvert.graph.walk import (
     is_fp32,
     is_op,
     name_of,
+    op_name,
     producer_of,
     required_input,
     sole_consumer,
@@ -27,6 +28,8 @@ from lpconvert.quant.moments import Window
 # A table of a few rows, such as token types, saves nothing and puts its error into every token.
 _MIN_TABLE_ELEMENTS, _MIN_TABLE_SIDE = 512, 8
 _MIN_OTHER_ELEMENTS = 4096
+WRITTEN_AS = "lpconvert.written_as"
+"""The key in a node's metadata of the op that it was rewritten from."""
 
 
 class LayerKind(Enum):
@@ -165,6 +168,11 @@ class Layer:
         if not self.is_linear or (found := self.bias_slot()) is None:
             return None
         return constant_array(found[0].inputs[found[1]])
+
+
+def written_op(node: ir.Node) -> str:
+    """The op as the user's model has it, which is what op lists and overrides name."""
+    return node.metadata_props.get(WRITTEN_AS) or op_name(node)
 
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import onnx
@@ -47,12 +48,15 @@ def resolve_config(command: str, options: Mapping[str, Any]) -> Config:
         if not applies_to(name, command):
             raise ConfigError(f"{flag_of(name)} does not apply to {command}.")
     preset = _PRESET_OF_COMMAND.get(command, "fp16")
-    loaded, from_files = _load(given.get("config", preset), preset, chain=())
+    source = given.get("config", preset)
+    loaded, from_files = _load(source, preset, chain=())
     applicable = {name: value for name, value in from_files.items() if applies_to(name, command)}
     settings = Settings(**overlay(applicable, given))
-    return Config(
-        settings, replace(loaded.policy, overrides=settings.only(Overrides)), loaded.files
-    )
+    policy = replace(loaded.policy, overrides=settings.only(Overrides))
+    if preset == "int8":
+        in_fp16, _ = _load(source, preset, chain=(), in_place_of={"int8": "fp16"})
+        policy = replace(policy, remainder=in_fp16.policy)
+    return Config(settings, policy, loaded.files)
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,9 +95,14 @@ def standard_ops() -> frozenset[str]:
 
 
 def _load(
-    source: str | Path, default_parent: str, chain: tuple[Path, ...]
+    source: str | Path,
+    default_parent: str,
+    chain: tuple[Path, ...],
+    in_place_of: Mapping[str, str] = MappingProxyType({}),
 ) -> tuple[Config, dict[str, Any]]:
-    file = source if isinstance(source, Path) else _preset_file(source, chain)
+    file = (
+        source if isinstance(source, Path) else _preset_file(in_place_of.get(source, source), chain)
+    )
     if file.resolve() in [earlier.resolve() for earlier in chain]:
         raise ConfigError(f"{chain[-1]}: 'extends' leads back to {file}.")
     content = read_yaml(file)
@@ -110,13 +119,15 @@ def _load(
         if not isinstance(extends, str):
             raise ConfigError(f"{file}: 'extends' must name a preset or a file, not {extends!r}.")
         origin = parse_options({"config": extends}, file)["config"]
-        parent, inherited = _load(origin, default_parent, (*chain, file))
+        parent, inherited = _load(origin, default_parent, (*chain, file), in_place_of)
     unlisted = content.get("unlisted") or parent.policy.unlisted
     skip_rules = _names(content.get("skip_rules", parent.policy.skip_rules), file, "skip_rules")
+    named = _named_lists(content, file)
     policy = Policy(
-        lists=_moved_lists(parent.policy.lists, content, file),
+        lists=_inherited_lists(parent.policy.lists, content, file) | named,
         unlisted=_one_of(unlisted, _UNLISTED, file, "unlisted"),
         skip_rules=tuple(_one_of(rule, RULES, file, "skip_rules") for rule in skip_rules),
+        named_ops=parent.policy.named_ops.union(named if is_users else ()),
     )
     files = (*parent.files, file) if is_users else ()
     return Config(policy=policy, files=files), overlay(inherited, options)
@@ -132,7 +143,7 @@ def _preset_file(name: str, chain: tuple[Path, ...]) -> Path:
     return CONFIGS / f"{name}.yaml"
 
 
-def _moved_lists(
+def _inherited_lists(
     inherited: Mapping[str, OpList], content: Mapping[str, Any], file: Path
 ) -> dict[str, OpList]:
     lists = dict(inherited)
@@ -143,6 +154,10 @@ def _moved_lists(
         from onnxconverter_common.float16 import DEFAULT_OP_BLOCK_LIST
 
         lists |= {op: OpList.DENY for op in lists if op.split(".")[-1] in DEFAULT_OP_BLOCK_LIST}
+    return lists
+
+
+def _named_lists(content: Mapping[str, Any], file: Path) -> dict[str, OpList]:
     section = content.get("ops") or {}
     if not isinstance(section, Mapping):
         raise ConfigError(f"{file}: 'ops' must map {', '.join(OpList)} to lists of ops.")
@@ -153,7 +168,7 @@ def _moved_lists(
             op = _checked_op(op, file, f"ops.{key}")
             if moved.setdefault(op, op_list) != op_list:
                 raise ConfigError(f"{file}: {op} is in both 'ops.{moved[op]}' and 'ops.{key}'.")
-    return lists | moved
+    return moved
 
 
 def _checked_op(op: str, file: Path, key: str) -> str:

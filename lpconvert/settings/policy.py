@@ -31,6 +31,10 @@ class Policy:
     unlisted: str = "warn"
     skip_rules: tuple[str, ...] = ()
     overrides: Overrides = field(default_factory=Overrides)
+    named_ops: frozenset[str] = frozenset()
+    """Those that the user's own files put in a list."""
+    remainder: "Policy | None" = None
+    """For what int8 leaves to fp16: the same files, over fp16's preset in place of int8's."""
 
     def override(self, node: str, op: str) -> Override | None:
         """A choice of nodes beats a choice of ops, and between equals exclusion wins."""
@@ -48,6 +52,13 @@ class Policy:
 
     def excludes(self, node: ir.Node) -> bool:
         return self.override(name_of(node), op_name(node)) is Override.EXCLUDE
+
+    def keeps_as_it_is(self, node: ir.Node) -> bool:
+        """Whether the user excluded it, or denied its op by name and did not include it."""
+        op = op_name(node)
+        if (override := self.override(name_of(node), op)) is not None:
+            return override is Override.EXCLUDE
+        return op in self.named_ops and self.lists[op] is OpList.DENY
 
     def check_overrides(self, nodes: Iterable[str], ops: Iterable[str]) -> None:
         """Refuse an override that matches nothing, since it is almost always a typing error."""

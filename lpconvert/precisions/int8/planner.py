@@ -1,16 +1,19 @@
 """Decide the layers. Each step after the first returns only the decisions that it changes."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
-from lpconvert.analysis.layers import LayerKind
-from lpconvert.graph.walk import name_of, nodes_of, op_name
+from lpconvert.analysis.layers import LayerKind, written_op
+from lpconvert.graph.walk import name_of, nodes_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.patterns import data_inputs
-from lpconvert.precisions.int8.rules.layers import decide_layer, in_float
+from lpconvert.precisions.int8.rules.layers import COMPUTED_WEIGHTS, decide_layer, in_float
 from lpconvert.precisions.int8.rules.propagation import refuse_unlike_ranges
 from lpconvert.precisions.int8.rules.speed import faster_layers
 from lpconvert.quant.observers import Observe, Range
@@ -36,8 +39,10 @@ def plan_layers(
     ignore_speed: bool,
 ) -> Decisions:
     """By the op lists, the overrides, the target's kernels and speed."""
-    policy, indices = graph.policy, IndexArithmetic(GraphAnalysis(graph.model)).constraints()
-    pinned = {x.node: Decision(Precision.FP32, x.reason, x.detail) for x in indices}
+    policy, analysis, pinned = graph.policy, GraphAnalysis(graph.model), dict[ir.Node, Decision]()
+    if policy.uses("index_arithmetic"):
+        for node, reason, detail, _ in IndexArithmetic(analysis).constraints():
+            pinned.setdefault(node, Decision(Precision.FP32, reason, detail))
     decisions = {
         name: decide_layer(
             layer, policy, graph.conventions, pinned.get(layer.node), weights_only=weights_only
@@ -54,13 +59,18 @@ def plan_layers(
         and not any(x.name in shapes for x in layer.node.outputs)
     }
     for name, layer in eligible.items():
-        is_included = policy.override(name, op_name(layer.node)) is Override.INCLUDE
+        is_included = policy.override(name, written_op(layer.node)) is Override.INCLUDE
         if name in qat_layers:
             decisions[name] = _FROM_QAT
         elif name in unreached:
             decisions[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
         elif name not in faster and not is_included:
             decisions[name] = in_float(layer, Reason.SLOWER, "int8 would not make it faster.")
+    for name, layer in graph.layers.items():
+        is_idle = decisions[name].reason in (Reason.SLOWER, Reason.WEIGHTS_ONLY)
+        has_fixed_operand = not all(x in analysis.activations for x in layer.node.inputs)
+        if layer.kind is LayerKind.PRODUCT and is_idle and has_fixed_operand:
+            decisions[name] = replace(decisions[name], detail=COMPUTED_WEIGHTS)
     return decisions
 
 

@@ -6,12 +6,14 @@ from lpconvert.analysis.layers import find_layers
 from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import op_names, opset_of
 from lpconvert.passes.canonical_gemm import make_gemms_plain
+from lpconvert.passes.plain_layers import REWRITTEN_OPS, make_layers_plain
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 from lpconvert.runtime import int8_products_saturate
 from lpconvert.settings.options import QuantizationOptions
+from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
 
 _PER_CHANNEL_OPSET = 13
@@ -52,15 +54,18 @@ def idle_options(options: QuantizationOptions) -> list[str]:
     return [f"{flag} has no effect {why}." for flag in idle if given[flag]]
 
 
-def int8_form(model: ir.Model, target: Target) -> tuple[ir.Model, dict[WeightKey, QuantizedWeight]]:
+def int8_form(
+    model: ir.Model, target: Target, policy: Policy | None = None
+) -> tuple[ir.Model, dict[WeightKey, QuantizedWeight]]:
     """A copy that is ready to plan, and its weights from quantization-aware training."""
     ops = op_names(model)
-    if ops & {"Conv", "Gemm", "MatMul"} or find_layers(model):
+    if ops & {"Conv", "Gemm", "MatMul", *REWRITTEN_OPS} or find_layers(model):
         opset = max(opset_of(model), _PER_CHANNEL_OPSET)
         if target.int8.fp16_remainder:
             opset = target.highest_safe_opset(ops, opset, [_HALF_SCALES_OPSET])
         model = raise_opset(model, opset)
     model = model.clone()
+    make_layers_plain(model, (policy or Policy()).keeps_as_it_is)
     make_gemms_plain(model)
     return model, adopt_quantized_weights(model)
 

@@ -7,11 +7,19 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lpconvert.analysis.layers import written_op
+from lpconvert.analysis.left_out import LEFT_OUT
 from lpconvert.cluster import SerialExecutor
+from lpconvert.graph.op_traits import QUANTIZERS
+from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.half.recipe import half_recipe
+from lpconvert.precisions.int8.config_warnings import has_int8_form
+from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.recipe import Int8Recipe
 from lpconvert.settings.config import resolve_config
+from lpconvert.settings.policy import Override, Policy
 
 
 @dataclass(frozen=True)
@@ -49,19 +57,37 @@ class WithFp16Remainder:
         return self.quantized.scales(plan)
 
 
-def with_fp16_remainder(quantized: Recipe, context: Context) -> WithFp16Remainder:
-    overrides = replace(context.policy.overrides, include_ops=(), include_nodes=())
-    policy = replace(resolve_config("fp16", {}).policy, overrides=overrides)
+def with_fp16_remainder(quantized: Int8Recipe, context: Context) -> WithFp16Remainder:
+    policy = _remainder_policy(quantized.graph)
     # Ranges are observed once. They hardly depend on which layers the search keeps in float.
     context = replace(context, policy=policy)
     first = half_recipe(quantized.lower(quantized.plan), Precision.FP16, context)
     unsafe = (Reason.OVERFLOW, Reason.UNDERFLOW)
     out_of_range = [name for name, x in first.plan.decisions.items() if x.reason in unsafe]
-    notes = [*quantized.notes, *first.notes]
+    # Its layers that are left out of fp16 are in int8, or have been named already.
+    of_half = [note for note in first.notes if not note.startswith(LEFT_OUT)]
+    notes = list(dict.fromkeys([*quantized.notes, *of_half]))
     if out_of_range:
         notes.append(f"{len(out_of_range)} float nodes pass fp16's range and stay in fp32.")
     later = Context(policy, context.target, context.runtime, SerialExecutor())
     return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes)
+
+
+def _remainder_policy(graph: Int8Graph) -> Policy:
+    """Including a node that has an int8 form asks for int8, and not for fp16 at any risk."""
+    policy = graph.policy
+    included = [
+        glob.escape(name_of(node))
+        for node in all_nodes(graph.model.graph)
+        if policy.override(name_of(node), written_op(node)) is Override.INCLUDE
+        and not has_int8_form(node, graph)
+    ]
+    overrides = replace(policy.overrides, include_ops=(), include_nodes=tuple(included))
+    preset = resolve_config("fp16", {}).policy
+    remainder = policy.remainder or preset
+    # Denying these would put Casts inside the patterns, and cost the layers their int8 kernels.
+    lists = {**remainder.lists, **{op: preset.lists[op] for op in QUANTIZERS}}
+    return replace(remainder, lists=lists, overrides=overrides)
 
 
 def _excluding(context: Context, nodes: Sequence[str]) -> Context:

@@ -12,6 +12,7 @@ from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
+from lpconvert.passes.plain_layers import forget_written_ops
 from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
@@ -47,6 +48,7 @@ def lower_int8(
         if node.name in lowering.sums and not plan[name_of(node)].is_lowered:
             node.op_type = "Sum"
     remove_unused(lowered)
+    forget_written_ops(lowered)
     if saturating := {name for name in lowering.uint8_weights if plan[name].is_lowered}:
         store_weights_as_uint8(lowered, saturating)
     infer_types(lowered)

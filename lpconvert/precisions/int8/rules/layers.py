@@ -3,11 +3,14 @@
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
+from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.float_formats import HALF_FORMATS
-from lpconvert.analysis.layers import Layer, LayerKind, Weight
+from lpconvert.analysis.layers import Layer, LayerKind, Weight, written_op
 from lpconvert.analysis.masks import MASK
-from lpconvert.graph.walk import op_name
+from lpconvert.graph.op_traits import PRODUCTS
+from lpconvert.graph.walk import is_op, op_name
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.settings.policy import OpList, Override, Policy
 from lpconvert.target import Int8Conventions
@@ -19,6 +22,16 @@ _lowered = partial(Decision, Precision.INT8, Reason.ALLOW)
 _QUANTIZED = _lowered("It runs on 8-bit integers.")
 _TABLE = _lowered("Its table is stored in int8, with a scale per row.")
 _DYNAMIC_LSTM = _lowered("It runs on 8-bit integers, and finds activation scales at run time.")
+DENIED = Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")
+COMPUTED_WEIGHTS = "Its weights are computed or fed at run time, and not stored."
+
+
+def why_no_int8_form(node: ir.Node) -> str:
+    if is_op(node, "Einsum"):
+        return "Its equation is not that of a dense layer with one stored weight."
+    if is_op(node, *PRODUCTS) and not any(map(is_constant, node.inputs[:2])):
+        return COMPUTED_WEIGHTS
+    return "It has no int8 form."
 
 
 def in_float(layer: Layer, reason: Reason, detail: str) -> Decision:
@@ -48,17 +61,21 @@ def decide_layer(
     weights_only: bool,
 ) -> Decision:
     """Whether it may run on integers, speed aside. A `pinned` decision yields only to the user."""
-    op = op_name(layer.node)
+    op = written_op(layer.node)
     override = policy.override(layer.name, op)
     if override is Override.EXCLUDE:
         return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
     if pinned is not None and override is None:
         return pinned
+    if policy.keeps_as_it_is(layer.node) and layer.kind is LayerKind.OTHER:
+        return DENIED
     if layer.kind is LayerKind.OTHER:  # nothing says along which axis it may share a scale
         storage = Precision.FP16 if fits_fp16(layer) else None
-        return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form.", storage)
+        return Decision(
+            Precision.FP32, Reason.NO_INTEGER_FORM, why_no_int8_form(layer.node), storage
+        )
     if override is None and policy.lists.get(op) not in (OpList.ALLOW, OpList.FOLLOW):
-        return Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")
+        return DENIED
     if not all(peak < MASK for peak in _weight_peaks(layer)):
         detail = "Its constant holds a mask or is not finite."
         return Decision(Precision.FP32, Reason.CONSTANT_RANGE, detail)
@@ -67,7 +84,9 @@ def decide_layer(
     if weights_only:
         return in_float(layer, Reason.WEIGHTS_ONLY, "--weights-only keeps its arithmetic in float.")
     is_dynamic = conventions.microsoft_ops and layer.kind is LayerKind.LSTM
-    if op in conventions.float_only or (is_dynamic and layer.node.attributes.get_int("layout")):
+    if op_name(layer.node) in conventions.float_only or (
+        is_dynamic and layer.node.attributes.get_int("layout")
+    ):
         detail = "It has no integer kernel, so its arithmetic stays float."
         return in_float(layer, Reason.NO_INTEGER_FORM, detail)
     return _DYNAMIC_LSTM if is_dynamic else _QUANTIZED

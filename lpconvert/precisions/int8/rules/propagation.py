@@ -5,6 +5,7 @@ float would cost a DQ, a Q and two changes of layout, so such ops follow their n
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,9 +16,11 @@ from lpconvert.graph.op_traits import AVERAGE_POOLS, CLAMPS, QUANTIZERS
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
+from lpconvert.precisions.int8.rules.layers import DENIED, why_no_int8_form
 from lpconvert.settings.policy import OpList, Override, Policy
 
 _REQUANTIZE = ("Add", "Concat", *AVERAGE_POOLS)
+PASSES_INT8 = (*CLAMPS, *KEEPS_QPARAMS, *_REQUANTIZE)
 # Past this ratio between a Concat's inputs, the narrower one would lose more than two bits.
 _UNLIKE_RANGES = 4.0
 
@@ -127,11 +130,12 @@ def _default(node: ir.Node, policy: Policy) -> Decision:
     override, op_list = policy.override(name_of(node), op), policy.lists.get(op)
     if override is Override.EXCLUDE:
         return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
-    if not is_op(node, *CLAMPS, *KEEPS_QPARAMS, *_REQUANTIZE):
-        return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, "It has no int8 form worth having.")
+    if policy.keeps_as_it_is(node):
+        return DENIED
+    if not is_op(node, *PASSES_INT8):
+        return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, why_no_int8_form(node))
     if override is None and op_list in (OpList.DENY, None):
-        reason = Reason.UNLISTED if op_list is None else Reason.DENY
-        return Decision(Precision.FP32, reason, "The op lists keep it in float.")
+        return DENIED if op_list else replace(DENIED, reason=Reason.UNLISTED)
     return _NOT_FED
 
 

@@ -1,0 +1,84 @@
+"""The warning that names the heavy layers which a plan leaves out, each with its cause."""
+
+from collections import defaultdict
+from types import MappingProxyType
+
+import onnx_ir as ir
+
+from lpconvert.analysis.cost import Shapes, multiply_adds
+from lpconvert.analysis.dataflow import GraphAnalysis
+from lpconvert.analysis.einsum import einsum_multiply_adds
+from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
+from lpconvert.graph.walk import is_fp32, is_op, name_of, op_name, stored_tensor
+from lpconvert.plan import Decision, Plan, Precision, Reason
+
+LEFT_OUT = "Heavy layers are left out of"
+# Round figures: a smaller layer is a bias or a norm, and a smaller share changes no user's mind.
+_MIN_ELEMENTS, _MIN_MULTIPLY_ADDS = 4096, 100_000
+_MIN_WEIGHT_SHARE, _MIN_WORK_SHARE = 0.01, 0.05
+_NAMES_SHOWN = 3
+_AS_ASKED = (
+    *(Reason.EXCLUDED, Reason.DENY, Reason.BUDGET),
+    *(Reason.PREQUANTIZED, Reason.UNCHANGED, Reason.NOT_FLOAT),
+)
+_LAYERS = (*PRODUCTS, *ATTENTIONS, "Gather", "GatherElements", "GatherND")
+
+
+def left_out_warnings(
+    model: ir.Model, plan: Plan, precision: Precision, shapes: Shapes = MappingProxyType({})
+) -> list[str]:
+    """Layers with one cause are weighed together, since a deep model has no single heavy one."""
+    analysis = GraphAnalysis(model)
+    weights = {
+        node: _weights(node, analysis)
+        for node in analysis.nodes
+        if (node.domain or is_op(node, *_LAYERS))
+        and any(x in analysis.activations for x in node.outputs)
+    }
+    work = {x: multiply_adds(x, shapes) or einsum_multiply_adds(x, shapes) for x in weights}
+
+    if not any(plan[name_of(node)].is_lowered for node in work if work[node]):
+        work = dict.fromkeys(work, 0.0)  # the plan is only meant to save space
+
+    def size(nodes: list[ir.Node]) -> int:
+        return sum({x: count for node in nodes for x, count in weights[node].items()}.values())
+
+    groups: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in weights:
+        decision = plan[name_of(node)]
+        # Products of data with data, as in attention, are seldom meant to be lowered.
+        has_work = work[node] >= _MIN_MULTIPLY_ADDS and not is_op(node, "MatMul", *ATTENTIONS)
+        if (size([node]) >= _MIN_ELEMENTS or has_work) and _is_left_out(decision, precision):
+            groups[decision.detail].append(node)
+    all_weights, all_work = max(size(list(weights)), 1), max(sum(work.values()), 1)
+    parts = []
+    for cause, nodes in groups.items():
+        wide = [x for x in nodes if not plan[name_of(x)].stores(precision)]
+        of_weights, of_work = size(wide) / all_weights, sum(map(work.__getitem__, nodes)) / all_work
+        if of_weights >= _MIN_WEIGHT_SHARE or of_work >= _MIN_WORK_SHARE:
+            nodes.sort(key=lambda node: (-size([node]), -work[node]))
+            share = f"{of_weights:.0%} of the weights"
+            share = share if of_weights >= _MIN_WEIGHT_SHARE else f"{of_work:.0%} of the work"
+            parts.append(f"{_names(nodes)}, with {share}: {cause}")
+    return [f"{LEFT_OUT} {precision}. {' '.join(parts)}"] if parts else []
+
+
+def _is_left_out(decision: Decision, precision: Precision) -> bool:
+    """Narrow weights are all that some layers can gain, and all that some targets can use."""
+    if decision.is_lowered or decision.reason in _AS_ASKED:
+        return False
+    return not decision.stores(precision) or decision.reason is Reason.NO_INTEGER_FORM
+
+
+def _weights(node: ir.Node, analysis: GraphAnalysis) -> dict[ir.Value, int]:
+    """The sizes of the stored floats that a node reads, or that its weights are computed from."""
+    fixed = [x for x in node.inputs if x is not None and x not in analysis.activations]
+    sources = analysis.flow.upstream(
+        fixed, lambda _: True, lambda x: is_fp32(x) and x not in analysis.activations
+    )
+    return {x: tensor.size for x in sources if (tensor := stored_tensor(x)) is not None}
+
+
+def _names(nodes: list[ir.Node]) -> str:
+    names = ", ".join(f"{node.name} ({op_name(node)})" for node in nodes[:_NAMES_SHOWN])
+    return names + (f" and {more} more" if (more := len(nodes[_NAMES_SHOWN:])) else "")
