@@ -38,6 +38,8 @@ class Target:
     default_for: Collection[str] = ()
     fusions: Collection[str] = ()
     int8: Int8Conventions = field(default_factory=Int8Conventions)
+    tf32: bool = False
+    rounds_each_step: bool = False
     no_int8: str | None = None
     kernels: Mapping[str, str] = field(default_factory=dict)
 

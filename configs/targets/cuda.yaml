@@ -4,6 +4,8 @@ title: ONNX Runtime's CUDA provider
 provider: cuda
 default_for: [fp16, bf16]
 half_ops: kernels
+tf32: true
+rounds_each_step: true
 no_int8: >-
   ONNX Runtime's CUDA provider has no fast int8 path.
   For NVIDIA GPUs use --target tensorrt, or convert with lpconvert fp16.

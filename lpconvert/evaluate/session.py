@@ -7,30 +7,59 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.norm_fusion import mixed_norms
 from lpconvert.errors import RunError
-from lpconvert.graph.walk import all_values, is_tensor_of, producer_of
+from lpconvert.graph.walk import HALF_TYPES, all_values, is_tensor_of, producer_of
 from lpconvert.passes.emulate_half import emulate_half
+from lpconvert.passes.emulate_tf32 import emulate_tf32, tf32_operands
+from lpconvert.passes.spell_out_recurrent import plain_recurrent_nodes, spell_out_recurrent
 from lpconvert.runtime import Runtime, Session
 from lpconvert.target import Target
 
 _FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_BETWEEN_NODES = "16-bit rounding between nodes"
+_AT_EACH_STEP = "rounding at each step of a recurrent layer"
+_IN_TF32 = "TF32 in fp32 products"
 _NO_KERNEL = re.compile("Could not find an implementation|Failed to find kernel")
 
 
-def needs_emulation(model: ir.Model, runtime: Runtime) -> bool:
+def needs_emulation(model: ir.Model, runtime: Runtime, target: Target | None = None) -> bool:
     """Whether running `model` as it is would hide its rounding, or could not be done at all."""
+    return bool(emulated_rounding(model, runtime, target))
+
+
+def emulated_rounding(model: ir.Model, runtime: Runtime, target: Target | None = None) -> list[str]:
+    """What `open_faithfully` has to emulate, in the report's words."""
     if runtime.provider == "cuda":  # numpy has no bf16 to feed or fetch
-        return any(is_tensor_of(x, _BF16) for x in (*model.graph.inputs, *model.graph.outputs))
-    return any(
+        interface = (*model.graph.inputs, *model.graph.outputs)
+        return [_BETWEEN_NODES] * any(is_tensor_of(x, _BF16) for x in interface)
+    computes_in_half = any(
         value.dtype == _BF16 or (value.dtype == _FP16 and not _is_stored_data(value))
         for value in all_values(model.graph)
     )
+    found = {_BETWEEN_NODES: computes_in_half}
+    if target is not None:
+        found[_IN_TF32] = target.tf32 and any(tf32_operands(model))
+        if target.rounds_each_step:
+            steps = plain_recurrent_nodes(model)
+            found[_AT_EACH_STEP] = any(is_tensor_of(x.inputs[0], *HALF_TYPES) for x in steps)
+    return [rounding for rounding, is_present in found.items() if is_present]
 
 
 def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = None) -> Session:
-    """A session whose results show the real rounding of a prepared, typed model."""
-    if needs_emulation(model, runtime):
-        return runtime.open(emulate_half(model), optimise=False)
-    return runtime.open(model)
+    """A session whose results show the real rounding of a prepared, typed model.
+
+    Without a target, kernels are taken to be exact inside, as the reference's are.
+    """
+    if not (rounding := emulated_rounding(model, runtime, target)):
+        return runtime.open(model)
+    in_steps: set[str] = set()
+    if _IN_TF32 in rounding or _AT_EACH_STEP in rounding:
+        model = model.clone()
+        in_steps = spell_out_recurrent(model)
+    if _IN_TF32 in rounding:
+        emulate_tf32(model)
+    # Plain rounding at each step costs 1 to 5 dB where cuDNN, on an H100, lost 3 to 8.5. With its
+    # error doubled, the three recurrent models that were measured there lose as much or more.
+    return runtime.open(emulate_half(model, coarse=in_steps), optimise=False)
 
 
 def check_loads(model: ir.Model, runtime: Runtime, target: Target | None) -> None:

@@ -6,6 +6,7 @@ inside a kernel.
 """
 
 import functools
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -36,8 +37,11 @@ def has_half(model: ir.Model) -> bool:
     return any(value.dtype in HALF_TYPES for value in all_values(model.graph))
 
 
-def emulate_half(model: ir.Model) -> ir.Model:
-    """A new fp32 model from a prepared one. Rounded results keep their names."""
+def emulate_half(model: ir.Model, coarse: Container[str] = ()) -> ir.Model:
+    """A new fp32 model from a prepared one. Rounded results keep their names.
+
+    The values named in `coarse` get twice their rounding error, as if they had one bit less.
+    """
     model = model.clone()
     editor = Editor(model)
     narrow = (x for x in all_values(model.graph) if is_tensor_of(x, *HALF_TYPES))
@@ -53,8 +57,10 @@ def emulate_half(model: ir.Model) -> ir.Model:
             continue
         _widen_attributes(node)
         for value in node.outputs:
-            if value.name in halves and not is_op(node, *_PASS_ON):
-                _continue_from(value, editor, [halves[name_of(value)], _FLOAT])
+            if (name := name_of(value)) in halves and not is_op(node, *_PASS_ON):
+                rounded = _continue_from(value, editor, [halves[name], _FLOAT])
+                if name in coarse:
+                    _double_error(value, rounded, editor)
     for value in model.graph.inputs:
         if value.name in halves:
             _round_input(value, halves[name_of(value)], editor)
@@ -90,10 +96,20 @@ def _casts(value: ir.Value, dtypes: list[ir.DataType], editor: Editor) -> list[i
     return chain[1:]
 
 
-def _continue_from(value: ir.Value, editor: Editor, dtypes: list[ir.DataType]) -> None:
+def _continue_from(value: ir.Value, editor: Editor, dtypes: list[ir.DataType]) -> ir.Value:
     """Pass a node's result through Casts, the last of which takes over its name and readers."""
     results = _casts(value, dtypes, editor)
-    editor.interpose(value, results[-1], results[0])
+    return editor.interpose(value, results[-1], results[0])
+
+
+def _double_error(exact: ir.Value, rounded: ir.Value, editor: Editor) -> None:
+    hint = f"{name_of(rounded)}/coarse"
+    error = editor.after(rounded, "Sub", [exact], hint)
+    total = editor.after(error, "Add", [rounded], hint)
+    editor.interpose(rounded, total, error)
+    adder = total.producer()
+    assert adder is not None
+    adder.replace_input_with(1, rounded)
 
 
 def _round_input(value: ir.Value, dtype: ir.DataType, editor: Editor) -> None:

@@ -52,7 +52,7 @@ def gather_evidence(
     pairs = pair_values(reference, converted, precision)
     if not pairs or not len(samples):
         return Findings()
-    is_quantized = Precision.INT8 in precision.values()
+    is_quantized = any(x.is_quantized for x in precision.values())
     unlike = beside_edited_constants(pairs, precision) if is_quantized else set()
     if unlike:
         pairs = pair_values(reference, converted, precision, unlike)
@@ -110,7 +110,7 @@ def _by_node(
         source = pair.reference.producer()
         if source is not None and name not in originals and not pair.is_adapter:
             evidence = replace(evidence, original_node=source.name)
-        if precision[pair.owner] is Precision.INT8 and not isinstance(pair.format, IntegerFormat):
+        if precision[pair.owner].is_quantized and not isinstance(pair.format, IntegerFormat):
             evidence = replace(evidence, headroom=None)  # its result is a float
         if evidence.low is not None:
             found.setdefault(name, evidence)

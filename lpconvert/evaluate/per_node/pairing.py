@@ -18,7 +18,6 @@ from lpconvert.graph.walk import (
     name_of,
     sole_consumer,
 )
-from lpconvert.plan import Precision
 
 _ADAPTERS = (*QUANTIZERS, "Cast", "DynamicQuantizeLinear")
 # These pass numbers on, or pick among them, so they add no error to what they are given.
@@ -102,7 +101,7 @@ def _settled(
         source = narrow.producer()
         is_own = source is not None and narrow.name not in originals
         return narrow if is_own and is_fp32(value) and not is_op(source, "Cast") else value
-    if precisions[node] is not Precision.INT8 or node.op_type in _ADAPTERS:
+    if not precisions[node].is_quantized or node.op_type in _ADAPTERS:
         return value
     # An integer kernel never makes the float ahead of its Q, which may also lack a removed Relu.
     quantize = sole_consumer(value)
@@ -132,7 +131,7 @@ def _may_lead_to_float(node: ir.Node) -> bool:
 
 def _owner(stretch: list[ir.Node], original: ir.Value, precisions: Precisions) -> ir.Node:
     working = [node for node in stretch if node.op_type not in _ADAPTERS]
-    integer = [node for node in working if precisions[node] is Precision.INT8]
+    integer = [node for node in working if precisions[node].is_quantized]
     arithmetic = [node for node in integer if node.op_type not in _EXACT]
     source = original.producer()
     namesakes = [node for node in stretch if source is not None and node.name == source.name]

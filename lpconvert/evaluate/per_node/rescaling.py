@@ -33,7 +33,7 @@ def beside_edited_constants(pairs: list[Pair], precisions: Precisions) -> set[ir
             sources = [by_value[x] for x in node.inputs if x in by_value]
             found.update(source.reference for source in sources)
             # Straight after an int8 node, the edit is what puts that node's result right.
-            if not any(precisions[source.owner] is Precision.INT8 for source in sources):
+            if not any(precisions[source.owner].is_quantized for source in sources):
                 found.add(pair.reference)
     return found
 

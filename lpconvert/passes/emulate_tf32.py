@@ -1,0 +1,82 @@
+"""Round the operands of fp32 products to TF32, as NVIDIA's GPUs since Ampere do by default.
+
+TF32 has fp32's range and fp16's 11 significant bits. Sums and results stay in fp32.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.graph.edit import Editor, remove_unused
+from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS, RECURRENT
+from lpconvert.graph.walk import (
+    HALF_TYPES,
+    is_fp32,
+    is_op,
+    is_tensor_of,
+    nodes_of,
+    opset_of,
+    producer_of,
+    stored_tensor,
+)
+from lpconvert.model_io import ConvertedTensor
+
+_DROPPED_BITS = 13
+# Beyond this the splitting below would overflow, so larger values pass as they are.
+_LIMIT = 1e34
+_BROADCASTS, _CLIP_TAKES_INPUTS = 7, 11
+
+
+def tf32_operands(model: ir.Model) -> Iterator[tuple[ir.Node, int, ir.Value]]:
+    """The nodes, slots and values that TF32 would change."""
+    if opset_of(model) < _BROADCASTS:
+        return
+    for node in nodes_of(model, *PRODUCTS, *ATTENTIONS):
+        has_three = is_op(node, *RECURRENT, *ATTENTIONS, "Einsum")
+        for slot, value in enumerate(node.inputs[: 3 if has_three else 2]):
+            cast = producer_of(value, "Cast")
+            was_half = cast is not None and is_tensor_of(cast.inputs[0], *HALF_TYPES)
+            if value is not None and is_fp32(value) and not was_half:
+                yield node, slot, value
+
+
+def emulate_tf32(model: ir.Model) -> None:
+    editor, readers = Editor(model), defaultdict(list)
+    for node, slot, value in tf32_operands(model):
+        readers[value].append((node, slot))
+    for value, uses in readers.items():
+        if (tensor := stored_tensor(value)) is not None:
+            data = ConvertedTensor(tensor, ir.DataType.FLOAT, round_to_tf32)
+            rounded = editor.constant(f"{value.name}/tf32", data, value.graph)
+        else:
+            rounded = _rounded(value, editor)
+        for node, slot in uses:
+            node.replace_input_with(slot, rounded)
+    remove_unused(model)
+
+
+def round_to_tf32(array: np.ndarray) -> np.ndarray:
+    scaled = np.clip(array, -_LIMIT, _LIMIT) * np.float32(2**_DROPPED_BITS + 1)
+    return np.asarray(scaled - (scaled - array), np.float32)
+
+
+def _rounded(value: ir.Value, editor: Editor) -> ir.Value:
+    """`round_to_tf32` as nodes. It is Veltkamp's splitting, which needs no op on bits."""
+    hint = f"{value.name}/tf32"
+
+    def number(x: float) -> ir.Value:
+        return editor.constant(hint, np.float32(x), value.graph)
+
+    if opset_of(editor.model) < _CLIP_TAKES_INPUTS:
+        bounded = editor.after(value, "Clip", [], hint, min=-_LIMIT, max=_LIMIT)
+    else:
+        bounded = editor.after(value, "Clip", [number(-_LIMIT), number(_LIMIT)], hint)
+    scaled = editor.after(bounded, "Mul", [number(2**_DROPPED_BITS + 1)], hint)
+    excess = editor.after(scaled, "Sub", [value], hint)
+    result = editor.node("Sub", [scaled, excess], hint, [ir.DataType.FLOAT])
+    producer = excess.producer()
+    assert producer is not None
+    producer.append(result)
+    return result.outputs[0]
