@@ -9,10 +9,12 @@ from functools import partial
 
 import onnx_ir as ir
 
+from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.graph.walk import opset_of
-from lpconvert.plan import Decision, Reason
+from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.int8 import planner
+from lpconvert.precisions.int8.config_warnings import config_warnings
 from lpconvert.precisions.int8.fit_qparams import calibrate_plan
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.import_qat import saturating_layers
@@ -41,8 +43,9 @@ def int8_recipe(
 ) -> Recipe:
     target, conventions = context.target, context.target.int8
     limits = weight_limits(target, reduce_range=options.reduce_range, may_run=may_run)
-    prepared, trained = int8_form(model, target)
+    prepared, trained = int8_form(model, target, context.policy)
     graph = Int8Graph(prepared, context.policy, conventions)
+    unheeded = config_warnings(graph)
     given = saved.qparams(symmetric=conventions.symmetric) if saved else {}
     known = CalibrationResult(given, trained)
     qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
@@ -69,7 +72,7 @@ def int8_recipe(
     calibration = calibrate_plan(graph, plan, known, headrooms, options, limits, observe)
     decisions |= planner.withdraw_uncalibrated(graph, decisions, calibration)
 
-    notes = [*idle_options(options), *_notes(model, graph, decisions, limits)]
+    notes = [*idle_options(options), *unheeded, *_notes(model, graph, decisions, limits)]
     at_risk = graph.layers.values() if conventions.saturates else ()
     lowering = Int8Lowering(conventions, graph.im2col, saturating_layers(at_risk, trained, limits))
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
@@ -78,6 +81,8 @@ def int8_recipe(
     if conventions.cpu_kernels and may_run and any(x.is_lowered for x in decisions.values()):
         keep = frozenset(graph.layers) if options.ignore_speed else qat
         recipe = _check_kernels(recipe, context.runtime, keep)
+    left_out = left_out_warnings(recipe.model, recipe.plan, Precision.INT8, recipe.shapes)
+    recipe = replace(recipe, notes=[*recipe.notes, *left_out])
     return with_fp16_remainder(recipe, context) if conventions.fp16_remainder else recipe
 
 
