@@ -34,6 +34,21 @@ class OutputResult:
     """Samples on which the two outputs differ in shape."""
     sqnr_db_by_step: list[float | None] | None = None
     """With --state: over consecutive parts of the streams, so that drift shows."""
+    worst_sample_sqnr_db: float | None = None
+    worst_sample: str | None = None
+    lost_masks: int = 0
+    """Infinities, NaNs and huge mask fills that did not stay what they were."""
+    paired_rows: float | None = None
+    """Where the model chooses rows: the share that both models chose. The figures are of those."""
+    is_spectrogram: bool = False
+    gated: bool = True
+    parts: list["OutputResult"] = field(default_factory=list)
+    """Where the graph joins unlike things into this output. Each holds the budget."""
+
+
+def judged(outputs: list[OutputResult]) -> list[OutputResult]:
+    """What holds the budget: the gated outputs, or their parts."""
+    return [x for output in outputs if output.gated for x in output.parts or [output]]
 
 
 @dataclass(frozen=True)
@@ -41,12 +56,13 @@ class Check:
     """One limit of the budget, applied to one output or to the whole model."""
 
     limit_name: str
-    """min_sqnr, min_cosine, min_top1, tolerance, min_metric, max_size, finite, shape or valid."""
+    """report.schema.json lists them."""
     output: str | None
     limit: float | None
     value: float | None
     passed: bool
     detail: str
+    part: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lpconvert.commands.destinations import (
     resolved_config,
     write_reports,
 )
-from lpconvert.commands.final_check import Verdict, add_evidence, judge, not_measured
+from lpconvert.commands.final_check import Verdict, add_evidence, judge, metrics_for, not_measured
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
@@ -23,13 +23,11 @@ from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import name_of
 from lpconvert.model_io import load_model
 from lpconvert.passes.prepare import prepare
-from lpconvert.plan import Precision
+from lpconvert.plan import Precision, narrowest
 from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions
 from lpconvert.version import versions
-
-_NARROWEST_FIRST = (Precision.INT8, Precision.BF16, Precision.FP16)
 
 
 def inspect(path: Path, config: Config) -> Report:
@@ -58,6 +56,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
     if not converted.is_file():
         load_model(converted)  # raises the error that says what is there instead
     reference = open_reference(original, settings, None, loader_is_eval=True)
+    assert reference.eval is not None
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
     inputs = [*reference.file.files, converted, *input_files(config)]
     ops, nodes = {}, list[NodeResult]()
@@ -83,7 +82,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         original=describe_file(reference.file),
         model=described,
         size_ratio=ratio,
-        warnings=verdict.warnings,
+        warnings=[*reference.eval.notes, *verdict.warnings],
         ops=ops,
         nodes=[replace(x, evidence=verdict.findings.by_node.get(x.name)) for x in nodes],
         config=resolved_config(config, "compare"),
@@ -102,8 +101,8 @@ def _measure(
     is_copy: bool,
 ) -> Verdict:
     assert reference.eval is not None
-    present = {node.precision for node in nodes} | {node.storage for node in nodes}
-    lowest = next((x for x in _NARROWEST_FIRST if x in present), Precision.FP32)
+    present = _precisions(nodes)
+    lowest = narrowest(present - _precisions(describe_nodes(reference.model, None)) or present)
     limits = config.settings.only(BudgetOptions)
     budget = Budget.from_options(limits, lowest)
     metrics = MetricSettings.for_model(reference.model, limits)
@@ -118,11 +117,17 @@ def _measure(
             raise ModelError(f"the two models differ in their {side}: {', '.join(missing)}.")
     if not is_copy:  # a copy has the same quirks, and must equal its original
         reference.unfuse_quantizers()
+    metrics = metrics_for(reference, metrics)
     verdict = judge(reference, model, reference.eval, "eval", budget, metrics)
     add_evidence(verdict, reference, reference.model, model, reference.eval)
     if disorder is not None:
         verdict.checks.append(_invalid(disorder))
     return verdict
+
+
+def _precisions(nodes: list[NodeResult]) -> set[str | None]:
+    found = {node.precision for node in nodes} | {node.storage for node in nodes}
+    return found - {None, Precision.FP32, Precision.OTHER}
 
 
 def _check_any_order(model: ir.Model, reference: ReferenceModel) -> ModelError | None:

@@ -20,7 +20,14 @@ from lpconvert.commands.destinations import (
     resolved_config,
     write_reports,
 )
-from lpconvert.commands.final_check import SYNTHETIC, Verdict, add_evidence, judge, not_measured
+from lpconvert.commands.final_check import (
+    SYNTHETIC,
+    Verdict,
+    add_evidence,
+    judge,
+    metrics_for,
+    not_measured,
+)
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
@@ -103,6 +110,7 @@ class _Pipeline:
         as_deployed = self.reference.session
         if self.name != "fuse":
             self.reference.unfuse_quantizers()
+        self.metrics = metrics_for(self.reference, self.metrics)
         rules = rules_for(self.command.precision, self.target) if self.settings.fuse else []
         fused = fuse_checked(self.reference, rules, self.config.policy)
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]

@@ -1,8 +1,8 @@
 """The final measurement of a converted model, and what it means for the budget."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import onnx_ir as ir
@@ -10,8 +10,10 @@ import onnx_ir as ir
 from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
-from lpconvert.evaluate.measure import Measurement, MetricSettings
-from lpconvert.evaluate.metrics import sqnr_db
+from lpconvert.evaluate.measure import MetricSettings
+from lpconvert.evaluate.metrics import ErrorAccumulator, sqnr_db
+from lpconvert.evaluate.output_warnings import output_warnings, unmeasured
+from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.per_node import Findings, gather_evidence
 from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.progress import track
@@ -28,8 +30,6 @@ _DATA_PHRASES = {
     "held-out": "calibration samples held out from fitting",
     SYNTHETIC: "synthetic inputs, which say little about real data and gate nothing",
 }
-# Fewer equal predictions than this deserve a warning even where the budget holds.
-_WORRYING_AGREEMENT = 0.95
 
 
 @dataclass
@@ -40,10 +40,14 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     worst_sample: int | None = None
+    is_complete: bool = True
+    """False if a gated output gave nothing to measure."""
 
     @property
     def passed(self) -> bool | None:
-        return all(check.passed for check in self.checks) if self.checks else None
+        if not all(check.passed for check in self.checks):
+            return False
+        return True if self.checks and self.is_complete else None
 
     def report_fields(self) -> dict[str, Any]:
         return {
@@ -61,6 +65,15 @@ def not_measured(reference: ReferenceModel, why: str) -> Verdict:
     return Verdict(HowMeasured("none", 0, "none", reference.runtime.provider, why))
 
 
+def metrics_for(reference: ReferenceModel, metrics: MetricSettings) -> MetricSettings:
+    """With the parts and the rows of the original's outputs."""
+    sets = [x for x in (reference.calib, reference.eval, reference.probes) if x is not None]
+    if reference.session is None or not sets:
+        return metrics
+    model, runtime = reference.model, reference.runtime
+    return metrics.with_parts_and_rows(model, runtime, reference.session, sets[0])
+
+
 def judge(
     reference: ReferenceModel,
     converted: ir.Model,
@@ -74,6 +87,7 @@ def judge(
     assert reference.session is not None
     emulated = needs_emulation(converted, reference.runtime)
     session = open_faithfully(converted, reference.runtime, target)
+    metrics = replace(metrics, by_channel=role != SYNTHETIC)
     expected = track(run_samples(reference.session, samples), "Measuring", len(samples))
     try:
         measurement = metrics.measure(expected, session, samples)
@@ -89,16 +103,36 @@ def judge(
     method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(
         HowMeasured(role, len(samples), method, provider, detail, measurement.metric),
-        [x.result() for x in measurement.outputs],
-        worst_sample=measurement.worst_sample,
+        [_result(errors, metrics, samples) for errors in measurement.by_output.values()],
+        worst_sample=_sample_at(max(x.worst_sample() for x in measurement.outputs)[1], samples),
     )
     if role != SYNTHETIC:
         budget.require_measurable(measurement)
         verdict.checks = budget.checks(measurement)
+        verdict.is_complete = budget.min_metric is not None or not unmeasured(measurement)
     if reference.own_noise:
         verdict.warnings.append(_randomness_warning(reference.own_noise))
-    verdict.warnings += _warnings(measurement, metrics, budget, role)
+    verdict.warnings += output_warnings(measurement, metrics, budget, is_real=role != SYNTHETIC)
     return verdict
+
+
+def _result(errors: OutputErrors, metrics: MetricSettings, samples: Samples) -> OutputResult:
+    def described(source: ErrorAccumulator) -> OutputResult:
+        result = source.result()
+        worst = samples.label(_sample_at(source.worst_sample()[1], samples))
+        return replace(
+            result,
+            worst_sample=None if result.worst_sample_sqnr_db is None else worst,
+            is_spectrogram=source.name in metrics.kinds.audio,
+            gated=source.name not in metrics.kinds.ungated,
+        )
+
+    whole, *parts = map(described, errors.accumulators)
+    return replace(whole, parts=parts)
+
+
+def _sample_at(step: int, samples: Samples) -> int:
+    return next(islice(chain.from_iterable(samples.streams), step, None))
 
 
 def add_evidence(
@@ -122,20 +156,3 @@ def _randomness_warning(noise: float) -> str:
         f"The model draws random numbers, so two runs of the original itself {gap}, and no "
         "result can measure better. Use samples that switch the noise off, or export without it."
     )
-
-
-def _warnings(
-    measurement: Measurement, metrics: MetricSettings, budget: Budget, role: str
-) -> Iterator[str]:
-    if metrics.mask is not None and not any(x.masked_samples for x in measurement.outputs):
-        yield f"No output's leading axes match --mask {metrics.mask}, so it had no effect."
-    advice = "Gate on that with --min-top1."
-    for output in (x.result() for x in measurement.outputs):
-        name, agreement, equal = output.name, output.top1_agreement, output.equal_share
-        if role == SYNTHETIC and output.new_non_finite:
-            yield f"{name} is not finite on synthetic inputs. Check with --calib."
-        elif role != SYNTHETIC and budget.min_top1 is None:
-            if agreement is not None and agreement < _WORRYING_AGREEMENT:
-                yield f"{1 - agreement:.0%} of the top-1 predictions in {name} changed. {advice}"
-            if equal is not None and equal < 1:
-                yield f"{1 - equal:.2%} of the values in {name} changed. {advice}"

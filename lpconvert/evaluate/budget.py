@@ -11,9 +11,15 @@ from lpconvert.plan import Precision
 from lpconvert.results import Check
 from lpconvert.settings.options import BudgetOptions, flag_of
 
-DEFAULT_SQNR_DB = {Precision.FP16: 40.0, Precision.BF16: 25.0, Precision.INT8: 25.0}
 # Fusion only reorders fp32 arithmetic.
 FP32_SQNR_DB = 60.0
+_FINE_SQNR_DB = {Precision.FP32: FP32_SQNR_DB, Precision.INT16: 40.0, Precision.FP16: 40.0}
+_COARSE_SQNR_DB = 25.0
+# About as many labels change as the error's amplitude is of the signal's: 1% at 40 dB, 5% at 25.
+_FINE_LABELS, _COARSE_LABELS = 0.99, 0.95
+# A row has a threshold, its neighbours and the last place to be close to, where a label has one.
+_FINE_ROWS, _COARSE_ROWS = 0.95, 0.9
+_FILL_ERROR = 0.1
 _LIMITS = ("min_sqnr", "min_cosine", "min_top1", "atol", "rtol", "min_metric")
 # The search aims this far inside the budget.
 _MARGIN_DB = 0.25
@@ -27,14 +33,20 @@ class Budget:
     min_metric: float | None
     explicit: tuple[str, ...]
     """The limits that the user gave. Without any, the precision's default applies."""
+    is_fine: bool = True
 
     @classmethod
     def from_options(cls, options: BudgetOptions, precision: Precision) -> "Budget":
         if options.min_metric is not None and options.metric is None:
             raise ConfigError("--min-metric needs --metric FILE.py:FUNC.")
         explicit = tuple(name for name in _LIMITS if getattr(options, name) is not None)
-        min_sqnr = options.min_sqnr if explicit else DEFAULT_SQNR_DB.get(precision, FP32_SQNR_DB)
-        return cls(min_sqnr, options.min_cosine, options.min_top1, options.min_metric, explicit)
+        min_sqnr = options.min_sqnr if explicit else _FINE_SQNR_DB.get(precision, _COARSE_SQNR_DB)
+        limits = min_sqnr, options.min_cosine, options.min_top1, options.min_metric
+        return cls(*limits, explicit, is_fine=precision in _FINE_SQNR_DB)
+
+    @property
+    def _is_metric_alone(self) -> bool:
+        return self.explicit == ("min_metric",)
 
     def checks(self, measurement: Measurement) -> list[Check]:
         checks = [check for x in measurement.outputs for check in self._output_checks(x)]
@@ -44,10 +56,13 @@ class Budget:
 
     def require_measurable(self, measurement: Measurement) -> None:
         """A limit that applies to no output must not pass in silence."""
-        applied = {"atol", "rtol", *(check.limit_name for check in self.checks(measurement))}
-        for name in self.explicit:
-            if name not in applied:
-                raise ConfigError(f"{flag_of(name)} applies to none of the model's outputs.")
+        checks = self.checks(measurement)
+        applied = {"atol", "rtol", *(check.limit_name for check in checks)}
+        for name in self.explicit if all(check.passed for check in checks) else ():
+            if name not in applied and not any(x.is_quantity for x in measurement.outputs):
+                is_empty = not any(x.is_measured for x in measurement.outputs)
+                why = ", which hold no finite value on these samples" if is_empty else ""
+                raise ConfigError(f"{flag_of(name)} applies to none of the model's outputs{why}.")
 
     def holds(self, measurement: Measurement, *, with_margin: bool = False) -> bool:
         passed = all(check.passed for check in self.checks(measurement))
@@ -60,35 +75,80 @@ class Budget:
         """
         excess = 0.0
         for output in measurement.outputs:
-            if output.others:
-                continue
             used = [output.tolerance_used**2]
-            if self.min_sqnr is not None:
-                used.append(output.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
-            if self.min_cosine is not None:
-                used.append((1 - (output.result().cosine or 0)) / max(1 - self.min_cosine, 1e-15))
+            if self._is_judged_by_error(output):
+                if self.min_sqnr is not None:
+                    used.append(output.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
+                if self.min_cosine is not None:
+                    cosine = output.result().cosine or 0
+                    used.append((1 - cosine) / max(1 - self.min_cosine, 1e-15))
+            elif output.others:
+                continue
+            if output.is_broken and not self._is_metric_alone:
+                return math.inf
             error_factor = 1 + min(output.relative_standard_error, 1) if with_standard_error else 1
             excess = max(excess, max(used) * error_factor * 10 ** (_MARGIN_DB / 10))
         return excess
 
     def _output_checks(self, output: ErrorAccumulator) -> Iterator[Check]:
-        result, name = output.result(), output.name
+        if output.part is None:
+            yield from self._integrity_checks(output)
+            yield from self._row_checks(output)
+        result = output.result()
+        if self._is_judged_by_error(output):
+            if self.min_sqnr is not None:
+                yield _at_least("min_sqnr", output, "SQNR", result.sqnr_db, self.min_sqnr)
+            if self.min_cosine is not None and output.floats:
+                yield _at_least("min_cosine", output, "Cosine", result.cosine, self.min_cosine)
+        elif output.others and not output.has_parts and (limit := self._least_equal(output)):
+            name = "min_equal" if self.min_top1 is None else "min_top1"
+            yield _at_least(name, output, "Agreement", result.equal_share, limit)
+        if self.min_top1 is not None and (agreement := result.top1_agreement) is not None:
+            yield _at_least("min_top1", output, "Agreement", agreement, self.min_top1)
+        allowed = _FILL_ERROR if self.min_sqnr is None else 10 ** (-max(self.min_sqnr, 20) / 20)
+        if not output.has_parts and (error := output.fill_error) > allowed:
+            detail = f"A mask fill in {output.title} changed by {error:.2%}."
+            yield Check("mask", output.name, allowed, error, False, detail, output.part)
+
+    def _integrity_checks(self, output: ErrorAccumulator) -> Iterator[Check]:
+        name = output.name
         if count := output.new_non_finite:
             detail = f"{name} has {count} NaN or infinite values that the original does not have."
             yield Check("finite", name, 0, count, False, detail)
-        if count := output.shape_mismatches:
+        if count := output.lost_masks:
+            detail = f"{name} has lost {count} of the original's masks, infinities or NaNs."
+            yield Check("mask", name, 0, count, False, detail)
+        if (count := output.shape_mismatches) and not self._is_metric_alone:
             yield Check("shape", name, 0, count, False, f"{name} changes shape on {count} samples.")
-        if self.min_sqnr is not None and not output.others and output.noise_ratio + output.floats:
-            yield _at_least("min_sqnr", name, "SQNR", result.sqnr_db, self.min_sqnr)
-        if self.min_cosine is not None and output.floats:
-            yield _at_least("min_cosine", name, "Cosine", result.cosine, self.min_cosine)
-        agreement = result.equal_share if output.others else result.top1_agreement
-        if self.min_top1 is not None and agreement is not None:
-            yield _at_least("min_top1", name, "Agreement", agreement, self.min_top1)
-        if output.tolerance is not None:
+        if output.tolerance is not None and output.is_measured:
             used = output.tolerance_used
             detail = f"The worst error in {name} is {used:.3g} times what --atol and --rtol allow."
             yield Check("tolerance", name, 1, used, used <= 1, detail)
+
+    def _row_checks(self, output: ErrorAccumulator) -> Iterator[Check]:
+        share, what = output.result().paired_rows, "Agreement in the rows"
+        if share is not None and self.min_top1 is not None:
+            yield _at_least("min_top1", output, what, share, self.min_top1)
+        elif share is not None and self.min_metric is None:
+            limit = _FINE_ROWS if self.is_fine else _COARSE_ROWS
+            yield _at_least("min_rows", output, what, share, limit)
+
+    def _is_judged_by_error(self, output: ErrorAccumulator) -> bool:
+        if output.has_parts or not output.floats:
+            return False
+        if not output.is_quantity:
+            return True
+        has_error_limit = self.min_sqnr is not None or self.min_cosine is not None
+        is_near_enough = output.equal >= (self._least_equal(output) or 0) * output.others
+        return has_error_limit and self.min_top1 is None and not is_near_enough
+
+    def _least_equal(self, output: ErrorAccumulator) -> float | None:
+        """None where a limit of the user's own takes its place."""
+        if self.min_top1 is not None:
+            return self.min_top1
+        if self._is_metric_alone or (output.tolerance and not output.is_text):
+            return None
+        return _FINE_LABELS if self.is_fine else _COARSE_LABELS
 
 
 def size_check(ratio: float, max_size: float) -> Check:
@@ -97,12 +157,13 @@ def size_check(ratio: float, max_size: float) -> Check:
 
 
 def _at_least(
-    limit_name: str, output: str | None, what: str, value: float | None, limit: float
+    limit_name: str, output: ErrorAccumulator | None, what: str, value: float | None, limit: float
 ) -> Check:
-    what = what if output is None else f"{what} of {output}"
+    name, part = (output.name, output.part) if output else (None, None)
+    what = f"{what} of {output.title}" if output else what
     unit = " dB" if limit_name == "min_sqnr" else ""
     if value is None or math.isnan(value):
-        return Check(limit_name, output, limit, None, False, f"{what} is undefined.")
+        return Check(limit_name, name, limit, None, False, f"{what} is undefined.", part)
     shown = f"{value:z.1f}" if unit else f"{value:.6g}"
     detail = f"{what} is {shown}{unit}; the budget is {limit:g}{unit}."
-    return Check(limit_name, output, limit, value, value >= limit, detail)
+    return Check(limit_name, name, limit, value, value >= limit, detail, part)

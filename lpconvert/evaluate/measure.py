@@ -1,59 +1,68 @@
 """Run two models on the same samples and measure how far their outputs differ."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.constants import is_constant
 from lpconvert.errors import ConfigError, brief, suggestion
 from lpconvert.evaluate.metrics import ErrorAccumulator
-from lpconvert.graph.op_traits import RESHAPES
-from lpconvert.graph.walk import is_op, name_of, producer_of, rank_of
-from lpconvert.runtime import Session
+from lpconvert.evaluate.outputs.alignment import Compared, aligned
+from lpconvert.evaluate.outputs.audio import spectrogram
+from lpconvert.evaluate.outputs.channels import ChannelErrors
+from lpconvert.evaluate.outputs.errors import OutputErrors
+from lpconvert.evaluate.outputs.kinds import OutputKinds, class_axes
+from lpconvert.evaluate.outputs.parts import OutputParts
+from lpconvert.evaluate.outputs.rows import find_selections
+from lpconvert.graph.walk import name_of
+from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
-from lpconvert.samples.run import SampleResult, run_samples
+from lpconvert.samples.run import SampleResult, first_samples, run_samples
 from lpconvert.settings.options import BudgetOptions
 from lpconvert.settings.user_code import load_function
 
-_CLASS_SCORE_WORDS = ("logit", "prob", "class")
+# A detector may find nothing in its first few samples.
+_MAX_SAMPLES_FOR_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Measurement:
     outputs: tuple[ErrorAccumulator, ...]
+    """The gated outputs, each followed by its parts."""
     samples: int
     metric: float | None = None
-    worst_sample: int | None = None
+    by_output: Mapping[str, OutputErrors] = field(default_factory=dict)
+    """Every output, gated or not."""
 
     @property
     def noise_ratio(self) -> float:
-        """The worst output's."""
-        return max((x.noise_ratio for x in self._decisive), default=0.0)
+        """The worst output's or part's: of those that hold floats, if any do."""
+        judged = [x for x in self.outputs if x.is_broken or not x.has_parts]
+        floats = [x for x in judged if x.floats or x.is_broken]
+        return max((x.noise_ratio for x in floats or judged), default=0.0)
 
     @property
     def cautious_noise_ratio(self) -> float:
-        return max((x.cautious_noise_ratio for x in self._decisive), default=0.0)
+        return max((x.ranking_noise for x in self.outputs), default=0.0)
 
     def noisiest_samples(self) -> list[int]:
         """All the samples, by what they add to the worst output's noise."""
-        noises = max(self._decisive, key=lambda x: x.cautious_noise_ratio).sample_noises
+        noises = max(self.outputs, key=lambda x: x.ranking_noise).sample_noises
         return sorted(range(len(noises)), key=lambda index: -noises[index])
-
-    @property
-    def _decisive(self) -> list[ErrorAccumulator]:
-        """The float outputs, if there are any."""
-        return [x for x in self.outputs if not x.others] or list(self.outputs)
 
 
 @dataclass(frozen=True)
 class MetricSettings:
     """What to measure at a model's outputs."""
 
-    class_axes: Mapping[str, int]
+    class_axes: Mapping[str, int] = field(default_factory=dict)
+    kinds: OutputKinds = field(default_factory=OutputKinds)
     mask: str | None = None
     tolerance: tuple[float, float] | None = None
     metric: str | Callable[..., float] | None = None
+    by_channel: bool = False
 
     @classmethod
     def for_model(cls, model: ir.Model, options: BudgetOptions) -> "MetricSettings":
@@ -63,56 +72,83 @@ class MetricSettings:
             raise ConfigError(f"--mask '{options.mask}' is not an input of the model.{hint}")
         if isinstance(options.metric, str):
             load_function(options.metric)  # fail before the long work
-        outputs = {name_of(value): _class_axis(value) for value in model.graph.outputs}
-        class_axes = {name: axis for name, axis in outputs.items() if axis is not None}
-        if options.min_top1 is not None and not class_axes:
-            class_axes = dict.fromkeys(outputs, -1)
         has_tolerance = options.atol is not None or options.rtol is not None
         tolerance = (options.atol or 0.0, options.rtol or 0.0) if has_tolerance else None
-        return cls(class_axes, options.mask, tolerance, options.metric)
+        kinds = OutputKinds.for_model(model, options)
+        return cls(class_axes(model, options), kinds, options.mask, tolerance, options.metric)
+
+    def with_parts_and_rows(
+        self, model: ir.Model, runtime: Runtime, original: Session, samples: Samples
+    ) -> "MetricSettings":
+        """With what only running the original shows of its outputs."""
+        results = run_samples(original, first_samples(samples, _MAX_SAMPLES_FOR_ROWS))
+        selections = find_selections(model, runtime, results)
+        kinds = replace(self.kinds, parts=OutputParts(model, runtime), selections=selections)
+        return replace(self, kinds=kinds)
 
     def measure(
         self, reference: Iterable[SampleResult], candidate: Session, samples: Samples
     ) -> Measurement:
         """`reference` is the original's steps over `samples`. Each model carries its own state."""
-        outputs: dict[str, ErrorAccumulator] = {}
+        errors: dict[str, OutputErrors] = {}
         kept: list[tuple[SampleResult, SampleResult]] = []
-        worst = (0.0, 0)
         for want, got in zip(reference, run_samples(candidate, samples), strict=True):
             mask = None if self.mask is None else want.feed[self.mask]
-            for name, expected in want.outputs.items():
-                if name not in outputs:
-                    axis = self.class_axes.get(name)
-                    outputs[name] = ErrorAccumulator(
-                        name, axis, self.tolerance, bool(samples.state)
-                    )
-                noise = outputs[name].add(expected, got.outputs[name], mask, want.position)
-                worst = max(worst, (noise, want.sample))
+            outputs = self._compared(want, got)
+            rows = {k: x for y in self.kinds.selections for k, x in aligned(y, outputs).items()}
+            for name, output in outputs.items():
+                if name not in errors:
+                    errors[name] = self._errors(name, output, is_stream=bool(samples.state))
+                errors[name].add(rows.get(name, output), mask, want.position)
+                if output.parts is not None:
+                    errors[name].name_parts(output.parts)
             if self.metric is not None:
                 kept.append((want, got))
-        return Measurement(tuple(outputs.values()), len(samples), self._own_metric(kept), worst[1])
+        gated = (x for name, x in errors.items() if name not in self.kinds.ungated)
+        accumulators = tuple(x for output in gated for x in output.accumulators)
+        return Measurement(accumulators, len(samples), self._own_metric(kept), errors)
+
+    def _compared(self, want: SampleResult, got: SampleResult) -> dict[str, Compared]:
+        parts, outputs = self.kinds.parts, {}
+        numbers = parts.numbers(want.feed, want.outputs) if parts else {}
+        for name, expected in want.outputs.items():
+            output = Compared(expected, got.outputs[name])
+            if name in self.kinds.audio:
+                if np.shape(output.want) == np.shape(output.got):
+                    output = Compared(spectrogram(output.want), spectrogram(output.got))
+            elif parts and name in numbers:
+                is_label = np.array([part.is_label for part in parts.parts])[numbers[name]]
+                output = output._replace(parts=numbers[name], is_label=is_label)
+            elif parts:
+                output = output._replace(is_label=name in parts.labels)
+            outputs[name] = output
+        return outputs
+
+    def _errors(self, name: str, first: Compared, *, is_stream: bool) -> OutputErrors:
+        kinds, dtype = self.kinds, getattr(first.want, "dtype", np.dtype(object))
+        has_rows = any(name in selection.axes for selection in kinds.selections)
+        is_plain = not has_rows and name not in kinds.audio
+        is_label = bool(kinds.parts and name in kinds.parts.labels and name not in kinds.audio)
+        # Pixels, sound and the corners of boxes. A wider integer elsewhere is an index or a count.
+        may_be_rounded = dtype.kind in "iu" and (dtype.itemsize <= 2 or has_rows)
+        whole = ErrorAccumulator(
+            name,
+            self.class_axes.get(name) if is_plain else None,
+            self.tolerance,
+            is_stream,
+            has_parts=first.parts is not None,
+            is_label=is_label,
+            is_quantity=may_be_rounded and bool(kinds.parts) and not is_label,
+        )
+        channels = ChannelErrors() if self.by_channel and is_plain else None
+        return OutputErrors(whole, kinds.parts.parts if kinds.parts else [], channels)
 
     def _own_metric(self, steps: list[tuple[SampleResult, SampleResult]]) -> float | None:
         if self.metric is None:
             return None
-        function = load_function(self.metric) if isinstance(self.metric, str) else self.metric
+        function: Any = load_function(self.metric) if isinstance(self.metric, str) else self.metric
         references, feeds = [want.outputs for want, _ in steps], [want.feed for want, _ in steps]
         try:
             return float(function(references, [got.outputs for _, got in steps], feeds))
         except Exception as error:
             raise ConfigError(f"--metric failed: {type(error).__name__}: {brief(error)}") from error
-
-
-def _class_axis(output: ir.Value) -> int | None:
-    """Class scores come out of a softmax or a final linear layer, or say so by name."""
-    if node := producer_of(output, "Softmax", "LogSoftmax"):
-        return node.attributes.get_int("axis", -1) if rank_of(output) else -1
-    value: ir.Value | None = output
-    while node := producer_of(value, *RESHAPES, "Add", "Identity"):
-        computed = [x for x in node.inputs[: 2 if is_op(node, "Add") else 1] if not is_constant(x)]
-        value = computed[0] if len(computed) == 1 else None
-    if (node := producer_of(value, "MatMul", "Gemm")) and is_constant(node.inputs[1]):
-        return -1
-    if any(word in name_of(output).lower() for word in _CLASS_SCORE_WORDS):
-        return 1 if rank_of(output) == 4 else -1  # segmentation maps are NCHW
-    return None

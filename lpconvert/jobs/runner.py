@@ -16,7 +16,7 @@ from lpconvert.jobs.summary import RENDERERS
 from lpconvert.model_io import write_text
 from lpconvert.progress import track
 from lpconvert.report.summary import failures
-from lpconvert.results import JobResult, Report, RunReport, Status
+from lpconvert.results import JobResult, Report, RunReport, Status, judged
 from lpconvert.version import versions
 
 
@@ -116,7 +116,9 @@ def _outcome(job: Job, report: Report, status: Status) -> JobResult:
         output=str(to.failed_model if failed else to.model) if report.written else None,
         report=str(to.failed_report if failed else to.report) if has_files else None,
         size_ratio=report.size_ratio,
-        sqnr_db=min((x.sqnr_db for x in report.outputs if x.sqnr_db is not None), default=None),
+        sqnr_db=min(
+            (x.sqnr_db for x in judged(report.outputs) if x.sqnr_db is not None), default=None
+        ),
         measured_on=report.measured.data,
         problems=failures(report),
         warnings=report.warnings,

@@ -11,7 +11,7 @@ from lpconvert.plan import Precision
 from lpconvert.report import summary
 from lpconvert.report.as_json import to_plain
 from lpconvert.report.text import counted, decibels, exclude_flag, file_size, percent, plain
-from lpconvert.results import Report
+from lpconvert.results import Report, judged
 
 # The page's script gets each node as a list in this order, which is far smaller than an object.
 _NODE_FIELDS = (
@@ -85,11 +85,12 @@ def _tiles(report: Report) -> list[_Tile]:
 
 def _accuracy_tile(report: Report) -> _Tile:
     note = summary.samples_used(report.measured)
-    if any(output.new_non_finite or output.shape_mismatches for output in report.outputs):
+    gated, results = [x for x in report.outputs if x.gated], judged(report.outputs)
+    if any(x.new_non_finite or x.lost_masks or x.shape_mismatches for x in gated):
         return _Tile("Accuracy", "Broken", note)
-    if scores := [x.sqnr_db for x in report.outputs if x.sqnr_db is not None]:
+    if scores := [x.sqnr_db for x in results if x.sqnr_db is not None]:
         return _Tile("Worst output", decibels(min(scores)), f"SQNR on {note}")
-    if shares := [x.equal_share for x in report.outputs if x.equal_share is not None]:
+    if shares := [x.equal_share for x in results if x.equal_share is not None]:
         return _Tile("Worst output", percent(min(shares)), f"equal on {note}")
     return _Tile("Accuracy", "Undefined" if report.outputs else "Not measured", "")
 

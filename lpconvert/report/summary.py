@@ -85,12 +85,15 @@ def lowered_count(counts: dict[str, int]) -> int:
 
 
 def output_table(report: Report) -> TextTable:
-    """One row for each output, the worst first, without the metrics that none of them has."""
+    """A row for each output and part, the worst first, without the metrics that none has."""
     failed = {check.output for check in report.checks if not check.passed}
-    outputs = sorted(
-        report.outputs, key=lambda x: (x.name not in failed, x.sqnr_db is None, x.sqnr_db)
-    )
-    rows = [_output_cells(output) for output in outputs]
+    failed |= {check.part for check in report.checks if not check.passed}
+
+    def rank(x: OutputResult) -> tuple[bool, bool, bool, float | None]:
+        return x.name not in failed, not x.gated, x.sqnr_db is None, x.sqnr_db
+
+    outputs = sorted(report.outputs, key=rank)
+    rows = [_output_cells(x) for whole in outputs for x in (whole, *sorted(whole.parts, key=rank))]
     header = [key for key in (rows[0] if rows else ()) if any(x[key] != NOTHING for x in rows)]
     return TextTable(header, [[row[key] for key in header] for row in rows], range(1, len(header)))
 
@@ -98,13 +101,17 @@ def output_table(report: Report) -> TextTable:
 def _output_cells(output: OutputResult) -> dict[str, str]:
     steps = output.sqnr_db_by_step or []
     ends = [steps[0], steps[-1]] if len(steps) > 1 else []
+    remarks = " (spectrogram)" * output.is_spectrogram + " (not gated)" * (not output.gated)
     return {
-        "Output": output.name or " ",
+        "Output": f"{output.name}{remarks}" or " ",
         "SQNR": decibels(output.sqnr_db),
+        "Worst sample": decibels(output.worst_sample_sqnr_db),
         "Cosine": NOTHING if output.cosine is None else f"{output.cosine:.6f}",
         "Max error": number(output.max_abs_error),
         "Top-1": percent(output.top1_agreement),
         "Equal": percent(output.equal_share),
+        "Same rows": percent(output.paired_rows),
+        "Lost masks": f"{output.lost_masks:,}" if output.lost_masks else NOTHING,
         "New NaN/inf": f"{output.new_non_finite:,}" if output.new_non_finite else NOTHING,
         "Wrong shape": f"{output.shape_mismatches:,}" if output.shape_mismatches else NOTHING,
         "First, last steps": ", ".join(map(decibels, ends)) or NOTHING,

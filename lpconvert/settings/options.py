@@ -76,7 +76,7 @@ class BudgetOptions:
     min_cosine: float | None = _option(None, number(-1, 1), GATING, "Budget",
         "Least cosine similarity.")
     min_top1: float | None = _option(None, number(0, 1), GATING, "Budget",
-        "Least share of predictions that keep their class.")
+        "Least share of predictions, labels and chosen rows that stay the same.")
     atol: float | None = _option(None, number(0), GATING, "Budget",
         "Every error must be within atol + rtol * |fp32 value|.")
     rtol: float | None = _option(None, number(0), GATING, "Budget",
@@ -89,6 +89,10 @@ class BudgetOptions:
         "Largest size, as a share of the input's.")
     mask: str | None = _option(None, types.INPUT, GATING, "Budget",
         "Leave positions where this input is zero out of the metrics.")
+    gate_outputs: tuple[str, ...] = _option((), types.GLOBS, GATING, "Budget",
+        "Only these outputs must hold the budget. The others are reported.")
+    audio_output: tuple[str, ...] = _option((), types.OUTPUTS, GATING, "Budget",
+        "This output is a waveform: judge it by its magnitude spectrogram.")
 
 
 @dataclass(frozen=True)

@@ -68,10 +68,11 @@ def test_a_changed_shape_fails():
 def test_integers_are_reported_by_their_share_of_equal_values():
     accumulator = metered((np.arange(4), np.array([0, 1, 2, 9])))
     assert (accumulator.result().equal_share, accumulator.result().sqnr_db) == (0.75, None)
-    assert failures(accumulator) == [] and failures(accumulator, min_top1=0.8) == ["min_top1"]
+    assert failures(accumulator) == ["min_equal"] and failures(accumulator, min_top1=0.7) == []
+    assert failures(accumulator, min_top1=0.8) == ["min_top1"]
     with pytest.raises(ConfigError, match="--min-sqnr applies to none"):
         Budget.from_options(Settings(min_sqnr=9), Precision.FP16).require_measurable(
-            Measurement((accumulator,), 1)
+            Measurement((metered((np.arange(4), np.arange(4))),), 1)
         )
 
 

@@ -1,0 +1,58 @@
+"""What a measurement shows that no limit covers."""
+
+from collections.abc import Iterator
+
+from lpconvert.evaluate.budget import Budget
+from lpconvert.evaluate.measure import Measurement, MetricSettings
+from lpconvert.evaluate.metrics import sqnr_db
+from lpconvert.evaluate.outputs.errors import OutputErrors
+
+# Fewer equal predictions than this deserve a warning even where the budget holds.
+_WORRYING_AGREEMENT = 0.95
+_FAR_WORSE_DB, _GOOD_CHANNEL_DB = 20.0, 25.0
+
+
+def unmeasured(measurement: Measurement) -> list[str]:
+    """The gated outputs that held nothing but masks, or nothing at all."""
+    wholes = (x for x in measurement.outputs if x.part is None)
+    return [x.name for x in wholes if not (x.is_measured or x.shape_mismatches)]
+
+
+def output_warnings(
+    measurement: Measurement, metrics: MetricSettings, budget: Budget, *, is_real: bool
+) -> Iterator[str]:
+    """`is_real` is false for synthetic inputs."""
+    wholes = [errors.whole for errors in measurement.by_output.values()]
+    if metrics.mask is not None and not any(x.masked_samples for x in wholes):
+        yield f"No output's leading axes match --mask {metrics.mask}, so it had no effect."
+    if not is_real:
+        for name in (x.name for x in wholes if x.new_non_finite):
+            yield f"{name} is not finite on synthetic inputs. Check with --calib."
+        return
+    if names := unmeasured(measurement):
+        yield (
+            f"Nothing could be measured in {', '.join(names)}: the original gives no finite value "
+            "there on any sample. Use other samples, or choose other outputs with --gate-outputs."
+        )
+    for output in (x.result() for x in wholes if budget.min_top1 is None):
+        if (agreement := output.top1_agreement) is not None and agreement < _WORRYING_AGREEMENT:
+            changed = f"{1 - agreement:.0%} of the top-1 predictions in {output.name} changed."
+            yield f"{changed} Gate on that with --min-top1."
+    for errors in measurement.by_output.values():
+        yield from _poor_channel(errors, budget)
+
+
+def _poor_channel(errors: OutputErrors, budget: Budget) -> Iterator[str]:
+    """Among probabilities that add up to 1, an unlikely class always has a large relative error."""
+    channel = errors.channels.worst() if errors.channels and not errors.whole.races else None
+    figures = (x.result().sqnr_db for x in errors.accumulators)
+    whole = min((x for x in figures if x is not None), default=None)
+    if channel is None or whole is None:
+        return
+    own = sqnr_db(channel.signal, channel.noise) or 0.0
+    if own < min(whole - _FAR_WORSE_DB, budget.min_sqnr or _GOOD_CHANNEL_DB):
+        name = errors.whole.name
+        yield (
+            f"The channel {name}[{':, ' * channel.axis}{channel.position}] has only {own:z.1f} dB, "
+            f"where {name} has {whole:.1f} dB. If it matters by itself, gate it with --metric."
+        )

@@ -1,0 +1,1 @@
+"""Kinds of output that are not compared whole and element by element."""

@@ -1,0 +1,63 @@
+"""The error of an output as a whole, in each of its parts, and in each channel."""
+
+import numpy as np
+
+from lpconvert.evaluate.metrics import ErrorAccumulator, applies_to
+from lpconvert.evaluate.outputs.alignment import Compared
+from lpconvert.evaluate.outputs.channels import ChannelErrors
+from lpconvert.evaluate.outputs.parts import span_of
+from lpconvert.evaluate.outputs.tracing import Part
+
+
+class OutputErrors:
+    def __init__(
+        self, whole: ErrorAccumulator, parts: list[Part], channels: ChannelErrors | None
+    ) -> None:
+        self.whole, self.channels, self._known_parts = whole, channels, parts
+        self._parts: dict[int, ErrorAccumulator] = {}
+
+    @property
+    def accumulators(self) -> list[ErrorAccumulator]:
+        return [self.whole, *self._parts.values()]
+
+    def add(self, sample: Compared, mask: np.ndarray | None, position: float) -> None:
+        want, got = sample.want, sample.got
+        mask = None if sample.rows else mask
+        self.whole.add(want, got, mask, position)
+        if sample.rows:
+            self.whole.add_rows(*sample.rows)
+        fed = set()
+        if isinstance(want, np.ndarray) and want.shape == np.shape(got):
+            counts = np.ones((), bool)
+            if mask is not None and applies_to(mask, want):
+                counts = (mask != 0).reshape(mask.shape + (1,) * (want.ndim - mask.ndim))
+            if self.channels is not None and want.dtype.kind == "f":
+                self.channels.add(want, got, counts)
+            for number in () if sample.parts is None else np.unique(sample.parts).tolist():
+                inside = (sample.parts == number) & counts
+                self._part(number).add(want[inside], got[inside], None, position)
+                fed.add(number)
+        for number in self._parts.keys() - fed:
+            self._parts[number].add(None, None, None, position)
+
+    def name_parts(self, numbers: np.ndarray) -> None:
+        """After the place that each has in a sample, where it is first seen."""
+        for number, errors in self._parts.items():
+            if errors.part is None:
+                span = span_of(numbers == number)
+                place = f"{self.whole.name}{span}" if span else f"part of {self.whole.name}"
+                errors.part = f"{place} ({self._known_parts[number].name})"
+
+    def _part(self, number: int) -> ErrorAccumulator:
+        if number not in self._parts:
+            whole = self.whole
+            self._parts[number] = errors = ErrorAccumulator(
+                whole.name,
+                tolerance=whole.tolerance,
+                is_stream=whole.is_stream,
+                is_label=self._known_parts[number].is_label,
+                is_quantity=whole.is_quantity and not self._known_parts[number].is_label,
+            )
+            for earlier in whole.samples[:-1]:  # so that every accumulator counts samples alike
+                errors.add(None, None, None, earlier.position)
+        return self._parts[number]

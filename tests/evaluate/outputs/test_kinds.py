@@ -1,0 +1,162 @@
+"""Masks, labels, audio, and the choice of the outputs that are gated."""
+
+import numpy as np
+import pytest
+
+import lpconvert
+from lpconvert.errors import ConfigError
+from lpconvert.evaluate.metrics import ErrorAccumulator
+from tests.evaluate.outputs.support import (
+    WIDTH,
+    changed,
+    compare,
+    convert,
+    failed,
+    feeds,
+    jitter,
+    model,
+    normal,
+    weight,
+)
+from tests.helpers import sqnr_db
+
+SAMPLES = feeds(16)
+FILLS = [-1e3, -1e4, -65504.0, -1e6, -1e9, float(np.finfo(np.float32).min), -np.inf, 1e4, np.inf]
+
+
+def layer(outputs, tail, **constants):
+    body = f"logits = MatMul(x, w) {tail}"
+    return model(f"float[n, {WIDTH}] x", outputs, body, **{"w": weight(0, 10)} | constants)
+
+
+def masked(fill, how):
+    if how == "added":
+        return layer("float[n, 10] y", "y = Add(logits, fill)", fill=[0.0] * 9 + [fill])
+    allowed = np.arange(10) < 9
+    return layer("float[n, 10] y", "y = Where(allowed, logits, fill)", allowed=allowed, fill=fill)
+
+
+@pytest.mark.parametrize("how", ["added", "selected"])
+@pytest.mark.parametrize("fill", FILLS)
+def test_a_fill_is_no_signal_and_must_stay(fill, how):
+    original = masked(fill, how)
+    report = compare(original, changed(original, w=jitter(0.01)), SAMPLES)
+    assert report.passed and report.outputs[0].sqnr_db == pytest.approx(40, abs=2)
+    assert failed(compare(original, changed(original, w=np.negative), SAMPLES)) == ["min_sqnr"]
+    for lost in (0, -fill):
+        other = changed(original, fill=lambda x, lost=lost: np.where(x == 0, 0, lost))
+        assert {"mask", "finite"} & set(failed(compare(original, other, SAMPLES)))
+
+
+def test_a_huge_fill_may_saturate_but_an_infinity_may_not():
+    for fill, passes in ((-1e9, True), (-np.inf, False)):
+        original = masked(fill, "selected")
+        assert compare(original, changed(original, fill=lambda _: -65504), SAMPLES).passed is passes
+
+
+def test_a_sample_that_is_all_fill_adds_no_signal():
+    errors, real = ErrorAccumulator("y"), normal(0, 8)
+    errors.add(np.full(8, -1e4), np.full(8, -1e4), None, 0)
+    errors.add(real, 1.1 * real, None, 0)
+    assert errors.result().sqnr_db == pytest.approx(20, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_large_predictions_are_signal(seed):
+    errors, want = ErrorAccumulator("y"), normal(seed, 32) * 10.0 ** (3 + seed % 4)
+    got = want + 0.01 * want.std() * normal(99, 32)
+    for pair in zip(want, got, strict=True):
+        errors.add(*pair, None, 0)
+    assert errors.result().sqnr_db == pytest.approx(sqnr_db(want, got))
+
+
+def test_an_output_with_nothing_finite_is_not_measured():
+    tail = "low = Sub(logits, far) y = Log(low)"
+    for outputs in ("float[n, 10] y", "float[n, 10] y, float[n, 10] logits"):
+        original = layer(outputs, tail, far=1000.0)
+        report = compare(original, original, SAMPLES, min_sqnr=None)
+        assert report.passed is None and report.outputs[0].sqnr_db is None
+    assert compare(original, original, SAMPLES, gate_outputs="logits").passed
+    with pytest.raises(ConfigError, match="no finite value"):
+        compare(original, original, SAMPLES, gate_outputs="y")
+
+
+@pytest.mark.parametrize(
+    ("kind", "tail"),
+    [
+        ("int64", "y = Identity(best)"),
+        ("uint8", "y = Cast<to = 2>(best)"),
+        ("float", "y = Cast<to = 1>(best)"),
+        ("string", "y = Gather(words, best)"),
+        ("bool", "y = Equal(best, first)"),
+    ],
+)
+def test_labels_are_gated_by_default(kind, tail):
+    w = weight(0, 1) + 1e-4 * weight(1, 10)
+    original = layer(
+        f"{kind}[n] y, float[n, 10] logits",
+        f"best = ArgMax<axis = 1, keepdims = 0>(logits) {tail}",
+        w=w,
+        words=np.array(list("abcdefghij"), object),
+        first=0,
+    )
+    other = changed(original, w=jitter(1e-3))
+    assert failed(compare(original, other, SAMPLES)) == ["min_equal"]
+    assert compare(original, other, SAMPLES, min_top1=0.01).passed
+
+
+def test_pixels_may_be_near_instead_of_equal():
+    tail = "bright = Mul(logits, gain) lit = Add(bright, grey) y = Cast<to = 2>(lit)"
+    original = layer("uint8[n, 10] y", tail, gain=25.0, grey=128.0)
+    report = compare(original, changed(original, w=jitter(0.01)), SAMPLES)
+    assert report.passed and report.outputs[0].equal_share < 0.9
+    assert failed(compare(original, changed(original, w=np.negative), SAMPLES)) == ["min_sqnr"]
+
+
+def test_only_the_chosen_outputs_are_gated_and_all_are_reported():
+    original = layer("float[n, 10] logits, float[n, 4] aux", "aux = MatMul(x, v)", v=weight(1, 4))
+    other = changed(original, v=np.negative)
+    assert failed(compare(original, other, SAMPLES, gate_outputs="a*")) == ["min_sqnr"]
+    report = compare(original, other, SAMPLES, gate_outputs="log*")
+    assert report.passed and [(x.name, x.gated) for x in report.outputs] == [
+        ("logits", True),
+        ("aux", False),
+    ]
+    for option in ("gate_outputs", "audio_output"):
+        with pytest.raises(ConfigError, match="'logits'"):
+            compare(original, other, SAMPLES, **{option: "logit"})
+
+
+def test_the_search_spends_nothing_on_an_output_that_is_not_gated(tmp_path):
+    tail = "a = MatMul(x, v) b = MatMul(x, nearly_v) aux = Sub(a, b)"
+    weights = {"v": weight(1, 4), "nearly_v": jitter(1e-4)(weight(1, 4))}
+    original = layer("float[n, 10] logits, float[n, 4] aux", tail, **weights)
+    report = convert(lpconvert.to_fp16, original, tmp_path, calib=SAMPLES, gate_outputs="logits")
+    assert report.passed and report.ops["MatMul"]["fp16"] == 3 and report.outputs[1].sqnr_db < 20
+
+
+def test_audio_may_shift_its_phase_but_not_its_pitch_or_length():
+    body = "angle = Mul(time, pitch) turned = Add(angle, phase) tone = Sin(turned) y = Mul(tone, x)"
+    constants = {"time": np.arange(16000.0)[None], "pitch": 0.2, "phase": 0.0}
+    original, samples = model("float[1] x", "float[1, ?] y", body, **constants), [{"x": [1.0]}]
+    shifted = changed(original, phase=lambda _: 0.3)
+    assert compare(original, shifted, samples).passed is False
+    report = compare(original, shifted, samples, audio_output="y")
+    assert report.passed and report.outputs[0].is_spectrogram
+    for damage in ({"pitch": lambda x: x * 1.02}, {"phase": lambda _: np.nan}):
+        assert (
+            compare(original, changed(original, **damage), samples, audio_output="y").passed
+            is False
+        )
+    shorter = model(
+        "float[1] x", "float[1, ?] y", body, **constants | {"time": np.ones((1, 15999))}
+    )
+    assert failed(compare(original, shorter, samples, audio_output="y")) == ["shape"]
+
+
+def test_the_worst_sample_is_reported_beside_the_pooled_figure():
+    original = layer("float[n, 10] y", "y = Add(logits, bias)", bias=0.0)
+    samples = [*SAMPLES[:3], {"x": SAMPLES[3]["x"] / 10}, *SAMPLES[4:]]
+    [output] = compare(original, changed(original, bias=lambda _: 0.01), samples).outputs
+    assert output.sqnr_db == pytest.approx(40, abs=1.5)
+    assert output.worst_sample_sqnr_db == pytest.approx(20, abs=1.5) and "3" in output.worst_sample
