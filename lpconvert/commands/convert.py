@@ -103,6 +103,7 @@ class _Pipeline:
         self.destination = Destination.for_input(path, self.command.ending, self.settings.output)
         self._check_settings()
         self.reference: ReferenceModel = open_reference(path, self.settings, self.command.precision)
+        self.budget = Budget.from_options(limits, self.reference.coarsest(self.command.precision))
         self.metrics = MetricSettings.for_model(self.reference.model, limits)
 
     def run(self) -> Report:
@@ -116,6 +117,7 @@ class _Pipeline:
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
         lowered = self._lower(fused.model)
+        lowered.model = self.reference.as_published(lowered.model, is_converted=lowered.recipe is not None)
         if lowered.recipe is None:  # nothing was lowered, so both sides have the same quirks
             self.reference.session = as_deployed
         self._check_loads(lowered.model)

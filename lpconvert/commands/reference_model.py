@@ -135,6 +135,8 @@ def open_reference(
         None if source is None else open_samples(source, file.model, settings.only(SampleOptions))
         for source in sources.values()
     )
+    opened = (x for x in (reference.calib, reference.eval) if x is not None)
+    reference.notes += dict.fromkeys(note for samples in opened for note in samples.notes)
     if settings.state and reference.calib is None and reference.eval is None:
         raise ConfigError("--state needs samples: add --calib or --eval.")
     if settings.verify:
