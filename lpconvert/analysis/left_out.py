@@ -15,7 +15,7 @@ from lpconvert.plan import Decision, Plan, Precision, Reason
 LEFT_OUT = "Heavy layers are left out of"
 # Round figures: a smaller layer is a bias or a norm, and a smaller share changes no user's mind.
 _MIN_ELEMENTS, _MIN_MULTIPLY_ADDS = 4096, 100_000
-_MIN_WEIGHT_SHARE, _MIN_WORK_SHARE = 0.01, 0.05
+_MIN_WEIGHT_SHARE, _MIN_WORK_SHARE = 0.01, 0.1
 _NAMES_SHOWN = 3
 _AS_ASKED = (
     *(Reason.EXCLUDED, Reason.DENY, Reason.BUDGET),
