@@ -33,12 +33,14 @@ def elements(value: ir.Value | None, shapes: Shapes) -> int:
 def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
     """Zero for an op that is not made of matrix products or convolutions."""
     data, weight = shape_of(input_at(node, 0), shapes), shape_of(input_at(node, 1), shapes)
-    if is_op(node, "MatMul"):
+    if is_op(node, "MatMul", "com.microsoft.MatMulNBits"):
         return elements(node.outputs[0], shapes) * math.prod(data[-1:])
-    if is_op(node, "Gemm"):
-        k = data[:1] if node.attributes.get_int("transA", 0) else data[-1:]
+    if is_op(node, "Gemm", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"):
+        k = data[-2:-1] if node.attributes.get_int("transA", 0) else data[-1:]
         return elements(node.outputs[0], shapes) * math.prod(k)
-    if is_op(node, "Conv"):
+    if is_op(node, "Einsum") and len(node.inputs) > 1:
+        return elements(node.outputs[0], shapes) * _summed_size(node, shapes)
+    if is_op(node, "Conv", "DeformConv", "com.microsoft.FusedConv"):
         return elements(node.outputs[0], shapes) * math.prod(weight[1:])
     if is_op(node, "ConvTranspose"):
         return math.prod(data) * math.prod(weight[1:])
@@ -48,6 +50,19 @@ def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
         key_length = math.prod(weight[-2:-1])
         return (math.prod(data) + elements(node.outputs[0], shapes)) * key_length
     return 0.0
+
+
+def _summed_size(einsum: ir.Node, shapes: Shapes) -> int:
+    """How many terms make up each element of an Einsum's result."""
+    equation = einsum.attributes.get_string("equation", "").replace(" ", "")
+    terms, arrow, result = equation.partition("->")
+    sizes: dict[str, int] = {}
+    for term, value in zip(terms.split(","), einsum.inputs, strict=False):
+        shape, (leading, _, trailing) = shape_of(value, shapes), term.partition("...")
+        sizes.update(zip(leading, shape, strict=False))
+        sizes.update(zip(trailing[::-1], shape[::-1], strict=False))
+    summed = (x for x in sizes if (x not in result if arrow else terms.count(x) > 1))
+    return math.prod(sizes[label] for label in summed)
 
 
 def float_time(node: ir.Node, shapes: Shapes) -> float:

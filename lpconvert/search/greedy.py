@@ -1,29 +1,27 @@
 """Find the cheapest set of nodes to keep in a higher precision so that a budget holds.
 
-Rounding errors from different nodes are close to independent, so their powers add at the outputs.
-The search measures each fallback group's share with that group alone lowered, orders the possible
-promotions by noise removed per unit of cost, and confirms on the whole model how many are needed.
+The ranking predicts which promotions are worth most. The search confirms on the whole model how
+many are needed, takes back those that were not, and adds a safety margin where that is cheap.
 """
 
-import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.plan import FallbackGroup
+from lpconvert.search.ranking import Levels, Promotion, rank
+from lpconvert.search.worth import Worth
 
-MAX_RANKING_TRIALS = 64
-MAX_LEVEL_TRIALS = 32
-MAX_CONFIRMATIONS = 14
+MAX_PATH_TRIALS = 12
+MAX_PRUNING_TRIALS = 12
 MAX_MARGIN_STEPS = 3
-_FIRST_SPANS = 16
-_BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
-_UNMEASURED_LEVEL_GAIN = 4.0
-_MIN_COST = 1e-6
+# A plan that was cut to fit the samples does worse on others: by 2.5 dB on basic-pitch. So it buys
+# up to 6 dB more, if it can get 1 dB or more at a price of 30 dB for the whole spare cost.
+_AMPLE_EXCESS, _LEAST_BARGAIN, _BARGAIN_DB = 0.25, 1.26, 30.0
 
-Levels = Mapping[int, int]
-"""The level of each fallback group, by the group's index. One that is left out is at level 0."""
+_Promotions = tuple[Promotion, ...]
 
 
 class Outcome(NamedTuple):
@@ -39,6 +37,13 @@ class Outcome(NamedTuple):
     outlier_ratio: float = 1.0
     """Where one sample holds much of the noise, its multiple of the mean."""
 
+    @property
+    def sqnr_db(self) -> float | None:
+        return sqnr_db(1.0, self.noise) if math.isfinite(self.noise) else None
+
+    def meets(self, with_margin: bool) -> bool:
+        return self.holds_with_margin if with_margin else self.holds
+
 
 class Trials(Protocol):
     def noises(self, trials: Sequence[Levels]) -> list[float]:
@@ -46,20 +51,17 @@ class Trials(Protocol):
 
     def confirm(self, levels: Levels) -> Outcome: ...
 
-
-class Promotion(NamedTuple):
-    group: int
-    level: int
-    gain: float
-    cost: float
+    def worth(self, levels: Levels) -> Worth: ...
 
 
 @dataclass(frozen=True)
 class Found:
-    promotions: tuple[Promotion, ...]
-    """In the order taken. Empty if the budget held at once, or if no lowered model meets it."""
+    promotions: _Promotions
+    """In the order taken. Empty if the budget held at once, or if no plan worth having meets it."""
     before: Outcome
     after: Outcome
+    refused: Worth | None = None
+    """What the best plan that meets the budget converts, if that is too little."""
 
     @property
     def levels(self) -> Levels:
@@ -71,13 +73,19 @@ def search(groups: Sequence[FallbackGroup], trials: Trials, spare_cost: float = 
     before = trials.confirm({})
     if (before.holds_with_margin and before.excess * before.error_factor <= 1) or not groups:
         return Found((), before, before)
-    noises = _lowest_level_noises(groups, trials)
-    untouched = _only(groups, {})
-    path = _Path(_best_promotions(groups, noises, trials), sum(noises), trials, before, untouched)
-    found = path.shortest_that_holds()
+    path = _Path(*rank(groups, trials.noises), trials, before)
+    first, found = path.worth(()), path.cheapest(with_margin=True)
+    if found is None:
+        found = path.cheapest(with_margin=False)
+    elif (worth := path.worth(found.promotions)).undoes(first):
+        bare = path.cheapest(with_margin=False)
+        if bare is not None and worth.undoes(path.worth(bare.promotions)):
+            found = bare
     if found is None:
         return Found((), before, before)
-    return path.with_safety_margin(path.pruned(found), spare_cost)
+    if found.promotions and (worth := path.worth(found.promotions)).is_negligible(first):
+        return Found((), before, before, worth)
+    return path.with_safety_margin(found, spare_cost)
 
 
 def _cost(promotions: Sequence[Promotion]) -> float:
@@ -88,172 +96,171 @@ def _levels(promotions: Sequence[Promotion]) -> dict[int, int]:
     return {promotion.group: promotion.level for promotion in promotions}
 
 
-def _only(groups: Sequence[FallbackGroup], lowered: Levels) -> Levels:
-    return {index: len(group.levels) - 1 for index, group in enumerate(groups)} | dict(lowered)
-
-
-def _lowest_level_noises(groups: Sequence[FallbackGroup], trials: Trials) -> list[float]:
-    """Each group's noise. With too many to try singly, the noisiest spans of them are halved."""
-    count = len(groups)
-    parts = count if count <= MAX_RANKING_TRIALS else _FIRST_SPANS
-    pending = [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
-    spans: dict[range, float] = {}
-    spent = 0
-    while pending and spent + len(pending) <= MAX_RANKING_TRIALS:
-        results = trials.noises([_only(groups, dict.fromkeys(span, 0)) for span in pending])
-        spans |= {span: min(noise, _BROKEN) for span, noise in zip(pending, results, strict=True)}
-        spent += len(pending)
-        worst = max((span for span in spans if len(span) > 1), key=spans.__getitem__, default=None)
-        pending = [worst[: len(worst) // 2], worst[len(worst) // 2 :]] if worst else []
-        if worst and spent + 2 <= MAX_RANKING_TRIALS:
-            del spans[worst]
-    noises = [0.0] * count
-    for span, noise in spans.items():
-        for index in span:
-            noises[index] = noise / len(span)
-    return noises
-
-
-def _best_promotions(
-    groups: Sequence[FallbackGroup], noises: Sequence[float], trials: Trials
-) -> Iterator[Promotion]:
-    """Best value first. A level is measured only once it might be the best."""
-    known = [{0: noise, len(x.levels) - 1: 0.0} for x, noise in zip(groups, noises, strict=True)]
-    levels, spent = [0] * len(groups), 0
-
-    def best_from(index: int) -> tuple[float, Promotion]:
-        options, now = groups[index].levels, levels[index]
-        promotions = []
-        for level in range(now + 1, len(options)):
-            gain = known[index][now] - known[index].get(level, 0.0)
-            cost = max(options[level].cost - options[now].cost, _MIN_COST)
-            promotions.append(Promotion(index, level, gain, cost))
-        return min((-promotion.gain / promotion.cost, promotion) for promotion in promotions)
-
-    queue = [best_from(index) for index, group in enumerate(groups) if len(group.levels) > 1]
-    heapq.heapify(queue)
-    while queue:
-        _, promotion = heapq.heappop(queue)
-        index, level = promotion.group, promotion.level
-        if level in known[index]:
-            levels[index] = level
-            yield promotion
-        elif spent < MAX_LEVEL_TRIALS:
-            spent += 1
-            noise = trials.noises([_only(groups, {index: level})])[0]
-            known[index][level] = min(noise, _BROKEN)
-        else:
-            known[index][level] = known[index][0] / _UNMEASURED_LEVEL_GAIN**level
-        if levels[index] < len(groups[index].levels) - 1:
-            heapq.heappush(queue, best_from(index))
+def _without(promotions: _Promotions, dropped: Sequence[Promotion]) -> _Promotions:
+    return tuple(promotion for promotion in promotions if promotion not in dropped)
 
 
 class _Path:
     """The models that result from taking the first n promotions, confirmed as they are needed."""
 
     def __init__(
-        self,
-        promotions: Iterator[Promotion],
-        noise: float,
-        trials: Trials,
-        start: Outcome,
-        untouched: Levels,
+        self, promotions: Iterator[Promotion], noise: float, trials: Trials, start: Outcome
     ) -> None:
-        self._source, self._trials, self._untouched = promotions, trials, untouched
+        self._source, self._trials, self._start = promotions, trials, start
         self._promotions: list[Promotion] = []
         self._predicted = [noise]
         self._outcomes = {0: start}
-        self._confirmations = 0
-        self._confirmed: dict[frozenset[tuple[int, int]], Outcome] = {}
+        self._confirmed: dict[frozenset[tuple[int, int]], Outcome] = {frozenset(): start}
+        self._worths: dict[_Promotions, Worth] = {}
 
-    def shortest_that_holds(self) -> Found | None:
-        failing, holding = 0, 0 if self._outcomes[0].holds_with_margin else None
-        while self._confirmations < MAX_CONFIRMATIONS - 2:
-            length = self._guess(failing) if holding is None else self._between(failing, holding)
-            if length in (failing, holding):
-                break
-            if _levels(self._promotions[:length]) == self._untouched:
-                holding = length
-                continue
-            self._outcomes[length] = self._confirm(self._promotions[:length])
-            if self._outcomes[length].holds_with_margin:
-                holding = length
-            else:
-                failing = length
-        if holding not in self._outcomes:  # the margin is out of reach, so settle for the budget
-            holding = max((n for n, x in self._outcomes.items() if x.holds), default=None)
-        if holding is None:
+    def worth(self, promotions: _Promotions) -> Worth:
+        if promotions not in self._worths:
+            self._worths[promotions] = self._trials.worth(_levels(promotions))
+        return self._worths[promotions]
+
+    def cheapest(self, *, with_margin: bool) -> Found | None:
+        length = self._shortest(with_margin)
+        if length is None:
             return None
-        return Found(tuple(self._promotions[:holding]), self._outcomes[0], self._outcomes[holding])
+        promotions = self._pruned(tuple(self._promotions[:length]), with_margin)
+        return Found(promotions, self._start, self._confirm(promotions))
 
-    def pruned(self, found: Found) -> Found:
-        """The last promotion may overshoot, and make earlier ones needless."""
-        for promotion in sorted(found.promotions[:-1], key=lambda promotion: -promotion.cost):
-            remaining = self._remaining(found.promotions)
-            fits = (remaining + promotion.gain) * found.after.excess <= remaining
-            if not fits or found.levels[promotion.group] != promotion.level:
-                continue
-            if self._confirmations >= MAX_CONFIRMATIONS:
-                break
-            fewer = tuple(kept for kept in found.promotions if kept != promotion)
-            if (outcome := self._confirm(fewer)).holds_with_margin:
-                found = Found(fewer, found.before, outcome)
-        return found
-
-    def with_safety_margin(self, found: Found, spare_cost: float) -> Found:
+    def with_safety_margin(self, needed: Found, spare_cost: float) -> Found:
         """Go on, while it is cheap, until the budget would hold on less kind samples too.
 
         The promotions so far cure the outliers that were seen. New data will bring others.
         """
-        promotions, outcome = found.promotions, found.after
+        found, promotions, outcome = needed, needed.promotions, needed.after
         limit = _cost(promotions) + spare_cost
         for _ in range(MAX_MARGIN_STEPS):
-            risk = outcome.excess * outcome.error_factor * found.before.outlier_ratio
+            risk = outcome.excess * outcome.error_factor * self._start.outlier_ratio
             longer = self._lengthened(promotions, self._remaining(promotions) / max(risk, 1), limit)
+            if longer == promotions and promotions and outcome.excess > _AMPLE_EXCESS:
+                longer = self._with_bargains(promotions, outcome.excess, limit, spare_cost)
             if longer == promotions:
                 break
+            worth = self.worth(longer)
+            if worth.undoes(self.worth(needed.promotions)) or worth.is_negligible(self.worth(())):
+                limit = (_cost(promotions) + _cost(longer)) / 2
+                continue
             promotions, outcome = longer, self._confirm(longer)
             if outcome.holds and outcome.excess < found.after.excess:
-                found = Found(promotions, found.before, outcome)
+                found = Found(promotions, self._start, outcome)
         return found
 
-    def _lengthened(
-        self, promotions: tuple[Promotion, ...], goal: float, limit: float
-    ) -> tuple[Promotion, ...]:
-        """With the best of the other promotions, until the predicted noise is down to `goal`."""
-        taken, length = set(promotions), 0
-        while self._remaining(promotions) > goal and self._extend(length := length + 1):
-            if (promotion := self._promotions[length - 1]) not in taken:
-                longer = (*promotions, promotion)
-                if _cost(longer) > limit or _levels(longer) == self._untouched:
-                    break
-                promotions = longer
+    def _shortest(self, with_margin: bool) -> int | None:
+        """How many promotions meet the budget. It starts from what has been confirmed already."""
+        outcomes = self._outcomes
+        holding = min((n for n, x in outcomes.items() if x.meets(with_margin)), default=None)
+        failing = max((n for n in outcomes if holding is None or n < holding), default=0)
+        for step in range(MAX_PATH_TRIALS):
+            if holding is None:
+                length = self._guess(failing, step)
+            else:
+                length = self._between(failing, holding, with_margin)
+            if length in (failing, holding):
+                break
+            outcomes[length] = self._confirm(self._promotions[:length])
+            if outcomes[length].meets(with_margin):
+                holding = length
+            else:
+                failing = length
+        return holding
+
+    def _pruned(self, promotions: _Promotions, with_margin: bool) -> _Promotions:
+        """Take back what the last promotion made needless, or what never helped.
+
+        All that the prediction can spare goes at once. Where it is wrong, as when errors do not
+        add up or a limit is not one on noise, bisection finds the promotion that has to stay.
+        """
+        needed, limit = set(promotions[-1:]), len(self._confirmed) + MAX_PRUNING_TRIALS
+
+        def can_drop(batch: Sequence[Promotion]) -> bool:
+            is_affordable = len(self._confirmed) < limit
+            return is_affordable and self._confirm(_without(promotions, batch)).meets(with_margin)
+
+        while len(self._confirmed) < limit and (batch := self._needless(promotions, needed)):
+            if can_drop(batch):
+                promotions = _without(promotions, batch)
+                continue
+            while half := batch[: len(batch) // 2]:
+                if can_drop(half):
+                    promotions, batch = _without(promotions, half), batch[len(half) :]
+                else:
+                    batch = half
+            needed.update(batch)
         return promotions
+
+    def _needless(self, promotions: _Promotions, needed: set[Promotion]) -> list[Promotion]:
+        """Promotions whose noise the budget has room for, those of the costliest groups first."""
+        excess = self._confirm(promotions).excess
+        known = [(excess, self._remaining(promotions)), (self._start.excess, self._start.noise)]
+        excess_per_noise = min((x / y for x, y in known if 0 < x < math.inf and y), default=0.0)
+        by_group: dict[int, list[Promotion]] = {}
+        for promotion in promotions:
+            by_group.setdefault(promotion.group, []).append(promotion)
+        batch = []
+        for steps in sorted(by_group.values(), key=_cost, reverse=True):
+            for promotion in reversed(steps):  # a group comes down from its highest level
+                added = promotion.gain * excess_per_noise
+                if promotion in needed or excess + added > 1:
+                    break
+                excess += added
+                batch.append(promotion)
+        return batch
+
+    def _lengthened(self, promotions: _Promotions, goal: float, limit: float) -> _Promotions:
+        """With the best of the other promotions, until the predicted noise is down to `goal`."""
+        others = self._affordable(promotions, limit)
+        while self._remaining(promotions) > goal and (promotion := next(others, None)):
+            promotions = (*promotions, promotion)
+        return promotions
+
+    def _with_bargains(
+        self, promotions: _Promotions, excess: float, limit: float, spare_cost: float
+    ) -> _Promotions:
+        """With the other promotions that remove much of the remaining noise for very little."""
+        longer, start = promotions, self._remaining(promotions)
+        for promotion in self._affordable(promotions, limit):
+            noise = self._remaining(longer)
+            worth_its_cost = noise * (1 - 0.1 ** (_BARGAIN_DB / 10 * promotion.cost / spare_cost))
+            if noise * excess <= start * _AMPLE_EXCESS or promotion.gain < worth_its_cost:
+                break
+            longer = (*longer, promotion)
+        return longer if self._remaining(longer) * _LEAST_BARGAIN <= start else promotions
+
+    def _affordable(self, promotions: _Promotions, limit: float) -> Iterator[Promotion]:
+        """The promotions not yet taken, best first, until the whole cost would pass `limit`."""
+        taken, cost, length = set(promotions), _cost(promotions), 0
+        while self._extend(length := length + 1):
+            if (promotion := self._promotions[length - 1]) not in taken:
+                if (cost := cost + promotion.cost) > limit:
+                    return
+                yield promotion
 
     def _remaining(self, promotions: Sequence[Promotion]) -> float:
         return max(self._predicted[0] - sum(promotion.gain for promotion in promotions), 0.0)
 
     def _confirm(self, promotions: Sequence[Promotion]) -> Outcome:
-        self._confirmations += 1
         levels = _levels(promotions)
         if (key := frozenset(levels.items())) not in self._confirmed:
             self._confirmed[key] = self._trials.confirm(levels)
         return self._confirmed[key]
 
-    def _guess(self, failing: int) -> int:
+    def _guess(self, failing: int, misses: int) -> int:
         """Where the prediction says that the budget holds. Each miss makes the next step bolder."""
         excess = self._outcomes[failing].excess
         excess = excess if 1 < excess < math.inf else 2.0
         goal = self._predicted[failing] / excess
-        least = failing + 2 ** max(self._confirmations - 1, 0)
+        least = failing + 2 ** max(misses - 1, 0)
         length = failing
         while (length < least or self._predicted[length] > goal) and self._extend(length + 1):
             length += 1
         return length
 
-    def _between(self, failing: int, holding: int) -> int:
-        """Halve the gap, but skip the lengths that the prediction already rules out."""
-        excess = self._outcomes[holding].excess if holding in self._outcomes else 0.0
+    def _between(self, failing: int, holding: int, with_margin: bool) -> int:
+        """Halve the gap, but skip the lengths at which the prediction rules the margin out."""
+        excess = self._outcomes[holding].excess if with_margin else 0.0
         lengths = range((failing + holding) // 2, holding)
         likely = (n for n in lengths if self._predicted[n] * excess <= self._predicted[holding])
         return next(likely, holding)

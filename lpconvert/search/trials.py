@@ -4,22 +4,26 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from lpconvert.analysis.cost import model_time
+from lpconvert.analysis.cost import Shapes, model_time
 from lpconvert.calibrate import observe_shapes
 from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import Measurement, MetricSettings
-from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.session import open_faithfully
-from lpconvert.plan import Decision, FallbackGroup, Plan, Reason
+from lpconvert.passes.emulate_half import emulate_half, has_half
+from lpconvert.plan import Decision, FallbackGroup, Plan
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.progress import advance, track
-from lpconvert.results import Fallback, SearchResult
+from lpconvert.results import SearchResult
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
 from lpconvert.search import greedy
+from lpconvert.search.gains import explained, fallbacks_of
+from lpconvert.search.ranking import Levels
 from lpconvert.search.reference_cache import ReferenceOutputs, recorded
+from lpconvert.search.worth import NEGLIGIBLE_SHARE, Worth, worth_of
 from lpconvert.target import Target
 
 # Limits on one trial, which keep the search's time and memory independent of the sample count.
@@ -58,18 +62,25 @@ class _ModelTrials:
     budget: Budget
     metrics: MetricSettings
     references: list[ReferenceOutputs]
+    original_size: float
     count: int = 0
     ranking: _Ranking | None = None
     hardest: tuple[ReferenceOutputs, Measurement] | None = None
 
-    def choices(self, levels: greedy.Levels) -> dict[str, Decision]:
+    @cached_property
+    def shapes(self) -> Shapes:
+        model = self.recipe.model
+        runnable = emulate_half(model) if has_half(model) else model
+        return observe_shapes(runnable, self.references[0].samples, self.context.runtime)
+
+    def choices(self, levels: Levels) -> dict[str, Decision]:
         return {
             node: decision
             for index, group in enumerate(self.groups)
             for node, decision in group.levels[levels.get(index, 0)].decisions.items()
         }
 
-    def noises(self, trials: Sequence[greedy.Levels]) -> list[float]:
+    def noises(self, trials: Sequence[Levels]) -> list[float]:
         executor, choices = self.context.executor, [self.choices(levels) for levels in trials]
         self.ranking = self.ranking or self._prepare_ranking()
         self.count += len(choices)
@@ -81,7 +92,7 @@ class _ModelTrials:
         results = executor.map(_noises, self.ranking, batches)
         return [noise for x in track(results, "Ranking nodes", len(batches)) for noise in x]
 
-    def confirm(self, levels: greedy.Levels) -> greedy.Outcome:
+    def confirm(self, levels: Levels) -> greedy.Outcome:
         self.count += 1
         advance("Searching", self.count, self.count + 1)
         model = self.recipe.lower(self.recipe.replan(self.choices(levels)))
@@ -91,7 +102,7 @@ class _ModelTrials:
                 results.append(reference.measure(session, self.metrics))
             except SampleError:
                 return greedy.Outcome(False, False, math.inf, math.inf)
-            if not self.budget.holds(results[-1], with_margin=True):
+            if not self.budget.holds(results[-1]):
                 break
         hardest = max(range(len(results)), key=lambda index: self.budget.excess(results[index]))
         self.hardest = self.hardest or (self.references[hardest], results[hardest])
@@ -106,12 +117,16 @@ class _ModelTrials:
             outlier_ratio=max(x.outlier_ratio for result in results for x in result.outputs),
         )
 
+    def worth(self, levels: Levels) -> Worth:
+        plan = self.recipe.replan(self.choices(levels))
+        lowered = self.recipe.lower(plan)
+        return worth_of(self.recipe.model, plan, lowered, self.shapes, self.original_size)
+
     def _prepare_ranking(self) -> _Ranking:
         """Few samples can be afforded, so take those that the first plan did worst on."""
         reference, measurement = self.hardest or (self.references[0], None)
         runtime = self.context.runtime
-        shapes = observe_shapes(self.recipe.model, reference.samples, runtime)
-        affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self.recipe.model, shapes))
+        affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self.recipe.model, self.shapes))
         limit = _MAX_CONFIRMING_STEPS if reference.samples.state else _MAX_RANKING_SAMPLES
         count = min(affordable, limit)
         if measurement is None or reference.samples.state:
@@ -130,47 +145,30 @@ def meet_budget(
     original: Session,
     sample_sets: Sequence[Samples],
     spare_cost: float,
+    original_size: float = math.inf,
 ) -> tuple[Plan, SearchResult, list[str]]:
-    """The cheapest plan found that holds on every set, and warnings if there is none."""
+    """The cheapest plan found that holds on every set. Failing that, the first plan and why.
+
+    No safety margin takes the file above `original_size`, in bytes.
+    """
     limit = _MAX_CONFIRMING_STEPS if sample_sets[0].state else _MAX_CONFIRMING_SAMPLES
+    groups = recipe.fallback_groups()
     with ExitStack() as stack:
         stack.callback(advance, "Searching", 1, 1)
         references = [stack.enter_context(recorded(original, x, limit)) for x in sample_sets]
-        trials = _ModelTrials(
-            recipe, recipe.fallback_groups(), context, budget, metrics, references
-        )
-        found = greedy.search(trials.groups, trials, spare_cost)
-    kept = _fallbacks(found, trials.groups)
-    choices = trials.choices(found.levels)
-    for fallback in kept:
-        detail = f"Kept by the search, which gained about {fallback.gain_db:.1f} dB."
-        for node in fallback.nodes:
-            choices[node] = replace(choices[node], reason=Reason.BUDGET, detail=detail)
-    result = SearchResult(trials.count, _decibels(found.before), _decibels(found.after), kept)
-    notes = (
-        [] if found.after.holds else ["The search found no lowered model that meets the budget."]
+        trials = _ModelTrials(recipe, groups, context, budget, metrics, references, original_size)
+        found = greedy.search(groups, trials, spare_cost)
+    plan = recipe.replan(trials.choices(found.levels)) if found.promotions else recipe.plan
+    kept = fallbacks_of(found, groups, plan, recipe.lower(plan)) if found.promotions else []
+    result = SearchResult(trials.count, found.before.sqnr_db, found.after.sqnr_db, kept)
+    return explained(plan, result), result, [] if found.after.holds else [_why_none(found)]
+
+
+def _why_none(found: greedy.Found) -> str:
+    failure, worth = "The search found no lowered model that meets the budget", found.refused
+    if worth is None or not worth.share:
+        return f"{failure}."
+    return (
+        f"{failure} and is worth having: the best converts {worth.work:.1%} of the work and "
+        f"{worth.weights:.1%} of the weights, and one of them must reach {NEGLIGIBLE_SHARE:.0%}."
     )
-    return recipe.replan(choices) if kept else recipe.plan, result, notes
-
-
-def _decibels(outcome: greedy.Outcome) -> float | None:
-    return sqnr_db(1.0, outcome.noise) if math.isfinite(outcome.noise) else None
-
-
-def _fallbacks(found: greedy.Found, groups: Sequence[FallbackGroup]) -> list[Fallback]:
-    """Share the measured improvement out among the groups, by the noise that each removed."""
-    gains: dict[int, float] = {}
-    for promotion in found.promotions:
-        gains[promotion.group] = gains.get(promotion.group, 0.0) + max(promotion.gain, 0.0)
-    removed = min(found.before.noise, 1e6) - found.after.noise
-    scale = max(removed, 0.0) / (sum(gains.values()) or 1.0)
-    noise, fallbacks = max(found.after.noise, 1e-15), []
-    for index, gain in sorted(gains.items(), key=lambda item: item[1]):
-        lowest, level = groups[index].levels[0], groups[index].levels[found.levels[index]]
-        moved = {x: y for x, y in level.decisions.items() if y.form != lowest.decisions[x].form}
-        if moved:
-            first = next(iter(moved.values()))
-            gain_db = 10 * math.log10(1 + gain * scale / noise)
-            fallbacks.append(Fallback(list(moved), first.precision, first.storage, gain_db))
-        noise += gain * scale
-    return fallbacks[::-1]

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpconvert.plan import FallbackGroup, Level
-from lpconvert.search import greedy
+from lpconvert.search import greedy, ranking
+from lpconvert.search.worth import Worth
 
 
 class Simulated:
@@ -31,6 +32,11 @@ class Simulated:
         (noise,) = self.noises([levels])
         holds = noise <= self.allowed
         return greedy.Outcome(holds, holds, noise / self.allowed, noise, *self.risks)
+
+    def worth(self, levels):
+        """Every node is an equal share of the model."""
+        lowered = [levels.get(i, 0) < len(options) - 1 for i, options in enumerate(self.nodes)]
+        return Worth(sum(lowered) / len(lowered), 0.0)
 
     def search(self, spare_cost=0.0):
         return greedy.search(self.groups, self, spare_cost)
@@ -98,8 +104,83 @@ def test_the_answer_holds_and_the_work_is_bounded(nodes, share):
     allowed = max(share * sum(noises), 1.01 * max(noises))
     model = Simulated([[(noise, 0), (noise * left, cost)] for noise, left, cost in nodes], allowed)
     found = model.search()
-    assert found.after.holds and model.noise(found.levels) <= allowed
-    assert (
-        model.evaluations
-        <= 1 + greedy.MAX_RANKING_TRIALS + greedy.MAX_LEVEL_TRIALS + greedy.MAX_CONFIRMATIONS
-    )
+    assert found.after.holds or found.refused.share < 0.05
+    assert found.refused or model.noise(found.levels) <= allowed
+    ranking_trials = 1 + ranking.MAX_RANKING_TRIALS + ranking.MAX_LEVEL_TRIALS
+    confirmations = 1 + 2 * (greedy.MAX_PATH_TRIALS + greedy.MAX_PRUNING_TRIALS)
+    assert model.evaluations <= ranking_trials + confirmations
+
+
+class Weighted(Simulated):
+    """Each node is (noise, share of the model), and has fp32 as its only other level."""
+
+    def __init__(self, nodes, allowed, larger_below=0.0, **risks):
+        super().__init__([[(noise, 0)] for noise, _ in nodes], allowed, **risks)
+        self.shares, self.larger_below = [share for _, share in nodes], larger_below
+        self.groups = [FallbackGroup("", (Level({}, 0), Level({}, x))) for x in self.shares]
+
+    def confirm(self, levels):
+        outcome = super().confirm(levels)
+        excess = outcome.excess * 1.06
+        return outcome._replace(excess=excess, holds_with_margin=excess <= 1)
+
+    def worth(self, levels):
+        share = sum(x for i, x in enumerate(self.shares) if not levels.get(i))
+        return Worth(share, share, share < self.larger_below)
+
+
+def test_a_result_that_converts_next_to_nothing_is_refused():
+    found = Weighted([(9, 0.98), (0.01, 0.02)], allowed=1).search()
+    assert found.promotions == () and not found.after.holds and found.refused.share == 0.02
+    assert Weighted([(9, 0.9), (0.01, 0.1)], allowed=1).search().levels == {0: 1}
+
+
+def test_little_to_convert_is_not_held_against_the_search():
+    assert Weighted([(9, 0.01), (0.01, 0.03)], allowed=1).search().levels == {0: 1}
+
+
+@pytest.mark.parametrize("broken", [[], [(50, 0.01)]])
+@pytest.mark.parametrize(("share", "larger_below"), [(0.97, 0), (0.7, 0), (0.3, 0.8)])
+@pytest.mark.parametrize(
+    ("noise", "risks"),
+    [(0.98, {}), (0.8, {"error_factor": 2}), (0.8, {"error_factor": 2, "outlier_ratio": 9})],
+)
+def test_no_margin_undoes_the_conversion(broken, share, larger_below, noise, risks):
+    model = Weighted([(noise, share), (1e-6, 0.99 - share), *broken], 1, larger_below, **risks)
+    found = model.search(spare_cost=9.0)
+    assert found.after.holds and 0 not in found.levels
+
+
+def test_a_margin_that_costs_little_is_kept():
+    assert Weighted([(0.98, 0.2), (1e-6, 0.8)], allowed=1).search().levels == {0: 1}
+
+
+@pytest.mark.parametrize(("cost", "kept"), [(0.01, {0, 1}), (0.2, {0})])
+def test_a_plan_cut_to_fit_the_samples_buys_a_margin_where_it_is_a_bargain(cost, kept):
+    model = Weighted([(90, 0.01), (0.8, cost), (0.05, 0.01), (0.01, 0.7)], allowed=1)
+    assert model.search(spare_cost=0.5).levels.keys() == kept
+
+
+def test_noise_that_no_group_causes_is_credited_to_none():
+    class OnTf32(Weighted):
+        def noise(self, levels):
+            return 5 + super().noise(levels)
+
+    found = OnTf32([(0.01, 0.01)] * 20 + [(9, 0.3), (0.5, 0.5)], allowed=7).search()
+    assert [(x.group, x.gain) for x in found.promotions] == [(20, pytest.approx(9))]
+
+
+@pytest.mark.parametrize("excess", [None, math.inf])
+@pytest.mark.parametrize("culprits", [{3}, {39}, {7, 8}, {0, 25}])
+def test_a_limit_that_the_ranking_cannot_see_is_met_by_bisection(culprits, excess):
+    class Labelled(Weighted):
+        """Its labels, or its shape, change unless the culprits are all in fp32."""
+
+        def confirm(self, levels):
+            outcome = super().confirm(levels)
+            if culprits <= levels.keys():
+                return outcome
+            return greedy.Outcome(False, False, excess or outcome.excess, excess or outcome.noise)
+
+    nodes = [(0 if i in culprits else 1e-3 * (1 + i % 7), 1 / 40) for i in range(40)]
+    assert Labelled(nodes, allowed=1).search().levels.keys() == culprits

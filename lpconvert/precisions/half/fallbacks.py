@@ -27,21 +27,35 @@ def half_fallback_groups(
     tensors = (x.const_value for x in all_values(model.graph) if x.const_value is not None)
     total_bytes = max(sum(tensor.nbytes for tensor in tensors), 1)
 
-    def cost(decisions: Mapping[str, Decision]) -> float:
-        """16 bits at best halve a node's time and a weight's size."""
-        raised = [x for x, new in decisions.items() if plan[x].is_lowered and not new.is_lowered]
-        widened = {
-            weight: size
-            for node, new in decisions.items()
-            if not new.changes_model
-            for weight, size in partial.weights.get(node, {}).items()
-        }
-        return (sum(times[node] for node in raised) + sum(widened.values()) / total_bytes) / 2
+    groups = _groups(partial, plan)
+    # One reader in plain fp32 keeps a weight exact for all. Were each free to be that reader, none
+    # would show the weight's rounding when tried alone, and each would be charged for its bytes.
+    # So the group that is cheapest to raise owns the weight, and decides how it is stored.
+    owners: dict[str, str] = {}
+    for group in sorted(groups, key=lambda x: sum(times[y] for y in x if plan[y].is_lowered)):
+        owners = dict.fromkeys(_weights(group, partial), group[0]) | owners
+    # A lookup in a 16-bit table rounds its rows, whatever the other readers do.
+    lookups = {name_of(node) for node in all_nodes(model.graph) if is_op(node, "Gather")}
 
-    return [
-        FallbackGroup(group[0], tuple(Level(x, cost(x)) for x in _levels(group, partial, plan)))
-        for group in _groups(partial, plan)
-    ]
+    def fallback_group(group: list[str]) -> FallbackGroup:
+        weights = _weights(group, partial)
+        owned = {weight: size for weight, size in weights.items() if owners[weight] == group[0]}
+
+        def level(decisions: Mapping[str, Decision]) -> Level:
+            """16 bits at best halve a node's time and a weight's size."""
+            raised = [x for x in group if plan[x].is_lowered and not decisions[x].is_lowered]
+            exact = _weights([x for x in group if not decisions[x].changes_model], partial)
+            widened = sum(owned.get(weight, 0) for weight in exact)
+            return Level(decisions, (sum(times[x] for x in raised) + widened / total_bytes) / 2)
+
+        may_widen = bool(owned) or not weights or not lookups.isdisjoint(group)
+        return FallbackGroup(group[0], tuple(map(level, _levels(group, partial, plan, may_widen))))
+
+    return [x for x in map(fallback_group, groups) if len(x.levels) > 1]
+
+
+def _weights(nodes: list[str], partial: PartialPlan) -> dict[str, int]:
+    return {name: size for node in nodes for name, size in partial.weights.get(node, {}).items()}
 
 
 def _groups(partial: PartialPlan, plan: Plan) -> list[list[str]]:
@@ -66,16 +80,20 @@ def _groups(partial: PartialPlan, plan: Plan) -> list[list[str]]:
     return groups
 
 
-def _levels(group: list[str], partial: PartialPlan, plan: Plan) -> Iterator[dict[str, Decision]]:
+def _levels(
+    group: list[str], partial: PartialPlan, plan: Plan, may_widen: bool
+) -> Iterator[dict[str, Decision]]:
     head, *followers = group
     lowest = {name: plan[name] for name in group}
     yield lowest
     if not plan[head].is_lowered:
-        yield {head: _WEIGHTS_KEPT}
+        if may_widen:
+            yield {head: _WEIGHTS_KEPT}
         return
     if followers:
         yield lowest | {name: partial.stored(name, _KEPT) for name in followers}
     # For a node that only moves a weight, 16-bit storage is what the levels below already are.
-    if partial.decisions[head] is not None and any(name in partial.weights for name in group):
+    if not may_widen or (partial.decisions[head] is not None and _weights(group, partial)):
         yield {name: partial.stored(name, _KEPT) for name in group}
-    yield dict.fromkeys(group, _KEPT)
+    if may_widen:
+        yield dict.fromkeys(group, _KEPT)

@@ -99,7 +99,7 @@ def test_the_fallback_groups_lead_from_the_plan_to_the_untouched_model(proto):
         len(fallback_group.levels[0].decisions) for fallback_group in fallback_groups
     )
     assert all(recipe.plan[name] == decision for name, decision in lowest.items())
-    assert not recipe.replan(top).changes_model
+    assert not any(x.is_lowered for x in recipe.replan(top).decisions.values())
     assert to_proto(recipe.lower(recipe.replan(top))) == to_proto(recipe.model)
     for fallback_group in fallback_groups:
         costs = [level.cost for level in fallback_group.levels]

@@ -1,0 +1,97 @@
+"""Order the steps up in precision by the noise that each removes for its cost.
+
+Rounding errors from different nodes are close to independent, so their powers add at the outputs,
+and a fallback group's share can be measured with that group alone lowered.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from lpconvert.plan import FallbackGroup
+
+MAX_RANKING_TRIALS = 64
+MAX_LEVEL_TRIALS = 32
+_FIRST_SPANS = 16
+_BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
+_UNMEASURED_LEVEL_GAIN = 4.0
+_MIN_COST = 1e-6
+
+Levels = Mapping[int, int]
+"""The level of each fallback group, by the group's index. One that is left out is at level 0."""
+Noises = Callable[[Sequence[Levels]], list[float]]
+
+
+class Promotion(NamedTuple):
+    group: int
+    level: int
+    gain: float
+    cost: float
+
+
+def rank(groups: Sequence[FallbackGroup], measure: Noises) -> tuple[Iterator[Promotion], float]:
+    """The promotions, best value first, and the noise that is predicted before any is taken."""
+    highest = {index: len(group.levels) - 1 for index, group in enumerate(groups)}
+    # What no group causes, such as the target's TF32 or a 16-bit interface, is in every trial.
+    floor = min(measure([highest])[0], _BROKEN)
+
+    def alone(trials: Sequence[Levels]) -> list[float]:
+        noises = measure([highest | dict(lowered) for lowered in trials])
+        return [max(min(noise, _BROKEN) - floor, 0.0) for noise in noises]
+
+    noises = _lowest_level_noises(len(groups), alone)
+    return _best_promotions(groups, noises, alone), floor + sum(noises)
+
+
+def _lowest_level_noises(count: int, alone: Noises) -> list[float]:
+    """Each group's noise. With too many to try singly, the noisiest spans of them are halved."""
+    parts = count if count <= MAX_RANKING_TRIALS else _FIRST_SPANS
+    pending = [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+    spans: dict[range, float] = {}
+    spent = 0
+    while pending and spent + len(pending) <= MAX_RANKING_TRIALS:
+        results = alone([dict.fromkeys(span, 0) for span in pending])
+        spans.update(zip(pending, results, strict=True))
+        spent += len(pending)
+        worst = max((span for span in spans if len(span) > 1), key=spans.__getitem__, default=None)
+        pending = [worst[: len(worst) // 2], worst[len(worst) // 2 :]] if worst else []
+        if worst and spent + 2 <= MAX_RANKING_TRIALS:
+            del spans[worst]
+    noises = [0.0] * count
+    for span, noise in spans.items():
+        for index in span:
+            noises[index] = noise / len(span)
+    return noises
+
+
+def _best_promotions(
+    groups: Sequence[FallbackGroup], noises: Sequence[float], alone: Noises
+) -> Iterator[Promotion]:
+    """Best value first. A level is measured only once it might be the best."""
+    known = [{0: noise, len(x.levels) - 1: 0.0} for x, noise in zip(groups, noises, strict=True)]
+    levels, spent = [0] * len(groups), 0
+
+    def best_from(index: int) -> tuple[float, Promotion]:
+        options, now = groups[index].levels, levels[index]
+        promotions = []
+        for level in range(now + 1, len(options)):
+            gain = known[index][now] - known[index].get(level, 0.0)
+            cost = max(options[level].cost - options[now].cost, _MIN_COST)
+            promotions.append(Promotion(index, level, gain, cost))
+        return min((-promotion.gain / promotion.cost, promotion) for promotion in promotions)
+
+    queue = [best_from(index) for index, group in enumerate(groups) if len(group.levels) > 1]
+    heapq.heapify(queue)
+    while queue:
+        _, promotion = heapq.heappop(queue)
+        index, level = promotion.group, promotion.level
+        if level in known[index]:
+            levels[index] = level
+            yield promotion
+        elif spent < MAX_LEVEL_TRIALS:
+            spent += 1
+            known[index][level] = alone([{index: level}])[0]
+        else:
+            known[index][level] = known[index][0] / _UNMEASURED_LEVEL_GAIN**level
+        if levels[index] < len(groups[index].levels) - 1:
+            heapq.heappush(queue, best_from(index))
