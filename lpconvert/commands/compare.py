@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from lpconvert.commands.as_written import open_as_written
 from lpconvert.commands.destinations import (
     check_destinations,
     input_files,
@@ -19,9 +20,10 @@ from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
+from lpconvert.evaluate.session import check_loads
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import name_of
-from lpconvert.model_io import load_model
+from lpconvert.model_io import LoadedModel, load_model
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision, narrowest
 from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
@@ -67,8 +69,10 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         _infer_what_can_be(typed)
         ops, nodes = count_ops(typed), describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
-        is_copy = file.digest == reference.file.digest
-        verdict = _measure(reference, file.model, nodes, config, is_copy=is_copy)
+        # Inference may mend a declared type, but only its types show what bf16 does on a GPU.
+        has_bf16 = Precision.BF16 in _precisions(nodes)
+        check_loads(typed if has_bf16 else file.model, reference.runtime, None)
+        verdict = _measure(reference, file, nodes, config)
     except (ModelError, RunError) as error:
         check_destinations(settings.report, inputs)
         verdict = not_measured(reference, "The converted model is invalid.")
@@ -82,7 +86,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         original=describe_file(reference.file),
         model=described,
         size_ratio=ratio,
-        warnings=[*reference.eval.notes, *verdict.warnings],
+        warnings=[*reference.notes, *verdict.warnings],
         ops=ops,
         nodes=[replace(x, evidence=verdict.findings.by_node.get(x.name)) for x in nodes],
         config=resolved_config(config, "compare"),
@@ -93,32 +97,26 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
 
 
 def _measure(
-    reference: ReferenceModel,
-    model: ir.Model,
-    nodes: list[NodeResult],
-    config: Config,
-    *,
-    is_copy: bool,
+    reference: ReferenceModel, file: LoadedModel, nodes: list[NodeResult], config: Config
 ) -> Verdict:
     assert reference.eval is not None
-    present = _precisions(nodes)
+    model, present = file.model, _precisions(nodes)
     lowest = narrowest(present - _precisions(describe_nodes(reference.model, None)) or present)
     limits = config.settings.only(BudgetOptions)
     budget = Budget.from_options(limits, lowest)
     metrics = MetricSettings.for_model(reference.model, limits)
     # These checks come before prepare, which would repair faults that a runtime will not.
     disorder = _check_any_order(model, reference)
-    if Precision.BF16 not in present:
-        reference.runtime.open(model)
+    session = open_as_written(file.path, reference.runtime).session
     prepare(model)
     for side in ("inputs", "outputs"):
         wanted, found = ({*map(name_of, getattr(m.graph, side))} for m in (reference.model, model))
         if missing := sorted(found - wanted if side == "inputs" else wanted - found):
             raise ModelError(f"the two models differ in their {side}: {', '.join(missing)}.")
-    if not is_copy:  # a copy has the same quirks, and must equal its original
+    if file.digest != reference.file.digest:  # a copy has the same quirks as its original
         reference.unfuse_quantizers()
     metrics = metrics_for(reference, metrics)
-    verdict = judge(reference, model, reference.eval, "eval", budget, metrics)
+    verdict = judge(reference, model, reference.eval, "eval", budget, metrics, session=session)
     add_evidence(verdict, reference, reference.model, model, reference.eval)
     if disorder is not None:
         verdict.checks.append(_invalid(disorder))

@@ -4,6 +4,7 @@ load -> prepare -> fuse -> calibrate -> plan -> lower -> measure -> report, save
                                           ^---- search ----'
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from lpconvert.cluster import open_executor
+from lpconvert.cluster import Executor, open_executor
 from lpconvert.commands.checked_fusion import Fused, fuse_checked
 from lpconvert.commands.destinations import (
     Destination,
@@ -24,11 +25,11 @@ from lpconvert.commands.final_check import (
     SYNTHETIC,
     Verdict,
     add_evidence,
-    judge,
     metrics_for,
     not_measured,
 )
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
+from lpconvert.commands.tf32_check import judge_on_target, search_target
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
@@ -45,11 +46,12 @@ from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.precisions.int8.kernel_check import integer_kernels
 from lpconvert.precisions.int8.prepare import check_int8_options
 from lpconvert.precisions.int8.scales_file import read_scales
+from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.precisions.plan_file import plan_text, read_plan, replayable, structure_hash
-from lpconvert.results import ModelFile, NodeResult, Report, SearchResult
+from lpconvert.results import Check, ModelFile, NodeResult, Report, SearchResult
+from lpconvert.runtime import Session
 from lpconvert.samples import Samples
-from lpconvert.samples.run import hold_out
 from lpconvert.search.trials import meet_budget
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions, QuantizationOptions, flag_of
@@ -84,6 +86,8 @@ class _Lowered:
     search: SearchResult | None = None
     held_out: Samples | None = None
     notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """Why the search has nothing to offer."""
 
 
 def convert(command: str, path: Path, config: Config) -> Report:
@@ -117,8 +121,9 @@ class _Pipeline:
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
         lowered = self._lower(fused.model)
-        lowered.model = self.reference.as_published(lowered.model, is_converted=lowered.recipe is not None)
-        if lowered.recipe is None:  # nothing was lowered, so both sides have the same quirks
+        is_converted = lowered.recipe is not None
+        lowered.model = self.reference.as_published(lowered.model, is_converted=is_converted)
+        if not is_converted:  # nothing was lowered, so both sides have the same quirks
             self.reference.session = as_deployed
         self._check_loads(lowered.model)
         return self._save(fused, lowered, self._judge(lowered))
@@ -149,28 +154,40 @@ class _Pipeline:
         if self.target is None:
             return _Lowered(model, model)
         saved = settings.plan and read_plan(settings.plan, *self._plan_identity())
-        fitting, held_out = reference.calib if settings.verify else None, None
-        if precision is Precision.INT8 and fitting is not None:
-            fitting, held_out = hold_out(fitting, settings.seed)
         with open_executor(settings.jobs, settings.scheduler) as executor:
-            policy, runtime = self.config.policy, reference.runtime
-            context = Context(policy, self.target, runtime, executor, fitting, reference.probes)
+            fitting, held_out, groups = self._split(model, executor)
+            policy, runtime, probes = self.config.policy, reference.runtime, reference.probes
+            context = Context(policy, self.target, runtime, executor, fitting, probes, groups)
             recipe = self._recipe(model, context)
-            plan, search, notes = recipe.plan, None, list(recipe.notes)
+            plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
             if saved:
                 choices, refusals = replayable(saved, plan)
                 plan, notes = recipe.replan(choices), notes + refusals
             elif settings.search and fitting and reference.session and plan.changes_model:
                 sets = [fitting] if held_out is None else [held_out, fitting]
-                spare_cost = self.command.spare_cost
-                plan, search, remarks = meet_budget(
-                    recipe, context, self.budget, self.metrics, reference.session, sets, spare_cost
-                )
-                notes += remarks
+                plan, search, failures = self._search(recipe, context, reference.session, sets)
         if not plan.changes_model and settings.keep_io_types:
             notes.append(f"No node was eligible for {precision}.")
             return _Lowered(model, model, plan, notes=notes)
-        return _Lowered(recipe.lower(plan), recipe.model, plan, recipe, search, held_out, notes)
+        result = recipe.lower(plan)
+        return _Lowered(result, recipe.model, plan, recipe, search, held_out, notes, failures)
+
+    def _split(
+        self, model: ir.Model, executor: Executor
+    ) -> tuple[Samples | None, Samples | None, Sequence[int]]:
+        """Only int8 fits anything to the samples, so only it needs some to check the fit on."""
+        samples = self.reference.calib if self.settings.verify else None
+        if samples is None or self.command.precision is not Precision.INT8:
+            return samples, None, ()
+        return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
+
+    def _search(
+        self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
+    ) -> tuple[Plan, SearchResult, list[str]]:
+        reference, budget, metrics = self.reference, self.budget, self.metrics
+        context = replace(context, target=search_target(reference, budget, metrics, context.target))
+        spare_cost, size = self.command.spare_cost, reference.file.size
+        return meet_budget(recipe, context, budget, metrics, original, sets, spare_cost, size)
 
     def _recipe(self, model: ir.Model, context: Context) -> Recipe:
         settings, precision = self.settings, self.command.precision
@@ -184,7 +201,7 @@ class _Pipeline:
         return (
             self.command.precision,
             str(self.settings.target),
-            structure_hash(self.reference.model),
+            structure_hash(self.reference.prepared),
         )
 
     def _check_loads(self, model: ir.Model) -> None:
@@ -220,7 +237,10 @@ class _Pipeline:
             return not_measured(reference, reference.not_measured)
         samples, role = chosen
         metrics = replace(self.metrics, metric=None) if role == SYNTHETIC else self.metrics
-        verdict = judge(reference, lowered.model, samples, role, self.budget, metrics, self.target)
+        verdict = judge_on_target(
+            reference, lowered.model, samples, role, self.budget, metrics, self.target
+        )
+        verdict.checks += [Check("search", None, None, None, False, x) for x in lowered.failures]
         if lowered.recipe is not None:
             add_evidence(verdict, reference, lowered.fp32, lowered.model, samples)
         if self._runs_int8_here(lowered) and verdict.outputs:

@@ -15,9 +15,10 @@ from lpconvert.evaluate.metrics import ErrorAccumulator, sqnr_db
 from lpconvert.evaluate.output_warnings import output_warnings, unmeasured
 from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.per_node import Findings, gather_evidence
-from lpconvert.evaluate.session import needs_emulation, open_faithfully
+from lpconvert.evaluate.session import emulated_rounding, open_faithfully
 from lpconvert.progress import track
 from lpconvert.results import Check, HowMeasured, OutputResult
+from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.run import run_samples
 from lpconvert.target import Target
@@ -82,11 +83,15 @@ def judge(
     budget: Budget,
     metrics: MetricSettings,
     target: Target | None = None,
+    session: Session | None = None,
 ) -> Verdict:
-    """`role` says what the samples are: eval, calib, held-out or synthetic."""
+    """`role` says what the samples are: eval, calib, held-out or synthetic.
+
+    `session` runs the converted model where that is a file, which must be run as it is written.
+    """
     assert reference.session is not None
-    emulated = needs_emulation(converted, reference.runtime)
-    session = open_faithfully(converted, reference.runtime, target)
+    emulated = " and ".join(emulated_rounding(converted, reference.runtime, target))
+    session = session or open_faithfully(converted, reference.runtime, target)
     metrics = replace(metrics, by_channel=role != SYNTHETIC)
     expected = track(run_samples(reference.session, samples), "Measuring", len(samples))
     try:
@@ -99,7 +104,7 @@ def judge(
             verdict.checks.append(Check("valid", None, None, None, False, verdict.measured.detail))
         return verdict
     detail = f"Measured on {len(samples)} {_DATA_PHRASES[role]}"
-    detail += ", with 16-bit rounding emulated between nodes." if emulated else "."
+    detail += f", emulating {emulated}." if emulated else "."
     method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(
         HowMeasured(role, len(samples), method, provider, detail, measurement.metric),

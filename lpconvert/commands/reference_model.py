@@ -225,7 +225,7 @@ def _own_noise(reference: ReferenceModel, session: Session) -> float:
         if samples is not None:
             few = first_samples(samples, 2)
             first_run = list(run_samples(session, few))
-            return MetricSettings({}).measure(first_run, session, few).noise_ratio
+            return MetricSettings().measure(first_run, session, few).noise_ratio
     return 0.0
 
 

@@ -1,14 +1,11 @@
 """Run a model over samples, carrying its state from step to step."""
 
-import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lpconvert.errors import RunError, SampleError
 from lpconvert.runtime import Session
 from lpconvert.samples import Feed, Samples
-
-_MIN_TO_HOLD_OUT, _MAX_HELD_OUT = 4, 64
 
 
 class SampleResult(NamedTuple):
@@ -43,18 +40,3 @@ def first_samples(samples: Samples, count: int) -> Samples:
             streams.append(stream[:count])
         count -= len(stream)
     return samples.select(streams)
-
-
-def hold_out(samples: Samples, seed: int) -> tuple[Samples, Samples | None]:
-    """The samples to fit on and, if there are enough, a quarter to check the fit on."""
-    streams = samples.streams
-    if len(samples) < _MIN_TO_HOLD_OUT:
-        return samples, None
-    if len(streams) == 1:  # the check replays the whole stream, of which fitting saw the start
-        return first_samples(samples, len(samples) - len(samples) // 4), samples
-    order = random.Random(seed).sample(range(len(streams)), len(streams))
-    held = max(min(len(streams) // 4, _MAX_HELD_OUT), 1)
-    fitting, checking = (
-        samples.select([streams[i] for i in sorted(part)]) for part in (order[held:], order[:held])
-    )
-    return fitting, checking
