@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from lpconvert.calibrate import observe_ranges, observe_shapes
 from lpconvert.cluster import SerialExecutor
 from lpconvert.passes.expose_values import expose_values
-from lpconvert.quant.observers import Histogram
 from lpconvert.precisions.int8.split import split_samples
+from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
 from lpconvert.settings.options import SampleOptions
@@ -69,8 +69,7 @@ def test_later_samples_give_the_shapes_that_the_first_does_not():
 @given(st.integers(4, 20), st.integers(0, 9))
 def test_held_out_samples_are_not_among_those_fitted_on(count, seed):
     model = prepared(NESTED)
-    with open_executor(1, None) as executor:
-        samples = nested_samples(model, range(count))
-        fitting, held, _ = split_samples(model, samples, seed, Runtime(), executor)
+    samples = nested_samples(model, range(count))
+    fitting, held, _ = split_samples(model, samples, seed, Runtime(), SerialExecutor())
     assert len(held) == count // 4
     assert sorted(int(feed["count"]) for feed in (*fitting, *held)) == list(range(count))
