@@ -18,7 +18,7 @@ from lpconvert.graph.walk import is_fp32, op_name
 from lpconvert.passes.fusion.rule import Match, Rule
 from lpconvert.plan import Precision
 
-_POINTS = np.concatenate([np.linspace(-8, 8, 161), [-1e4, -300, -20, 20, 300, 1e4]])
+_POINTS = np.concatenate([np.linspace(-8, 8, 161), [-1e30, -1e4, -300, -20, 20, 300, 1e4, 1e30]])
 _TANH_ARGUMENT = math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3)
 _MAX_NODES = 12
 _erf = np.vectorize(math.erf)

@@ -11,6 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
+from lpconvert.analysis.symbolic_shapes import static_size
+from lpconvert.graph.builder import Builder
 from lpconvert.graph.walk import (
     is_fp32,
     is_op,
@@ -70,11 +72,19 @@ class AttentionFusion(Rule):
             return editor.before(last, "Reshape", [value, shape], f"{name}/Reshape")
 
         perms = (0, 2, 1, 3), (0, 3, 1, 2), (0, 2, 1, 3)
-        flat = [reshaped(transposed(x, *perm), -1) for x, perm in zip(inputs, perms, strict=True)]
+        queries, keys, values = (transposed(x, *y) for x, y in zip(inputs, perms, strict=True))
+        if any(map(_is_unknown, list(inputs[1].shape or ())[:2])):  # they may be broadcast
+            build = Builder(editor, last)
+            batch = build.gather(build.op("Shape", values), [0])
+            keys = build.op("Expand", keys, build.join([batch, build.ints([1, heads, 1])], axis=0))
+        # With -1 for a width, a Reshape would refuse an empty batch.
+        width, value_width = (static_size(inputs[slot], 3) or -1 for slot in (0, 2))
+        flat = [reshaped(x, heads * width) for x in (queries, keys)]
+        flat.append(reshaped(values, heads * value_width))
         op, types = "com.microsoft.MultiHeadAttention", [ir.DataType.FLOAT]
         fused = editor.node(op, flat, name, types, num_heads=heads, scale=1.0)
         last.prepend(fused)
-        by_head = reshaped(fused.outputs[0], heads, -1)
+        by_head = reshaped(fused.outputs[0], heads, value_width)
         editor.substitute(last.outputs[0], transposed(by_head, 0, 2, 1, 3))
         return fused
 

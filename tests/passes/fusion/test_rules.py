@@ -1,6 +1,7 @@
 """Each rule is exact, says what it absorbed, and refuses for a stated reason."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +10,7 @@ from lpconvert.passes.fusion import RULES, apply_rules, rules_for
 from lpconvert.plan import Precision
 from lpconvert.target import all_targets, load_target
 from tests.cli.project import ROOT
-from tests.helpers import prepared, rewritten
+from tests.helpers import prepared, rewritten, run
 from tests.precisions.int8.support import kernel, normal_feeds
 
 
@@ -117,6 +118,29 @@ def test_long_attention_becomes_one_op_on_the_cpu_alone():
     assert ops["MultiHeadAttention"] == 1 and not {"MatMul", "Softmax"} & set(ops)
     assert "Softmax" in rewritten(model, fusing("generic"), feed)
     assert "Softmax" in rewritten(model, fusing(excluded="p"), feed)
+
+
+@pytest.mark.parametrize("leading", [(3, 2), (1, 2), (3, 1), (1, 1)])
+def test_attention_broadcasts_keys_whose_shape_is_hidden(rng, leading):
+    model, feed = _attention()
+    model.graph.inputs[1].shape = ir.Shape([None, None, 8, 600])
+    feed["k"] = rng.normal(size=(*leading, 8, 600)).astype(np.float32)
+    assert rewritten(model, for_cpu, feed)["MultiHeadAttention"] == 1
+
+
+def test_attention_takes_an_empty_batch():
+    model, feed = _attention()
+    for_cpu(model)
+    assert run(model, **{name: x[:0] for name, x in feed.items()})["y"].shape == (0, 2, 512, 4)
+
+
+def test_a_clamp_far_out_is_not_taken_for_part_of_an_activation():
+    model = prepared(
+        """g(float[4] x) => (float[4] y) { safe = Clip(x, least, most)  a = Add(x, three)
+            gate = Clip(a, zero, six)  b = Mul(safe, gate)  y = Div(b, six) }""",
+        **{"least": -65504.0, "most": 65504.0, "three": 3.0, "zero": 0.0, "six": 6.0},
+    )
+    assert "HardSigmoid" not in rewritten(model, for_cpu, {"x": np.float32([-1, 0, 1, 1e6])})
 
 
 @pytest.mark.parametrize(

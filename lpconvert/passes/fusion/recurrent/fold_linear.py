@@ -83,6 +83,8 @@ def _check(node: ir.Node, chain: _Chain, end: ir.Value) -> _Chain | Refusal | No
     cuts = _cuts(chain)
     if not cuts:
         return _obstacle(end)
+    if not (cuts := [cut for cut in cuts if not _may_widen(chain[cut - 1 :])]):
+        return Refusal("broadcast", "The layer's constant may broadcast its input's features.")
     weights, bias = constant_array(node.inputs[_W]), input_at(node, _B)
     if weights is None or (bias is not None and not is_constant(bias)):
         return Refusal("weights_not_constant", f"The {node.op_type}'s weights are not constants.")
@@ -115,6 +117,16 @@ def _cuts(chain: _Chain) -> list[int]:
     if cuts and layers[-1][1].only_shifts:
         cuts.append(layers[-1][0])
     return cuts
+
+
+def _may_widen(chain: _Chain) -> bool:
+    """Whether the first link is elementwise, on features of which there may be only one."""
+    for link, _ in chain:
+        fixes_width = is_op(link.node, *_LAYERS)
+        if fixes_width or static_size(link.source.value, link.source.axis) is not None:
+            return False
+    constants = map(constant_array, chain[0][0].node.inputs)
+    return any(array is not None and array.size > 1 for array in constants)
 
 
 def _is_used_elsewhere(result: Features, reader: ir.Node) -> bool:

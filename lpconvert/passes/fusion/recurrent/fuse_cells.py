@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.inference import infer_types
-from lpconvert.graph.walk import all_nodes, is_op
+from lpconvert.graph.walk import all_nodes, is_op, opset_of
 from lpconvert.passes.fusion.recurrent.expose import expose_constants, loops_of
 from lpconvert.passes.fusion.recurrent.layout import readers
 from lpconvert.passes.fusion.recurrent.looped import match_looped, rewrite_looped
@@ -48,7 +48,7 @@ class CellFusion(Rule):
             yield run.of(name, cell.nodes)
             return
         self._done.update(step.cell.nodes[0] for step in run.steps)
-        if (refusal := check_run(run)) is not None:
+        if (refusal := check_run(run, opset_of(self.editor.model))) is not None:
             yield refusal.of(name, run.nodes)
             return
         steps = "One step" if len(run.steps) == 1 else f"{len(run.steps)} steps"

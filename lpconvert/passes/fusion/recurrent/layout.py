@@ -70,13 +70,13 @@ def match_layout_change(result: Features) -> LayoutChange | None:
     if is_op(node, "Reshape", "Flatten"):
         source = _before_reshape(node, result, rank)
         return None if source is None else LayoutChange(node, source)
-    origins = _origins(node, rank)
+    origins = axis_origins(node, rank)
     if origins is None or (origin := origins[0][result.axis]) is None:
         return None
     return LayoutChange(node, Features(data, origin - origins[1], result.width, origins[1]))
 
 
-def _origins(node: ir.Node, rank: int) -> tuple[list[int | None], int] | None:
+def axis_origins(node: ir.Node, rank: int) -> tuple[list[int | None], int] | None:
     """For each output axis, the input axis that it holds whole; and the input's rank."""
     match op_name(node):
         case "Transpose":
@@ -97,6 +97,9 @@ def _origins(node: ir.Node, rank: int) -> tuple[list[int | None], int] | None:
             axis = node.attributes.get_int("axis", 0) % before
             origins[axis : axis + 1] = [None] * added
             return origins, before
+        case "Expand" if rank_of(node.inputs[0]) == rank and (wanted := entries(node.inputs[1])):
+            wanted = [1] * (rank - len(wanted)) + wanted
+            return [axis if size == 1 else None for axis, size in enumerate(wanted)], rank
     return None
 
 

@@ -7,6 +7,7 @@ The loop stays only if `rest` does something.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -14,14 +15,19 @@ from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, set_inputs
 from lpconvert.graph.walk import is_op, name_of, rank_of
+from lpconvert.passes.fusion.recurrent.axis_lengths import Axis, length_of
+from lpconvert.passes.fusion.recurrent.batch import Batch, Lengths, Spreader
 from lpconvert.passes.fusion.recurrent.fold_linear import is_projection
 from lpconvert.passes.fusion.recurrent.layout import readers
 from lpconvert.passes.fusion.recurrent.loop_form import Carried, LoopForm, Scanned, loop_form
 from lpconvert.passes.fusion.recurrent.lstm import (
     LstmWriter,
+    State,
     check_shapes,
     initial_state,
     lstm_name,
+    spread_state,
+    state_lengths,
 )
 from lpconvert.passes.fusion.recurrent.match_cell import Cell
 from lpconvert.passes.fusion.recurrent.sequence import (
@@ -50,6 +56,19 @@ class LoopedCell:
     @property
     def batches(self) -> list[int | None]:
         return [static_size(x.sequence, 1 if x.axis == 0 else 0) for x in self.scanned]
+
+    @property
+    def states(self) -> list[State]:
+        return [self.h.initial, self.c.initial]
+
+    @cached_property
+    def batch(self) -> Batch:
+        states = state_lengths(self.states, self.cell.constant_rows, rank=2)
+        return Batch.of(map(_rows, self.scanned), states)
+
+
+def _rows(scanned: Scanned) -> Lengths:
+    return (length_of(Axis(scanned.sequence, 1 if scanned.axis == 0 else 0, 3)),)
 
 
 def match_looped(node: ir.Node, cell: Cell) -> LoopedCell | None:
@@ -80,24 +99,26 @@ def match_looped(node: ir.Node, cell: Cell) -> LoopedCell | None:
     ):
         return None
     looped = LoopedCell(loop, cell, weights, hs[0], cs[0], feeds, scanned)
-    refusal = check_shapes(looped.batches, [hs[0].initial, cs[0].initial], cell.width)
+    refusal = check_shapes(looped.batches, looped.states, cell.width)
     return None if refusal else looped
 
 
 def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir.Node:
     loop, cell, backwards = looped.loop, looped.cell, looped.scanned[0].backwards
     build, length = Builder(editor, loop.node), _length(looped.scanned[0])
-    parts = [
-        apply_layers(build, _time_major(build, scanned), feed.layers)
-        for scanned, feed in zip(looped.scanned, looped.feeds, strict=True)
-    ]
-    sequence = build.join(parts, axis=2)
-    states = [
-        initial_state(build, state.initial, cell.width, sequence, looped.batches[0], rank=2)
-        for state in (looped.h, looped.c)
-    ]
+    batch, spreader, parts = looped.batch, Spreader(build, looped.batch), []
+    for scanned, feed, matrix in zip(
+        looped.scanned, looped.feeds, looped.weights.inputs, strict=True
+    ):
+        part = apply_layers(build, _time_major(build, scanned), feed.layers)
+        is_whole = batch.is_that_of(_rows(scanned))
+        parts.append(part if is_whole else spreader.spread(part, 3, matrix.shape[1]))
+    sequence, states = build.join(parts, axis=2), looped.states
+    if not batch.is_uniform:
+        states = [spread_state(build, spreader, state, cell.width, rank=2) for state in states]
+    initial = [initial_state(build, x, cell.width, sequence, batch.size, rank=2) for x in states]
     name = lstm_name(cell.nodes[0])
-    lstm = writer.write(build, name, looped.weights, sequence, states, backwards=backwards)
+    lstm = writer.write(build, name, looped.weights, sequence, initial, backwards=backwards)
 
     for state, last in zip((looped.h, looped.c), lstm.outputs[1:], strict=True):
         if state.final.name:
@@ -114,7 +135,7 @@ def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir
             editor.substitute(stacked.result, build.move_axis(rows, 0, stacked.axis))
 
     rows = build.squeeze(lstm.outputs[0], 1)
-    rows.shape = ir.Shape([length, looped.batches[0], cell.width])
+    rows.shape = ir.Shape([length, looped.batch.size, cell.width])
     editor.substitute(cell.h, _row_in_body(Builder(editor, cell.nodes[0]), looped, rows))
     return lstm
 
@@ -158,7 +179,7 @@ def _row_in_body(build: Builder, looped: LoopedCell, rows: ir.Value) -> ir.Value
     row = ir.Value(
         name=build.editor.fresh_name(f"{name_of(looped.cell.h)}/row"),
         type=ir.TensorType(ir.DataType.FLOAT),
-        shape=ir.Shape([looped.batches[0], looped.cell.width]),
+        shape=ir.Shape([looped.batch.size, looped.cell.width]),
     )
     body.inputs.append(row)
     set_inputs(node, [*node.inputs, rows])

@@ -12,6 +12,8 @@ from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.op_traits import SELECTIONS
 from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
+from lpconvert.passes.fusion.recurrent.axis_lengths import Length, leading_lengths
+from lpconvert.passes.fusion.recurrent.batch import Lengths, Spreader
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.sequence import stack
 from lpconvert.passes.fusion.recurrent.steps import Weights
@@ -37,10 +39,16 @@ def batch_size(value: State) -> int | None:
     return math.prod(sizes) if len(sizes) == len(value.shape[:-1]) else None
 
 
+def state_lengths(states: Sequence[State], constant_rows: int, rank: int) -> list[Lengths]:
+    """A state that the exporter folded is among the constants."""
+    lengths = [leading_lengths(x, rank) for x in states if isinstance(x, ir.Value)]
+    return [*lengths, (Length(constant_rows),)] if rank == 2 else lengths
+
+
 def check_shapes(
     batches: Sequence[int | None], states: Sequence[State], width: int
 ) -> Refusal | None:
-    """Gate arithmetic broadcasts anything, but only a state is tiled to fit an LSTM."""
+    """An input that is always one vector would be multiplied once for each row of the batch."""
     larger = {batch for batch in (*batches, *map(batch_size, states)) if batch not in (1, None)}
     narrow = any(
         isinstance(state, ir.Value)
@@ -88,6 +96,17 @@ class LstmWriter:
         if key not in self._stored:
             self._stored[key] = build.constant(role, array)
         return self._stored[key]
+
+
+def spread_state(build: Builder, spreader: Spreader, state: State, width: int, rank: int) -> State:
+    """A state with a row for each of the batch's."""
+    if state is None or (isinstance(state, ir.Value) and _is_zero(state)):
+        return None
+    if isinstance(state, np.ndarray):
+        if rank != 2:
+            return state
+        state = build.floats("state", state)
+    return spreader.spread(state, rank, width, widen=static_size(state, -1) != width)
 
 
 def initial_state(

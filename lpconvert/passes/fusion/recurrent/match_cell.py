@@ -52,6 +52,11 @@ class Cell:
         """Which of the 4H gate units the graph computes."""
         return np.repeat([gate is not None for gate in self.gates], self.width)
 
+    @property
+    def constant_rows(self) -> int:
+        """The rows of the constants in its gates, over which a single input is broadcast."""
+        return max(len(gate.bias) for gate in self.gates if gate)
+
     def matrix(self, source: ir.Value) -> np.ndarray:
         """The weights of one source, as [4H, its width]."""
         blocks = [gate.terms.get(source) if gate else None for gate in self.gates]

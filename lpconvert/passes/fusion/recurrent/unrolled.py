@@ -8,7 +8,8 @@ where a c is used elsewhere, and where the next input depends on the run itself.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -16,16 +17,21 @@ from lpconvert.analysis.constants import int_list, is_constant
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import all_nodes, bodies, is_op, rank_of, required_input
+from lpconvert.passes.fusion.recurrent.axis_lengths import leading_lengths
+from lpconvert.passes.fusion.recurrent.batch import SPREADS_FROM_OPSET, Batch, Spreader, sizes
 from lpconvert.passes.fusion.recurrent.fold_linear import is_projection
 from lpconvert.passes.fusion.recurrent.layout import original, readers
 from lpconvert.passes.fusion.recurrent.lstm import (
     BROADCAST,
     UNWEIGHTED,
     LstmWriter,
+    State,
     batch_size,
     check_shapes,
     initial_state,
     lstm_name,
+    spread_state,
+    state_lengths,
 )
 from lpconvert.passes.fusion.recurrent.match_cell import Cell
 from lpconvert.passes.fusion.recurrent.sequence import (
@@ -55,6 +61,20 @@ class Run:
     def batches(self) -> list[int | None]:
         return [batch_size(value) for value in self.steps[0].inputs]
 
+    @property
+    def rank(self) -> int:
+        return self.steps[0].cell.rank or 2
+
+    @property
+    def states(self) -> list[State]:
+        return [self.steps[0].previous_h, self.steps[0].cell.previous_c]
+
+    @cached_property
+    def batch(self) -> Batch:
+        inputs = (leading_lengths(x, self.rank) for feed in self.feeds for x in feed.values)
+        rows = max(step.cell.constant_rows for step in self.steps)
+        return Batch.of(inputs, state_lengths(self.states, rows, self.rank))
+
 
 def match_run(first: Cell, follower: Callable[[Cell], Cell | None]) -> Run | Refusal:
     """The longest run from `first`. `follower` gives the cell that takes a cell's c."""
@@ -68,6 +88,8 @@ def match_run(first: Cell, follower: Callable[[Cell], Cell | None]) -> Run | Ref
         if step is None or step.previous_h is not last.h or cell.rank != first.rank:
             break
         if list(map(_is_one_vector, step.inputs)) != list(map(_is_one_vector, steps[0].inputs)):
+            break
+        if any(map(_may_have_other_rows, step.inputs, steps[0].inputs)):
             break
         inside = {*last.nodes, *cell.nodes}
         if any(reader not in inside for reader in readers(last.c)):
@@ -92,6 +114,13 @@ def _is_one_vector(value: ir.Value) -> bool:
     return batch_size(value) == 1
 
 
+def _may_have_other_rows(value: ir.Value, first: ir.Value) -> bool:
+    """By the model's own word. An LSTM would give the steps before it the larger batch too."""
+    rank = max(rank_of(value) or 2, rank_of(first) or 2)
+    pairs = zip(leading_lengths(value, rank), leading_lengths(first, rank), strict=True)
+    return any(a.size != b.size and a.is_declared and b.is_declared for a, b in pairs)
+
+
 def _first_step(first: Cell, second: Cell | None) -> tuple[Weights, CellStep] | None:
     """The second step shows the weights best: the first may have lost its state to folding."""
     template = None if second is None else weights_of(second, first.h)
@@ -114,7 +143,7 @@ def _depends_on(values: Sequence[ir.Value], origin: ir.Value, independent: set[i
     return False
 
 
-def check_run(run: Run) -> Refusal | None:
+def check_run(run: Run, opset: int) -> Refusal | None:
     first = run.steps[0]
     if first.cell.rank is None:
         return Refusal("unknown_rank", "The rank of the cell's input is unknown.")
@@ -126,7 +155,9 @@ def check_run(run: Run) -> Refusal | None:
             return UNWEIGHTED
         if not is_projection(found[0].sequence, feed.width):
             return UNWEIGHTED
-    states = [first.previous_h, first.cell.previous_c]
+    if not run.batch.is_uniform and opset < SPREADS_FROM_OPSET:
+        return BROADCAST
+    states = run.states
     is_dynamic = any(state is not None and batch_size(state) is None for state in states)
     if is_dynamic and any(is_constant(x) and _is_one_vector(x) for x in first.inputs):
         return BROADCAST
@@ -136,29 +167,44 @@ def check_run(run: Run) -> Refusal | None:
 def rewrite_run(editor: Editor, writer: LstmWriter, run: Run) -> ir.Node:
     """The new nodes may land ahead of their inputs, so the graph must be sorted afterwards."""
     first, width = run.steps[0], run.weights.width
-    rank, build = first.cell.rank or 2, Builder(editor, first.cell.nodes[0])
+    rank, build = run.rank, Builder(editor, first.cell.nodes[0])
     backwards = len(run.steps) > 1 and rank == 2 and all(map(runs_backwards, run.feeds))
-    order = slice(None, None, -1 if backwards else 1)
+    order, spreader = slice(None, None, -1 if backwards else 1), Spreader(build, run.batch)
     parts = [
-        apply_layers(build, stack(build, feed.values[order], feed.width, rank), feed.layers)
-        for feed in run.feeds
+        _sequence_of(
+            build, spreader, run, replace(feed, values=feed.values[order]), matrix.shape[1]
+        )
+        for feed, matrix in zip(run.feeds, run.weights.inputs, strict=True)
     ]
-    sequence = build.join(parts, axis=2)
-    states = [
-        initial_state(build, state, width, sequence, run.batches[0], rank)
-        for state in (first.previous_h, first.cell.previous_c)
-    ]
+    sequence, states = build.join(parts, axis=2), run.states
+    if not run.batch.is_uniform:
+        states = [spread_state(build, spreader, state, width, rank) for state in states]
+    initial = [initial_state(build, x, width, sequence, run.batch.size, rank) for x in states]
     name = lstm_name(first.cell.nodes[0])
-    lstm = writer.write(build, name, run.weights, sequence, states, backwards=backwards)
-    _Results(build, run, lstm).connect([step.cell.h for step in run.steps[order]])
+    lstm = writer.write(build, name, run.weights, sequence, initial, backwards=backwards)
+    _Results(build, spreader, run, lstm).connect([step.cell.h for step in run.steps[order]])
     return lstm
+
+
+def _sequence_of(
+    build: Builder, spreader: Spreader, run: Run, feed: SequenceInput, width: int
+) -> ir.Value:
+    """One input as [steps, batch, width]. It is broadcast as a whole if its steps are alike."""
+    values, rank = feed.values, run.rank
+    lengths = [leading_lengths(value, rank) for value in values]
+    is_flat = rank == 2 and all(rank_of(value) in (None, 2) for value in values)
+    is_whole = all(map(run.batch.is_that_of, lengths)) and (is_flat or rank != 2)
+    if not is_whole and not (is_flat and len(set(map(sizes, lengths))) == 1):
+        values, is_whole = [spreader.spread(value, rank, feed.width) for value in values], True
+    sequence = apply_layers(build, stack(build, values, feed.width, rank), feed.layers)
+    return sequence if is_whole else spreader.spread(sequence, 3, width)
 
 
 class _Results:
     """Hands an LSTM's outputs to whatever read the cells."""
 
-    def __init__(self, build: Builder, run: Run, lstm: ir.Node) -> None:
-        self._build, self._run, self._lstm = build, run, lstm
+    def __init__(self, build: Builder, spreader: Spreader, run: Run, lstm: ir.Node) -> None:
+        self._build, self._spreader, self._run, self._lstm = build, spreader, run, lstm
         self._inside = set(run.nodes)
 
     def connect(self, hs: Sequence[ir.Value]) -> None:
@@ -171,7 +217,7 @@ class _Results:
             self._connect_state(last.h, last_h)
             return
         rows = self._build.squeeze(every_h, 1)
-        rows.shape = ir.Shape([len(hs), self._run.batches[0], last.width])
+        rows.shape = ir.Shape([len(hs), self._run.batch.size, last.width])
         for joined, axis, backwards in list(_stacks_of(hs)) if last.rank == 2 else []:
             ordered = self._build.gather(rows, range(len(hs))[::-1]) if backwards else rows
             if axis == 0 and not backwards:  # `rows` can take only one name
@@ -197,9 +243,11 @@ class _Results:
         rank, shape = first.cell.rank or 2, first.inputs[0].shape
         if rank == 2:
             return value
-        sizes = [size if isinstance(size, int) else -1 for size in shape or []][:-1]
-        if rank_of(first.inputs[0]) == rank and sizes.count(-1) <= 1:
-            return self._build.reshape(value, [*sizes, first.cell.width])
+        if not self._run.batch.is_uniform or rank_of(first.inputs[0]) not in (None, rank):
+            return self._build.op("Reshape", value, self._spreader.shape(first.cell.width))
+        leading = [size if isinstance(size, int) else -1 for size in shape or []][:-1]
+        if shape is not None and leading.count(-1) <= 1:
+            return self._build.reshape(value, [*leading, first.cell.width])
         like = self._build.op("Shape", first.inputs[0])
         target = self._build.with_entry(like, rank, rank - 1, first.cell.width)
         return self._build.op("Reshape", value, target)
