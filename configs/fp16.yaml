@@ -10,6 +10,8 @@ ops:
     com.microsoft.Attention, com.microsoft.FusedConv, com.microsoft.FusedGemm,
     com.microsoft.FusedMatMul, com.microsoft.GroupQueryAttention, com.microsoft.MultiHeadAttention,
     com.microsoft.NhwcConv, com.microsoft.TransposeMatMul,
+    # Their packed weights stay as they are. Their scales and their arithmetic are lowered.
+    com.microsoft.GatherBlockQuantized, com.microsoft.MatMulBnb4, com.microsoft.MatMulNBits,
   ]
 
   # Lowered when fed by lowered ops, unless downstream of an op that must stay in fp32.
@@ -61,7 +63,7 @@ ops:
     ConvInteger, DequantizePacked, DynamicQuantizeLinear, MatMulInteger, Pack, QLinearConv,
     QLinearMatMul, Unpack, com.microsoft.DequantizeLinear, com.microsoft.DynamicQuantizeLSTM,
     com.microsoft.DynamicQuantizeMatMul, com.microsoft.MatMulIntegerToFloat,
-    com.microsoft.MatMulNBits, com.microsoft.QGemm, com.microsoft.QuantizeLinear,
+    com.microsoft.QGemm, com.microsoft.QuantizeLinear,
     # Cast cannot convert a sequence or an optional.
     ConcatFromSequence, Optional, OptionalGetElement, OptionalHasElement, SequenceAt,
     SequenceConstruct, SequenceEmpty, SequenceErase, SequenceInsert, SequenceLength, SequenceMap,

@@ -33,7 +33,7 @@ def elements(value: ir.Value | None, shapes: Shapes) -> int:
 def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
     """Zero for an op that is not made of matrix products or convolutions."""
     data, weight = shape_of(input_at(node, 0), shapes), shape_of(input_at(node, 1), shapes)
-    if is_op(node, "MatMul", "com.microsoft.MatMulNBits"):
+    if is_op(node, "MatMul", "com.microsoft.MatMulBnb4", "com.microsoft.MatMulNBits"):
         return elements(node.outputs[0], shapes) * math.prod(data[-1:])
     if is_op(node, "Gemm", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"):
         k = data[-2:-1] if node.attributes.get_int("transA", 0) else data[-1:]

@@ -21,13 +21,23 @@ _AS_ASKED = (
     *(Reason.EXCLUDED, Reason.DENY, Reason.BUDGET),
     *(Reason.PREQUANTIZED, Reason.UNCHANGED, Reason.NOT_FLOAT),
 )
+# Their details quote each node's own figure, so the heaviest node's stands for all.
+_OF_RANGE = (Reason.OVERFLOW, Reason.UNDERFLOW, Reason.CONSTANT_RANGE)
 _LAYERS = (*PRODUCTS, *ATTENTIONS, "Gather", "GatherElements", "GatherND")
 
 
 def left_out_warnings(
-    model: ir.Model, plan: Plan, precision: Precision, shapes: Shapes = MappingProxyType({})
+    model: ir.Model,
+    plan: Plan,
+    precision: Precision,
+    shapes: Shapes = MappingProxyType({}),
+    *,
+    wants_arithmetic: bool = False,
 ) -> list[str]:
-    """Layers with one cause are weighed together, since a deep model has no single heavy one."""
+    """Layers with one cause are weighed together, since a deep model has no single heavy one.
+
+    With `wants_arithmetic`, a layer is left out even if its weights are stored in `precision`.
+    """
     analysis = GraphAnalysis(model)
     weights = {
         node: _weights(node, analysis)
@@ -37,7 +47,7 @@ def left_out_warnings(
     }
     work = {x: multiply_adds(x, shapes) or einsum_multiply_adds(x, shapes) for x in weights}
 
-    if not any(plan[name_of(node)].is_lowered for node in work if work[node]):
+    if not wants_arithmetic and not any(plan[name_of(x)].is_lowered for x in work if work[x]):
         work = dict.fromkeys(work, 0.0)  # the plan is only meant to save space
 
     def size(nodes: list[ir.Node]) -> int:
@@ -48,26 +58,30 @@ def left_out_warnings(
         decision = plan[name_of(node)]
         # Products of data with data, as in attention, are seldom meant to be lowered.
         has_work = work[node] >= _MIN_MULTIPLY_ADDS and not is_op(node, "MatMul", *ATTENTIONS)
-        if (size([node]) >= _MIN_ELEMENTS or has_work) and _is_left_out(decision, precision):
-            groups[decision.detail].append(node)
+        is_left_out = _is_left_out(decision, precision, wants_arithmetic and work[node] > 0)
+        if (size([node]) >= _MIN_ELEMENTS or has_work) and is_left_out:
+            groups[decision.reason if decision.reason in _OF_RANGE else decision.detail].append(
+                node
+            )
     all_weights, all_work = max(size(list(weights)), 1), max(sum(work.values()), 1)
     parts = []
-    for cause, nodes in groups.items():
+    for nodes in groups.values():
         wide = [x for x in nodes if not plan[name_of(x)].stores(precision)]
         of_weights, of_work = size(wide) / all_weights, sum(map(work.__getitem__, nodes)) / all_work
         if of_weights >= _MIN_WEIGHT_SHARE or of_work >= _MIN_WORK_SHARE:
             nodes.sort(key=lambda node: (-size([node]), -work[node]))
             share = f"{of_weights:.0%} of the weights"
             share = share if of_weights >= _MIN_WEIGHT_SHARE else f"{of_work:.0%} of the work"
-            parts.append(f"{_names(nodes)}, with {share}: {cause}")
+            parts.append(f"{listed(nodes)}, with {share}: {plan[name_of(nodes[0])].detail}")
     return [f"{LEFT_OUT} {precision}. {' '.join(parts)}"] if parts else []
 
 
-def _is_left_out(decision: Decision, precision: Precision) -> bool:
+def _is_left_out(decision: Decision, precision: Precision, wants_arithmetic: bool) -> bool:
     """Narrow weights are all that some layers can gain, and all that some targets can use."""
     if decision.is_lowered or decision.reason in _AS_ASKED:
         return False
-    return not decision.stores(precision) or decision.reason is Reason.NO_INTEGER_FORM
+    is_stored = decision.stores(precision) and decision.reason is not Reason.NO_INTEGER_FORM
+    return wants_arithmetic or not is_stored
 
 
 def _weights(node: ir.Node, analysis: GraphAnalysis) -> dict[ir.Value, int]:
@@ -79,6 +93,6 @@ def _weights(node: ir.Node, analysis: GraphAnalysis) -> dict[ir.Value, int]:
     return {x: tensor.size for x in sources if (tensor := stored_tensor(x)) is not None}
 
 
-def _names(nodes: list[ir.Node]) -> str:
+def listed(nodes: list[ir.Node]) -> str:
     names = ", ".join(f"{node.name} ({op_name(node)})" for node in nodes[:_NAMES_SHOWN])
     return names + (f" and {more} more" if (more := len(nodes[_NAMES_SHOWN:])) else "")

@@ -10,6 +10,7 @@ RECURRENT = ("GRU", "LSTM", "RNN")
 PRODUCTS = (
     *(*LINEAR, *RECURRENT, "DeformConv", "Einsum"),
     *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
+    *("com.microsoft.MatMulBnb4", "com.microsoft.MatMulNBits"),
 )
 ATTENTIONS = (
     *("Attention", "com.microsoft.Attention", "com.microsoft.GroupQueryAttention"),

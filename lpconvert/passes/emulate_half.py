@@ -37,6 +37,11 @@ def has_half(model: ir.Model) -> bool:
     return any(value.dtype in HALF_TYPES for value in all_values(model.graph))
 
 
+def runnable(model: ir.Model) -> ir.Model:
+    """The model itself, or its emulation if it has 16-bit values."""
+    return emulate_half(model) if has_half(model) else model
+
+
 def emulate_half(model: ir.Model, coarse: Container[str] = ()) -> ir.Model:
     """A new fp32 model from a prepared one. Rounded results keep their names.
 

@@ -28,7 +28,7 @@ class Context:
     samples: Samples | None = None
     """The user's samples for fitting. Those held out for the search are not among them."""
     probes: Samples | None = None
-    """Synthetic inputs, where the user gave no samples."""
+    """Synthetic inputs. Beside `samples`, they speak only for what those never reached."""
     groups: Sequence[int] = ()
     """For each of `samples`, a number that near-duplicates share. Empty without any."""
 

@@ -12,7 +12,7 @@ from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.evaluate.session import open_faithfully
-from lpconvert.passes.emulate_half import emulate_half, has_half
+from lpconvert.passes.emulate_half import runnable
 from lpconvert.plan import Decision, FallbackGroup, Plan
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.progress import advance, track
@@ -69,9 +69,8 @@ class _ModelTrials:
 
     @cached_property
     def shapes(self) -> Shapes:
-        model = self.recipe.model
-        runnable = emulate_half(model) if has_half(model) else model
-        return observe_shapes(runnable, self.references[0].samples, self.context.runtime)
+        model = runnable(self.recipe.model)
+        return observe_shapes(model, self.references[0].samples, self.context.runtime)
 
     def choices(self, levels: Levels) -> dict[str, Decision]:
         return {

@@ -66,7 +66,9 @@ def test_a_result_that_converts_next_to_nothing_fails(rng, command, offset):
     save_model(body, offset, outputs, F=centred(rng), A=dense(rng, 4))
     report = report_of(f"{command} --calib calib -o out.onnx", code=1)
     assert not Path("out.onnx").exists()
-    assert any("worth having: the best converts 3.0% of the work" in x for x in report["warnings"])
+    (check,) = (x for x in report["checks"] if x["limit_name"] == "search")
+    assert not check["passed"]
+    assert "worth having: the best converts 3.0% of the work" in check["detail"]
 
 
 @pytest.mark.parametrize(("offset", "before"), [(OFFSET, "positive"), (3e4, "negative")])

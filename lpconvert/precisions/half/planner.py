@@ -9,7 +9,7 @@
 7. Islands that are not worth their Casts.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -120,7 +120,7 @@ class Planner:
         half: HalfFormat,
         policy: Policy,
         target: Target,
-        observed: Observed | None,
+        observations: Sequence[Observed],
         keep_io_types: bool,
     ) -> None:
         self.analysis, self.policy, self.target = analysis, policy, target
@@ -130,7 +130,7 @@ class Planner:
         self.spreading: list[ir.Node] = []
         self.constants, self.indices = ConstantRanges(analysis, half), IndexArithmetic(analysis)
         exempt = self.constants.selected_scores
-        self.unfit = out_of_range(analysis, half, observed, exempt) if observed else {}
+        self.unfit = out_of_range(analysis, half, observations, exempt)
 
     def run(self) -> PartialPlan:
         open_nodes = fp32_nodes(self.analysis)

@@ -8,19 +8,20 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.float_formats import HALF_FORMATS, HalfFormat
-from lpconvert.calibrate import observe_ranges
-from lpconvert.errors import ModelError, RunError, SampleError
+from lpconvert.analysis.left_out import left_out_warnings
+from lpconvert.errors import ModelError
+from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
 from lpconvert.graph.serde import to_skeleton
-from lpconvert.graph.walk import is_fp32, name_of, op_name, op_names, opset_of
-from lpconvert.passes.emulate_half import emulate_half, has_half
+from lpconvert.graph.walk import is_fp32, name_of, nodes_of, op_name, op_names, opset_of
+from lpconvert.passes.emulate_half import runnable
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
 from lpconvert.precisions.base import Context
 from lpconvert.precisions.half.fallbacks import half_fallback_groups
 from lpconvert.precisions.half.lower import HalfLowering, lower_half
+from lpconvert.precisions.half.observe import observe, shapes_seen, unseen_note
 from lpconvert.precisions.half.opset import target_note, wanted_opsets
 from lpconvert.precisions.half.planner import PartialPlan, Planner, fp32_nodes
-from lpconvert.precisions.half.rules.observed_range import Observed
 from lpconvert.target import Target
 
 
@@ -34,7 +35,7 @@ class HalfRecipe:
     """None in a worker, which only lowers."""
 
     def fallback_groups(self) -> Sequence[FallbackGroup]:
-        shapes = self.context.shapes(_runnable(self.model)) if self.context else {}
+        shapes = self.context.shapes(runnable(self.model)) if self.context else {}
         return half_fallback_groups(self.model, self.partial, self.plan, shapes)
 
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
@@ -62,10 +63,11 @@ def half_recipe(
     model, notes = _at_best_opset(model, half, target)
     analysis = GraphAnalysis(model)
     notes += policy.check_unlisted(map(op_name, fp32_nodes(analysis)))
-    observed, failures = _observe(model, precision, context)
-    partial = Planner(analysis, half, policy, target, observed, keep_io_types).run()
+    observations, failures = observe(analysis, precision, context)
+    partial = Planner(analysis, half, policy, target, observations, keep_io_types).run()
     plan = partial.plan({})
-    notes += [*failures, *target_note(model, plan, half, target)]
+    notes += [*failures, *unseen_note(model, plan, observations)]
+    notes += [*target_note(model, plan, half, target), *_left_out(model, plan, precision, context)]
     if not target.computes_in_half:
         notes.append(
             f"On {target.title}, {precision} saves space, not time: "
@@ -75,6 +77,14 @@ def half_recipe(
     if not keep_io_types and (kept := [x for x in names if x not in partial.half_interface]):
         notes.append(f"These inputs and outputs need fp32 and keep it: {', '.join(kept)}.")
     return HalfRecipe(model, partial, plan, notes, context)
+
+
+def _left_out(model: ir.Model, plan: Plan, precision: Precision, context: Context) -> list[str]:
+    computes = context.target.computes_in_half
+    layers = (plan[name_of(node)] for node in nodes_of(model, *PRODUCTS, *ATTENTIONS))
+    needs_shapes = computes and any(x.precision is Precision.FP32 for x in layers)
+    shapes = shapes_seen(model, context) if needs_shapes else {}
+    return left_out_warnings(model, plan, precision, shapes, wants_arithmetic=computes)
 
 
 def _at_best_opset(model: ir.Model, half: HalfFormat, target: Target) -> tuple[ir.Model, list[str]]:
@@ -92,25 +102,3 @@ def _at_best_opset(model: ir.Model, half: HalfFormat, target: Target) -> tuple[i
         notes.append(f"The opset was raised from {opset} to {wanted} for {half.precision}.")
         break
     return model, notes
-
-
-def _observe(
-    model: ir.Model, precision: Precision, context: Context
-) -> tuple[Observed | None, list[str]]:
-    is_synthetic = context.samples is None
-    samples = context.probes if is_synthetic else context.samples
-    is_wanted = context.target.computes_in_half and context.policy.uses("observed_range")
-    # bf16 has fp32's range to within a rounding step, which no probe comes near.
-    if samples is None or not is_wanted or (is_synthetic and precision is Precision.BF16):
-        return None, []
-    try:
-        ranges = observe_ranges(_runnable(model), samples, context.runtime, context.executor)
-    except (RunError, SampleError) as error:
-        if isinstance(error, SampleError) and not is_synthetic:
-            raise
-        return None, [f"Overflow was not looked for: {str(error).rstrip('.')}."]
-    return Observed(ranges, is_synthetic), []
-
-
-def _runnable(model: ir.Model) -> ir.Model:
-    return emulate_half(model) if has_half(model) else model

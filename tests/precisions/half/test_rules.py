@@ -32,7 +32,7 @@ NORMS = {
         e = Add(v, eps) r = Sqrt(e) i = Div(one, r) c = Sub(h, m) n = Mul(c, i)""",
     "scaled": "k = Mul(eps, h) s = Mul(h, k) v = ReduceSum(s, last) r = Sqrt(v) n = Div(h, r)",
     "no root": "s = Mul(h, h) v = ReduceSum(s, last) n = Div(h, v)",
-    "power spectrum": """g = Neg(h) p = Mul(h, h) q = Mul(g, g) s = Add(p, q) v = MatMul(s, bands)
+    "logarithm": """g = Relu(h) p = Mul(g, g) q = Mul(g, g) s = Add(p, q) v = MatMul(s, bands)
         e = Add(v, eps) n = Log(e)""",
     "one op": "n = MeanVarianceNormalization<axes = [1]>(h)",
     "16-bit stash": "n = LayerNormalization<stash_type = 16>(h, one)",

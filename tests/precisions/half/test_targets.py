@@ -44,7 +44,8 @@ def test_cuda_keeps_the_opset_that_a_kernel_needs_and_says_what_that_cost():
     result = convert(model, "bf16")
     assert opset_of(result.model) == 17 and not result.lowered
     assert result.value("K").dtype == BF16
-    why, cost = result.recipe.notes
+    why, cost, left_out = result.recipe.notes
+    assert "c (Conv)" in left_out
     assert "MaxPool" in why and "1 Conv" in cost and "--target tensorrt" in cost
 
 

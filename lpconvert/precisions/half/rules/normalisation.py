@@ -10,10 +10,11 @@ from enum import IntEnum
 
 import onnx_ir as ir
 
-from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
+from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, outputs_of
 from lpconvert.graph.op_traits import ADDITIONS, ARITHMETIC, AVERAGE_POOLS, MOVES, PRODUCTS, VIEWS
 from lpconvert.graph.walk import input_at, is_fp32, is_op, producer_of, stored_tensor
 from lpconvert.plan import Reason
+from lpconvert.precisions.half.rules.spectrum import spectrum_layers
 
 _WITH_STASH_TYPE = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ONE_OP = (
@@ -38,19 +39,30 @@ class _Stage(IntEnum):
     ROOTED = 6
 
 
+_Stages = dict[ir.Value | None, _Stage]
+
+
 def normalisations(analysis: GraphAnalysis) -> Iterator[Fp32Constraint]:
     for node in analysis.nodes_of(*_ONE_OP, *_WITH_STASH_TYPE):
         stash = node.attributes.get_int("stash_type", ir.DataType.FLOAT)
         if is_op(node, *_ONE_OP) or stash != ir.DataType.FLOAT:
             detail = "Its kernel is free to keep the statistics and epsilon in 16 bits."
             yield Fp32Constraint(node, Reason.NORMALISATION, detail)
-    for node in _spelled_out(analysis):
-        detail = "It is part of a normalisation, whose squares, sums and epsilon need fp32."
+    stages, ends = _spelled_out(analysis)
+    detail = "It is part of a normalisation, whose squares, sums and epsilon need fp32."
+    for node in _with_earlier_stages(ends, stages, analysis):
+        yield Fp32Constraint(node, Reason.NORMALISATION, detail)
+    squares = {x for x, stage in stages.items() if x is not None and stage >= _Stage.SQUARED}
+    powers = outputs_of(node for node in ends if _gives_power(node, stages))
+    layers = spectrum_layers(analysis, squares, powers)
+    detail = "It makes or filters a spectrum or a sum of squares, whose range needs fp32."
+    for node in _with_earlier_stages(layers, stages, analysis):
         yield Fp32Constraint(node, Reason.NORMALISATION, detail)
 
 
-def _spelled_out(analysis: GraphAnalysis) -> Iterator[ir.Node]:
-    stages: dict[ir.Value | None, _Stage] = {}
+def _spelled_out(analysis: GraphAnalysis) -> tuple[_Stages, list[ir.Node]]:
+    """What each value is, and the nodes that complete a sum of squares, a root or a norm."""
+    stages: _Stages = {}
     ends: list[ir.Node] = []
     for node in analysis.nodes:
         if not node.outputs or not is_fp32(node.outputs[0]):
@@ -61,9 +73,26 @@ def _spelled_out(analysis: GraphAnalysis) -> Iterator[ir.Node]:
         elif data and (stage := _next_stage(node, data)):
             stages.update(dict.fromkeys(node.outputs, stage))
             # Squares overflow and underflow whether or not a root follows their sum.
-            is_sum = stage is _Stage.PAIRED or (stage is _Stage.SUMMED and is_op(node, *_SUMS))
+            is_sum = stage is _Stage.PAIRED or (stage is _Stage.SUMMED and _adds_up(node))
             if is_sum or stage is _Stage.ROOTED:
                 ends.append(node)
+    return stages, ends
+
+
+def _gives_power(end: ir.Node, stages: _Stages) -> bool:
+    """A sum of squares, or a magnitude that is squared again."""
+    stage = stages.get(end.outputs[0])
+    return stage in (_Stage.PAIRED, _Stage.SUMMED) or (stage is _Stage.ROOTED and _squares(end))
+
+
+def _adds_up(node: ir.Node) -> bool:
+    is_dot_product = is_op(node, *PRODUCTS) and _multiplies_by_itself(node)
+    return is_dot_product or is_op(node, *_SUMS, "ReduceSumSquare")
+
+
+def _with_earlier_stages(
+    ends: list[ir.Node], stages: _Stages, analysis: GraphAnalysis
+) -> Iterator[ir.Node]:
     seeds = [x for node in ends for x in node.inputs if x is not None]
     yield from ends
     for value in analysis.flow.upstream(seeds, lambda _: True, stages.__contains__):
@@ -75,7 +104,7 @@ def _is_data(value: ir.Value | None, analysis: GraphAnalysis) -> bool:
     return is_fp32(value) and (value in analysis.activations or value in analysis.features)
 
 
-def _applies(node: ir.Node, data: list[_Stage], stages: dict[ir.Value | None, _Stage]) -> bool:
+def _applies(node: ir.Node, data: list[_Stage], stages: _Stages) -> bool:
     if not is_op(node, "Mul", "Div") or len(data) < 2 or min(data) >= _Stage.SQUARED:
         return False
     divisor = stages.get(node.inputs[1]) if is_op(node, "Div") else None
@@ -120,8 +149,18 @@ def _multiplies_by_itself(node: ir.Node) -> bool:
     left, right = (_origin(input_at(node, slot)) for slot in (0, 1))
     if left is None or right is None or left is right:
         return left is right
-    first, second = producer_of(left, "Sub"), producer_of(right, "Sub")  # a repeated `x - mean`
-    return first is not None and second is not None and first.inputs[0] is second.inputs[0]
+    first, second = left.producer(), right.producer()
+    if first is None or second is None or first is second or first.op_type != second.op_type:
+        return False
+    if is_op(first, "Sub"):  # a repeated `x - mean`
+        return first.inputs[0] is second.inputs[0]
+    return is_op(first, "Gather", "Slice") and _arguments(first) == _arguments(second)
+
+
+def _arguments(node: ir.Node) -> list[object]:
+    """Equal for two nodes that cut the same part, as exporters write `z[0] * z[0]`."""
+    inputs = (x if (t := stored_tensor(x)) is None else t.numpy().tobytes() for x in node.inputs)
+    return [*inputs, {name: x.value for name, x in node.attributes.items()}]
 
 
 def _origin(value: ir.Value | None) -> ir.Value | None:

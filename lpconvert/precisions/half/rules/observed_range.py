@@ -1,6 +1,6 @@
 """Values that were seen to leave the 16-bit range keep their producer and readers in fp32."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -24,7 +24,33 @@ class Observed:
     is_synthetic: bool
 
 
+def unreached(analysis: GraphAnalysis, observed: Observed) -> list[ir.Value]:
+    """The computed values that were never seen, or never seen to be other than zero."""
+    seen, values = observed.ranges, all_values(analysis.model.graph)
+    return [x for x in values if name_of(x) in seen and not seen[name_of(x)].peak]
+
+
+def beyond_samples(analysis: GraphAnalysis, sampled: Observed, probed: Observed) -> Observed:
+    """The probes' ranges for what only they reached, and for all that is computed from that."""
+    fresh = set(unreached(analysis, sampled)).difference(unreached(analysis, probed))
+    names = map(name_of, analysis.flow.downstream(fresh, lambda _: True))
+    return Observed({x: probed.ranges[x] for x in names if x in probed.ranges}, is_synthetic=True)
+
+
 def out_of_range(
+    analysis: GraphAnalysis,
+    half: HalfFormat,
+    observations: Sequence[Observed],
+    exempt: Container[ir.Value],
+) -> _Unfit:
+    """Where several observations object to a value, the first gives the reason."""
+    found: _Unfit = {}
+    for observed in observations:
+        found = _out_of_range(analysis, half, observed, exempt) | found
+    return found
+
+
+def _out_of_range(
     analysis: GraphAnalysis, half: HalfFormat, observed: Observed, exempt: Container[ir.Value]
 ) -> _Unfit:
     found = {}
