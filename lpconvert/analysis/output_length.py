@@ -12,19 +12,17 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.dataflow import GraphAnalysis, outputs_of
 from lpconvert.graph.flow import Values, carried_states
-from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS, SELECTIONS, SHAPE_READERS, VIEWS
+from lpconvert.graph.op_traits import (
+    ATTENTIONS,
+    CUT_SLOTS,
+    PRODUCTS,
+    SELECTIONS,
+    SHAPE_READERS,
+    SIZE_SLOTS,
+    VIEWS,
+)
 from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, producer_of
 
-_SIZE_SLOTS = {
-    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot"), (1,)),
-    **dict.fromkeys(("Pad", "Reshape", "Split", "SplitToSequence", "Tile", "Upsample"), (1,)),
-    **dict.fromkeys(("Range", "com.microsoft.Range"), (0, 1, 2)),
-    "Loop": (0,),
-    "MaxUnpool": (2,),
-    "Resize": (1, 2, 3),
-}
-_CUT_SLOTS = {"Slice": (1, 2, 4), "TopK": (1,)}
 _RANKINGS = ("NonMaxSuppression", "TopK")
 CHOICES = (*_RANKINGS, "Compress", "NonZero")
 """Ops that choose rows."""
@@ -52,8 +50,8 @@ def length_values(analysis: GraphAnalysis) -> Values:
     predicted = predicted_by(layers)
     # A cut at an ArgMax takes the best row or span, which is a choice too.
     measured = predicted_by(layers, "ArgMax", "ArgMin")
-    uses = [(node, x) for node, x in _uses(analysis, _SIZE_SLOTS) if x in predicted]
-    uses += [(n, x) for n, x in _uses(analysis, _CUT_SLOTS) if x in measured and not _is_window(n)]
+    uses = [(node, x) for node, x in _uses(analysis, SIZE_SLOTS) if x in predicted]
+    uses += [(n, x) for n, x in _uses(analysis, CUT_SLOTS) if x in measured and not _is_window(n)]
     uses += [(node, x) for node, x in _frame_masks(analysis) if x in predicted]
     for loop in filter(_grows, analysis.nodes_of("Loop")):
         body = loop.attributes["body"].as_graph()

@@ -29,8 +29,8 @@ from lpconvert.plan import Precision
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Loader, Samples, open_samples
+from lpconvert.samples.find_probes import find_probes
 from lpconvert.samples.run import first_samples, run_samples
-from lpconvert.samples.synthetic import probe_candidates
 from lpconvert.settings.options import SampleOptions, Settings
 
 _TYPE_OF = {precision: half.dtype for precision, half in HALF_FORMATS.items()}
@@ -230,18 +230,9 @@ def _own_noise(reference: ReferenceModel, session: Session) -> float:
 
 
 def _find_probes(reference: ReferenceModel, session: Session, seed: int) -> None:
-    failure = "none could be made."
     try:
-        for feeds in probe_candidates(reference.prepared, seed):
-            try:
-                for feed in feeds:
-                    session.run(feed)
-            except RunError as error:
-                failure = str(error)
-                continue
-            reference.probes = open_samples(feeds, reference.prepared, SampleOptions())
-            return
+        feeds = find_probes(reference.prepared, session, seed)
+        reference.probes = open_samples(feeds, reference.prepared, SampleOptions())
     except SampleError as error:
-        failure = str(error)
-    if reference.calib is None:
-        reference.not_measured = f"There are no samples, and no synthetic input ran: {failure}"
+        if reference.calib is None:
+            reference.not_measured = f"There are no samples, and no synthetic input ran: {error}"

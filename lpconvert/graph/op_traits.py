@@ -36,3 +36,16 @@ MOVES = (
     *("Pad", "ScatterElements", "ScatterND", "Trilu", "Where"),
 )
 """Each element of the result has the magnitude of an element of an input."""
+
+SIZE_SLOTS = {
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot"), (1,)),
+    **dict.fromkeys(("Pad", "Reshape", "Split", "SplitToSequence", "Tile", "Upsample"), (1,)),
+    **dict.fromkeys(("Range", "com.microsoft.Range"), (0, 1, 2)),
+    "Loop": (0,),
+    "MaxUnpool": (2,),
+    "Resize": (1, 2, 3),
+}
+"""The inputs whose values set the size of the result."""
+CUT_SLOTS = {"Slice": (1, 2, 4), "TopK": (1,)}
+"""The inputs whose values say how much of the first is kept."""

@@ -1,24 +1,24 @@
-"""Seeded synthetic inputs, for when the user gave no samples.
+"""Seeded synthetic inputs, for when the user gave no samples."""
 
-What an input should hold is read from how the graph uses it, and failing that from its name.
-"""
-
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from lpconvert.errors import SampleError
-from lpconvert.graph.op_traits import RECURRENT, SELECTIONS
-from lpconvert.graph.walk import input_at, is_op, name_of, stored_tensor
+from lpconvert.graph.walk import name_of
 from lpconvert.samples import Feed
+from lpconvert.samples.input_roles import Role, input_roles
 
 _MAX_ELEMENTS = 1 << 25
 _END_ROWS = (1, 2, 3, 0, -1, 4, 5, -2)
-_PASS_THROUGH = (*SELECTIONS, "Cast", "Concat", "Pad")
+# An input this small holds settings, such as a speed or a Resize's scales.
+_MAX_SETTINGS = 8
 
 
 class _Sizes(NamedTuple):
@@ -43,16 +43,14 @@ _GUESSES = (
 )
 
 
-@dataclass
-class _Role:
-    """How the graph uses an input."""
+class _Care(IntEnum):
+    """How much variety a draw gives up, after those before it did not run."""
 
-    limit: int | None = None
-    """It indexes a table of this many rows."""
-    compared_with: list[int] = field(default_factory=list)
-    is_mask: bool = False
-    is_length: bool = False
-    is_state: bool = False
+    NONE = 0
+    MILD = 1
+    """Factors are 1, other floats are between 0 and 1, and ids come from a table's first half."""
+    UTMOST = 2
+    """Integers that lead to an index are 0 too."""
 
 
 class _Draw(NamedTuple):
@@ -64,105 +62,61 @@ class _Draw(NamedTuple):
     """Whether flags take their less usual value."""
     length: int
     """For inputs that say how much of a sequence is not padding."""
+    care: _Care
 
 
 def probe_candidates(model: ir.Model, seed: int) -> Iterator[list[Feed]]:
-    """Sets of probes with different dynamic sizes, to try in order until one runs."""
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    roles = {value: _role_of(value) for value in inputs}
+    """Sets of probes with different dynamic sizes and values, to try in order until one runs."""
+    roles = input_roles(model)
     # Bold probes try both values of a flag, and full lengths, which a model may refuse.
     may_be_bold = any(_is_switch(x, role) or role.is_length for x, role in roles.items())
-    seen = set()
-    for bold in (True, False) if may_be_bold else (False,):
-        for sizes in _GUESSES:
-            for side_inputs_are_state in (False, True):
-                shapes = _shapes(roles, sizes, side_inputs_are_state)
-                key = bold, tuple(shapes.values())
-                if key in seen or any(np.prod(s, dtype=float) > _MAX_ELEMENTS for s in key[1]):
-                    continue
-                seen.add(key)
-                rng, length = np.random.default_rng(seed), _shortest_axis(shapes) if bold else 1
-                draws = (
-                    _Draw(rng, is_second=False, flips=False, length=length),
-                    _Draw(rng, is_second=True, flips=bold, length=length),
-                )
-                yield [
-                    {name_of(x): _fill(x, roles[x], shapes[x], draw) for x in inputs}
-                    for draw in draws
-                ]
-    if not seen:
+    has_indices = any(role.feeds_index and not _is_float(x) for x, role in roles.items())
+    cares = list(_Care) if has_indices else [_Care.NONE, _Care.MILD]
+    layouts = _layouts(roles)
+    for bold, shapes, care in product((True, False) if may_be_bold else (False,), layouts, cares):
+        rng, length = np.random.default_rng(seed), _shortest_axis(shapes) if bold else 1
+        draws = (
+            _Draw(rng, is_second=False, flips=False, length=length, care=care),
+            _Draw(rng, is_second=True, flips=bold, length=length, care=care),
+        )
+        yield [{name_of(x): _fill(x, roles[x], shapes[x], draw) for x in roles} for draw in draws]
+
+
+def _layouts(roles: dict[ir.Value, Role]) -> list[dict[ir.Value, tuple[int, ...]]]:
+    """The different shapes that the guesses give the inputs."""
+    guessed = (_shapes(roles, *guess) for guess in product(_GUESSES, (False, True)))
+    layouts = {
+        tuple(shapes.values()): shapes
+        for shapes in guessed
+        if all(math.prod(shape) <= _MAX_ELEMENTS for shape in shapes.values())
+    }
+    if not layouts:
         raise SampleError("the model's inputs are too large for synthetic probes.")
+    return list(layouts.values())
 
 
-def _role_of(source: ir.Value) -> _Role:
-    name = name_of(source).lower()
-    role = _Role(
-        is_mask="mask" in name,
-        is_length=bool(re.search(r"len(gth)?s?($|_)", name)),
-        is_state=bool(re.search(r"(^|_)state$|^(initial_)?[hc]_?(0|n|in)?$", name)),
-    )
-    pending, seen = [source], {source}
-    while pending:
-        for node, slot in pending.pop().uses():
-            _note_use(role, node, slot)
-            if is_op(node, *_PASS_THROUGH) and (slot == 0 or is_op(node, "Concat")):
-                fresh = [value for value in node.outputs if value not in seen]
-                seen.update(fresh)
-                pending.extend(fresh)
-    return role
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
 
 
-def _note_use(role: _Role, node: ir.Node, slot: int) -> None:
-    if rows := _rows_indexed(node, slot):
-        role.limit = min(role.limit or rows, rows)
-    elif is_op(node, "Equal"):
-        array = _small_constant(input_at(node, 1 - slot))
-        if array is not None and array.dtype.kind in "iuf" and np.isfinite(array).all():
-            role.compared_with.extend(int(x) for x in np.unique(array))
-    elif is_op(node, "Sub") and slot == 1:
-        array = _small_constant(node.inputs[0])
-        role.is_mask |= array is not None and array.size == 1 and array.item() == 1
-    elif is_op(node, *RECURRENT):
-        role.is_length |= slot == 4
-        role.is_state |= slot in (5, 6)
-
-
-def _small_constant(value: ir.Value | None) -> np.ndarray | None:
-    tensor = stored_tensor(value)
-    return tensor.numpy() if tensor is not None and tensor.size <= 1 << 16 else None
-
-
-def _rows_indexed(node: ir.Node, slot: int) -> int | None:
-    if is_op(node, "OneHot") and slot == 0:
-        depth = _small_constant(node.inputs[1])
-        return None if depth is None else int(depth.reshape(-1)[0])
-    table, axis = None, 0
-    if is_op(node, "Gather", "GatherElements", "com.microsoft.GatherBlockQuantized") and slot == 1:
-        table, axis = node.inputs[0], node.attributes.get_int("axis", 0)
-    elif is_op(node, "com.microsoft.EmbedLayerNormalization") and slot < 2:
-        table = input_at(node, 2 + 2 * slot)
-    rows = table.shape[axis] if table is not None and table.shape else None
-    return rows if isinstance(rows, int) else None
-
-
-def _is_switch(value: ir.Value, role: _Role) -> bool:
+def _is_switch(value: ir.Value, role: Role) -> bool:
     """A single flag or mode, which may choose between the branches of an If."""
     is_single = value.shape is not None and all(size == 1 for size in value.shape)
     return is_single and (value.dtype == ir.DataType.BOOL or bool(role.compared_with))
 
 
 def _shapes(
-    roles: dict[ir.Value, _Role], sizes: _Sizes, side_inputs_are_state: bool
+    roles: dict[ir.Value, Role], sizes: _Sizes, side_inputs_are_state: bool
 ) -> dict[ir.Value, tuple[int, ...]]:
     named: dict[str, int] = {}
     shapes = {}
     for place, (value, role) in enumerate(roles.items()):
-        is_float = value.dtype is not None and value.dtype.is_floating_point()
+        is_float = _is_float(value)
         is_state = role.is_state or (side_inputs_are_state and place > 0 and is_float)
         declared = list(value.shape) if value.shape is not None else [None, None]
         shape = []
         for axis, dim in enumerate(declared):
-            if isinstance(dim, int) and dim > 0:
+            if isinstance(dim, int) and dim >= 0:
                 shape.append(dim)
                 continue
             label = dim.value if isinstance(dim, ir.SymbolicDim) else None
@@ -195,7 +149,7 @@ def _shortest_axis(shapes: dict[ir.Value, tuple[int, ...]]) -> int:
     return max(min(lengths, default=1), 1)
 
 
-def _fill(value: ir.Value, role: _Role, shape: tuple[int, ...], draw: _Draw) -> Any:
+def _fill(value: ir.Value, role: Role, shape: tuple[int, ...], draw: _Draw) -> Any:
     dtype = value.dtype
     if dtype is None or not (dtype.is_floating_point() or dtype.numpy().kind in "iub"):
         kind = "strings" if dtype == ir.DataType.STRING else "values of its type"
@@ -211,17 +165,30 @@ def _fill(value: ir.Value, role: _Role, shape: tuple[int, ...], draw: _Draw) -> 
     return [array, array] if isinstance(value.type, ir.SequenceType) else array
 
 
-def _floats(role: _Role, shape: tuple[int, ...], draw: _Draw) -> Any:
+def _floats(role: Role, shape: tuple[int, ...], draw: _Draw) -> Any:
     if role.limit:
         return _ids(role.limit, shape, draw)
     if role.is_mask:
         return np.ones(shape)
     if role.is_state:
         return np.zeros(shape)
-    return draw.rng.random(shape) if draw.is_second else draw.rng.standard_normal(shape)
+    if _is_factor(role, shape):
+        is_varied = draw.is_second and draw.care is _Care.NONE
+        return draw.rng.uniform(1, 1.25, shape) if is_varied else np.ones(shape)
+    is_positive = draw.is_second or draw.care > _Care.NONE
+    return draw.rng.random(shape) if is_positive else draw.rng.standard_normal(shape)
 
 
-def _integers(value: ir.Value, role: _Role, shape: tuple[int, ...], draw: _Draw) -> Any:
+def _is_factor(role: Role, shape: tuple[int, ...]) -> bool:
+    """It stays near 1 from the start: a speed near 0 would not fail, but use up the memory."""
+    if math.prod(shape) > _MAX_SETTINGS:
+        return role.is_divisor and role.feeds_size
+    return role.is_divisor or role.feeds_size
+
+
+def _integers(value: ir.Value, role: Role, shape: tuple[int, ...], draw: _Draw) -> Any:
+    if draw.care is _Care.UTMOST and role.feeds_index and not (role.is_mask or role.is_length):
+        return np.full(shape, int(role.is_divisor))
     if "position" in name_of(value).lower() and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (role.limit or shape[-1] or 1), shape)
     if role.limit:
@@ -232,9 +199,9 @@ def _integers(value: ir.Value, role: _Role, shape: tuple[int, ...], draw: _Draw)
         return draw.rng.choice(role.compared_with, shape)
     if role.is_length:
         return np.full(shape, draw.length)
-    if value.dtype == ir.DataType.UINT8:
-        return draw.rng.integers(0, 256, shape)
-    return np.ones(shape)  # also the one index that suits any size
+    if value.dtype == ir.DataType.UINT8 and not _is_factor(role, shape):
+        return draw.rng.integers(int(role.is_divisor), 256, shape)
+    return np.ones(shape)
 
 
 def _ids(rows: int, shape: tuple[int, ...], draw: _Draw) -> np.ndarray:
@@ -242,6 +209,8 @@ def _ids(rows: int, shape: tuple[int, ...], draw: _Draw) -> np.ndarray:
 
     Vocabularies put special tokens at either end, and common ones early.
     """
+    if draw.care > _Care.NONE:  # the graph may add an offset to them
+        rows = (rows + 1) // 2
     if draw.is_second:
         ids = ((rows + 1) ** draw.rng.random(shape)).astype(np.int64) - 1  # Zipf's law
     else:
