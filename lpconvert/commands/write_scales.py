@@ -18,8 +18,9 @@ from lpconvert.graph.walk import name_of
 from lpconvert.model_io import write_text
 from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Decision, Precision, Reason
-from lpconvert.precisions.int8.fit_qparams import choose_qparams, is_mask
+from lpconvert.precisions.int8.fit_qparams import choose_qparams, why_no_scale
 from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.never_varied import unvaried_inputs, unvaried_notes, unvaried_values
 from lpconvert.precisions.int8.prepare import check_int8_options, int8_form
 from lpconvert.precisions.int8.scales_file import SCALES_FORMAT, SCALES_VERSION, scales_text
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
@@ -61,9 +62,11 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         histograms = observe(model, reference.calib, watches, reference.runtime, executor)
     shapes = observe_shapes(model, reference.calib, reference.runtime)
     tensors, skipped = {}, {}
+    fixed_inputs = unvaried_inputs(reference.calib)
+    unvaried = unvaried_values(model, fixed_inputs)
     for name, histogram in histograms.items():
-        if not histogram.range.count or is_mask(histogram):
-            skipped[name] = str(Reason.MASK if is_mask(histogram) else Reason.NOT_MEASURED)
+        if reason := Reason.NEVER_VARIED if name in unvaried else why_no_scale(histogram.range):
+            skipped[name] = str(reason)
             continue
         qparams = choose_qparams(values[name], histogram, options, symmetric=target.int8.symmetric)
         tensors[name] = {
@@ -87,14 +90,18 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         "samples": len(reference.calib),
         "tensors": tensors,
         "skipped": skipped,
+        "unvaried_inputs": fixed_inputs,
         "recurrent": {layer.name: _recurrent_scales(layer, tensors, limits) for layer in recurrent},
     }
     if not settings.dry_run:
         write_text(destination, scales_text(content))
     summary = f"Calibrated {len(tensors)} tensors on {len(reference.calib)} samples"
-    summary += f"; {len(skipped)} are masks or were never reached. " if skipped else ". "
+    summary += (
+        f"; {len(skipped)} are masks, never varied or were never reached. " if skipped else ". "
+    )
     summary += "Wrote nothing." if settings.dry_run else f"Wrote {destination}"
-    return WrittenScales(content, summary)
+    warnings = [f"Warning: {note}" for note in unvaried_notes(fixed_inputs)]
+    return WrittenScales(content, "\n".join([*warnings, summary]))
 
 
 def _candidates(graph: Int8Graph) -> dict[str, ir.Value]:

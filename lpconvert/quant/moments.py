@@ -1,10 +1,13 @@
 """Statistics of a layer's inputs: by channel for smoothing, and jointly for rounding."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+
+from lpconvert.quant.idle import is_idle
 
 _ROWS_PER_SAMPLE = 512
 _ROWS_PER_UPDATE = 1024
@@ -23,35 +26,38 @@ def channel_rows(array: np.ndarray, axis: int) -> np.ndarray:
 
 @dataclass
 class ChannelStats:
-    """Extremes are kept apart for even and odd samples, so that each half can test the other."""
+    """Two halves of the samples are kept apart, so that each can test the other."""
 
     axis: int
     channels: int
-    rows: int = 0
+    halves: Sequence[int] = ()
+    """Each sample's half. By default they take turns."""
+    rows: np.ndarray = field(init=False)
     lows: np.ndarray = field(init=False)
     highs: np.ndarray = field(init=False)
     sums: np.ndarray = field(init=False)
     """Of the values, their squares, and the count of those that are not zero."""
 
     def __post_init__(self) -> None:
+        self.rows = np.zeros(2, np.int64)
         self.lows = np.full((2, self.channels), np.inf)
         self.highs = np.full((2, self.channels), -np.inf)
-        self.sums = np.zeros((3, self.channels))
+        self.sums = np.zeros((2, 3, self.channels))
 
     def observe(self, array: np.ndarray, sample: int) -> None:
         if array.size == 0 or array.ndim == 0 or array.shape[self.axis] != self.channels:
             return
         rows = channel_rows(array, self.axis)
-        half, axes = sample % 2, (0, 2)
+        half, axes = self.halves[sample] if self.halves else sample % 2, (0, 2)
         self.lows[half] = np.minimum(self.lows[half], rows.min(axes))
         self.highs[half] = np.maximum(self.highs[half], rows.max(axes))
         with np.errstate(over="ignore"):
-            self.sums += [
+            self.sums[half] += [
                 rows.sum(axes),
                 np.einsum("ncs,ncs->c", rows, rows),
                 (rows != 0).sum(axes),
             ]
-        self.rows += array.size // self.channels
+        self.rows[half] += array.size // self.channels
 
     def merge(self, other: Self) -> None:
         self.lows, self.highs = (
@@ -63,7 +69,8 @@ class ChannelStats:
 
     def masked(self, is_kept: np.ndarray) -> "ChannelStats":
         """As though the other channels had always been zero."""
-        masked = ChannelStats(self.axis, self.channels, self.rows)
+        masked = ChannelStats(self.axis, self.channels)
+        masked.rows = self.rows
         masked.lows, masked.highs, masked.sums = (
             x * is_kept for x in (self.lows, self.highs, self.sums)
         )
@@ -75,15 +82,23 @@ class ChannelStats:
 
     @property
     def mean(self) -> np.ndarray:
-        return self.sums[0] / self.rows
+        return self.sums[:, 0].sum(axis=0) / self.rows.sum()
 
     @property
     def variance(self) -> np.ndarray:
-        return np.maximum(self.sums[1] / self.rows - self.mean**2, 0)
+        return np.maximum(self.sums[:, 1].sum(axis=0) / self.rows.sum() - self.mean**2, 0)
 
     @property
     def nonzero_share(self) -> np.ndarray:
-        return self.sums[2] / self.rows
+        return self.sums[:, 2].sum(axis=0) / self.rows.sum()
+
+    def extremes(self, halves: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        return self.lows[halves].min(axis=0), self.highs[halves].max(axis=0)
+
+    def squares_about(self, centre: np.ndarray, half: int) -> np.ndarray:
+        """The sum of one half's squared distances from `centre`."""
+        values, squares, _ = self.sums[half]
+        return np.maximum(squares - 2 * centre * values + self.rows[half] * centre**2, 0)
 
 
 @dataclass(frozen=True)
@@ -183,6 +198,12 @@ class Gram:
         damping = _MIN_DAMPING + 0.03 * moments.shape[1] / self.rows
         typical = np.median(spread, axis=1, keepdims=True) + 0.01 * spread.mean(
             axis=1, keepdims=True
+        )
+        # An idle input counts as an average one, or its weights would be spent on the others'.
+        idle = is_idle(np.sqrt(spread))
+        busy = np.maximum(np.sum(~idle, axis=1, keepdims=True), 1, dtype=np.float32)
+        spread = np.where(
+            idle, np.maximum(spread, spread.sum(axis=1, keepdims=True) / busy), spread
         )
         # The share of the power covers float32's error in subtracting a large mean.
         diagonal[:] = spread + damping * (spread + typical) / 2 + 1e-4 * power + 1e-30

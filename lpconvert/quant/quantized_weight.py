@@ -46,3 +46,5 @@ class CalibrationResult:
     """By node name: the mean error that rounding the weight leaves in each output channel."""
     masks: frozenset[str] = frozenset()
     """Values that got no scale because they hold a mask."""
+    unvaried: frozenset[str] = frozenset()
+    """Values that get no scale because the samples never varied them."""

@@ -5,9 +5,9 @@ import numpy as np
 from lpconvert.quant.observers import Histogram
 
 _SHRINKS = np.geomspace(1.0, 1 / 16, 48)
-# Clipping errs in one direction, and on the values that matter most, so `auto` counts it for more
+# Clipping errs in one direction, and on the values that matter most, so it counts for more
 # than rounding noise of the same power.
-_AUTO_CLIPPING_WEIGHT = 4.0
+CLIPPING_WEIGHT = 4.0
 _ENTROPY_BINS = 2048
 
 Bounds = tuple[float, float]
@@ -34,7 +34,7 @@ def choose_range(
     unseen = max(2 * lows[0] - lows[-1], 2 * seen[0]), min(2 * highs[0] - highs[-1], 2 * seen[1])
     unseen = min(unseen[0], 0.0), max(unseen[1], 0.0)
     values, counts = np.append(values, unseen), np.append(counts, [0.5, 0.5])
-    return _least_error(values, counts, unseen, _AUTO_CLIPPING_WEIGHT, symmetric)
+    return _least_error(values, counts, unseen, CLIPPING_WEIGHT, symmetric)
 
 
 def _percentile(

@@ -14,12 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lpconvert.quant.idle import is_idle
 from lpconvert.quant.moments import ChannelStats
+from lpconvert.quant.ranges import CLIPPING_WEIGHT
 
-_HEADROOMS = np.array([1.0, 1.1, 1.25, 1.5, 2.0])
+_HEADROOMS = np.array([1.0, 1.1, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0])
 _MAX_SCALE_RATIO = 1e4
 # A weight errs the same way at every position, so later ops cannot average its error out.
 _WEIGHT_ERROR_EMPHASIS = 1.5
+
+_Extremes = tuple[np.ndarray, np.ndarray]
 
 
 class _Formula(NamedTuple):
@@ -60,6 +64,13 @@ class Reader:
         spread = self.stats.variance + 0.01 * self.stats.mean**2
         return float(self.gains @ spread) + self.outlier_signal or 1.0
 
+    def idle(self, halves: list[int]) -> np.ndarray:
+        """A narrow channel with weights to match is at work, and is what smoothing is for."""
+        low, high = self.stats.extremes(halves)
+        if self.peaks is None:  # channels stay apart, and a later layer may raise a narrow one
+            return high == low
+        return is_idle(high - low) & is_idle((high - low) * np.sqrt(self.gains))
+
     def without(self, channels: np.ndarray) -> "Reader":
         is_kept = ~np.isin(np.arange(self.stats.channels), channels)
         peaks = None if self.peaks is None else self.peaks * is_kept[:, None]
@@ -83,36 +94,55 @@ def best_smoothing(
 ) -> Smoothing:
     """With neither `scale` nor `shift`, this scores leaving the channels as they are."""
     best: tuple[float, float, _Formula] | None = None
+    by_half = [_expected_extremes(readers, [half]) for half in (0, 1)]
     for formula in [_UNSCALED, *(_FORMULAS if scale else [])]:
         errors = np.zeros(len(_HEADROOMS))
-        for half in (0, 1):
-            trial = _transform(readers, [half], formula, shift)
-            errors += sum(_activation_error(r, half, *trial, symmetric) for r in readers) / 2
+        for half, expected in enumerate(by_half):
+            trial = _transform(readers, [half], expected, formula, shift)
+            for reader, extremes in zip(readers, expected, strict=True):
+                errors += _activation_error(reader, extremes, 1 - half, *trial, symmetric) / 2
         errors += sum(_weight_error(reader, trial[0]) for reader in readers)
         candidate = float(errors.min()), float(_HEADROOMS[errors.argmin()]), formula
         best = min(best or candidate, candidate)
     assert best is not None
     error, headroom, formula = best
-    scales, shifts = _transform(readers, [0, 1], formula, shift)
+    scales, shifts = _transform(
+        readers, [0, 1], _expected_extremes(readers, [0, 1]), formula, shift
+    )
     # All the samples reach further than half of them did, so less headroom is left to add.
     return Smoothing(scales, shifts if shift else None, headroom**0.75, error)
 
 
 def widest_channels(readers: Sequence[Reader], count: int) -> np.ndarray:
     """Those that are large both in the value and in the weights, which no scale can even out."""
-    low, high = _extremes(readers[0].stats, [0, 1])
+    low, high = _expected_extremes(readers, [0, 1])[0]
     gains = sum(reader.gains / reader.signal for reader in readers)
     return np.sort(np.argsort(-((high - low) ** 2) * gains, kind="stable")[:count])
 
 
-def _extremes(stats: ChannelStats, halves: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    return stats.lows[halves].min(axis=0), stats.highs[halves].max(axis=0)
+def _expected_extremes(readers: Sequence[Reader], halves: list[int]) -> list[_Extremes]:
+    """As seen, but a channel that is idle for every reader gets the usual range round its own."""
+    idle = np.all([reader.idle(halves) for reader in readers], axis=0)
+
+    def widened(reader: Reader) -> _Extremes:
+        low, high = reader.stats.extremes(halves)
+        if idle.all():
+            return low, high
+        usual_low, usual_high = np.median(low[~idle]), np.median(high[~idle])
+        offset = np.maximum(high - usual_high, 0) + np.minimum(low - usual_low, 0)
+        grows = idle & (reader.gains > 0) & (high - low < usual_high - usual_low)
+        return np.where(grows, usual_low + offset, low), np.where(grows, usual_high + offset, high)
+
+    return list(map(widened, readers))
 
 
 def _transform(
-    readers: Sequence[Reader], halves: list[int], formula: _Formula, shift: bool
+    readers: Sequence[Reader],
+    halves: list[int],
+    extremes: list[_Extremes],
+    formula: _Formula,
+    shift: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    extremes = [_extremes(reader.stats, halves) for reader in readers]
     centre = np.mean(extremes[0], axis=0) if shift else np.zeros(readers[0].stats.channels)
     reaches = [np.maximum(high - centre, centre - low) for low, high in extremes]
     reach = _floored(np.max([x / (x.max() or 1.0) for x in reaches], axis=0), formula.floor)
@@ -120,6 +150,11 @@ def _transform(
         np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers)), formula.floor
     )
     scale = reach**formula.of_range / weight**formula.of_weights
+    for reader, expected in zip(readers, reaches, strict=True):
+        # The range will be calibrated on what was seen, and must hold the idle channels too.
+        low, high = reader.stats.extremes(halves)
+        if seen := (np.maximum(high - centre, centre - low) / scale).max():
+            scale = np.maximum(scale, expected / seen)
     return scale / np.exp(np.log(scale).mean()), centre
 
 
@@ -132,12 +167,17 @@ def _floored(sizes: np.ndarray, share: float) -> np.ndarray:
 
 
 def _activation_error(
-    reader: Reader, half: int, scale: np.ndarray, shift: np.ndarray, symmetric: bool
+    reader: Reader,
+    fitted: _Extremes,
+    other: int,
+    scale: np.ndarray,
+    shift: np.ndarray,
+    symmetric: bool,
 ) -> np.ndarray:
     """For each headroom: rounding noise, and clipping of the other half's extremes."""
     stats = reader.stats
-    (low, high), (other_low, other_high) = (
-        [(x - shift) / scale for x in _extremes(stats, [which])] for which in (half, 1 - half)
+    low, high, other_low, other_high = (
+        (x - shift) / scale for x in (*fitted, *stats.extremes([other]))
     )
     bottom, top = min(low.min(), 0.0), max(high.max(), 0.0)
     if symmetric:
@@ -145,9 +185,20 @@ def _activation_error(
     gains, headrooms = reader.gains * scale**2, _HEADROOMS[:, None]
     rounded = stats.nonzero_share if not shift.any() else 1.0  # an exact zero has no error
     rounding = ((top - bottom) * _HEADROOMS / 255) ** 2 / 12 * np.sum(gains * rounded)
-    beyond = np.maximum(other_high - top * headrooms, 0) ** 2
-    beyond += np.maximum(bottom * headrooms - other_low, 0) ** 2
-    return (rounding + beyond @ gains / (stats.rows / 2)) / reader.signal
+    above, below = np.maximum(other_high, 0), np.maximum(-other_low, 0)
+    counts = stats.squares_about(shift, other) / scale**2 / (above**2 + below**2 + 1e-30)
+    beyond = _clipped(above, top * headrooms, counts) + _clipped(below, -bottom * headrooms, counts)
+    return (rounding + CLIPPING_WEIGHT * beyond @ gains / stats.rows[other]) / reader.signal
+
+
+def _clipped(peaks: np.ndarray, limit: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The squared error of clipping channels whose power is that of `counts` values at `peaks`.
+
+    A limit of zero loses all that power, and one just under the peak clips a single value. In
+    between the tail is taken to be exponential.
+    """
+    excess = np.maximum(peaks - limit, 0)
+    return excess**2 * np.maximum(counts, 1) ** (excess / (peaks + 1e-30))
 
 
 def _weight_error(reader: Reader, scale: np.ndarray) -> float:

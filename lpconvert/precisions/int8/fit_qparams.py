@@ -10,13 +10,13 @@ from lpconvert.analysis.layers import Layer, LayerKind, Weight
 from lpconvert.analysis.masks import MASK
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
-from lpconvert.plan import Plan, Precision
+from lpconvert.plan import Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.patterns import activation_bounds
 from lpconvert.progress import track
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.moments import Gram
-from lpconvert.quant.observers import Histogram, Observe
+from lpconvert.quant.observers import Histogram, Observe, Range
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import (
     BIAS_LIMIT,
@@ -35,8 +35,12 @@ _GRAM_BYTES_PER_PASS = 1 << 30
 Uses = list[tuple[Layer, Weight]]
 
 
-def is_mask(histogram: Histogram) -> bool:
-    return histogram.range.non_finite > 0 or histogram.range.peak >= MASK
+def why_no_scale(seen: Range) -> Reason | None:
+    if seen.non_finite > 0 or seen.peak >= MASK:
+        return Reason.MASK
+    if not seen.count:
+        return Reason.NOT_MEASURED
+    return Reason.NEVER_VARIED if seen.low == seen.high else None
 
 
 def choose_qparams(
@@ -67,28 +71,35 @@ def calibrate_plan(
 ) -> CalibrationResult:
     """`known`, with whatever else `plan` needs."""
     activations, weights = dict(known.activations), dict(known.weights)
-    corrections, masks = dict[str, np.ndarray](), set()
-    values = {x: y for x, y in graph.quantized_values(plan).items() if x not in activations}
+    corrections, masks, unvaried = dict[str, np.ndarray](), set(), set(known.unvaried)
+    settled = activations.keys() | unvaried
+    values = {x: y for x, y in graph.quantized_values(plan).items() if x not in settled}
     for batch in _passes(unrounded_weights(graph, plan, known)):
-        watches = {x: (x[0], Gram(x[1])) for uses in batch for x in _gram_keys(uses)}
+        keys = (key for uses in batch for key in _gram_keys(uses))
+        watches = {x: (x[0], Gram(x[1])) for x in keys if x[0] not in unvaried}
         seen = observe({**watches, **{x: (x, Histogram()) for x in values}}, "Calibrating")
         for name in filter(seen.__contains__, values):
-            if is_mask(seen[name]):
+            reason = why_no_scale(seen[name].range)
+            if reason is Reason.MASK:
                 masks.add(name)
-            elif seen[name].range.count:
+            elif reason is Reason.NEVER_VARIED:
+                unvaried.add(name)
+            elif reason is None:
                 symmetric, headroom = graph.conventions.symmetric, headrooms.get(name, 1.0)
                 activations[name] = choose_qparams(
                     values[name], seen[name], options, symmetric=symmetric, headroom=headroom
                 )
         values = {}  # the first pass serves them all
         for uses in track(batch, "Rounding weights", len(batch)):
-            grams = [seen[x] for x in _gram_keys(uses) if x in seen]
+            grams = [seen.get(x, Gram()) for x in _gram_keys(uses)]
             floor = _bias_floor(uses, activations)
             weights[uses[0][1].key], errors = _round(
                 uses, grams, _limits(uses, plan, limits), floor
             )
             corrections |= errors
-    return CalibrationResult(activations, weights, corrections, frozenset(masks))
+    return CalibrationResult(
+        activations, weights, corrections, frozenset(masks), frozenset(unvaried)
+    )
 
 
 def unrounded_weights(graph: Int8Graph, plan: Plan, known: CalibrationResult) -> list[Uses]:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lpconvert.errors import ConfigError
+from lpconvert.plan import Reason
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
@@ -21,6 +22,9 @@ _ZERO_POINTS = {"uint8": range(256), "int8": range(1)}
 class Scales:
     tensors: Mapping[str, QuantParams]
     shapes: Mapping[str, tuple[int, ...]]
+    unvaried_inputs: Sequence[str]
+    unvaried: frozenset[str]
+    """The tensors that were skipped because they never varied."""
 
     def qparams(self, *, symmetric: bool) -> dict[str, QuantParams]:
         """For another target than the file's, each scale is chosen again for the same range."""
@@ -63,4 +67,8 @@ def read_scales(file: Path, model_hash: str) -> Scales:
                 f"{file}: tensor '{name}' needs a positive 'scale', and either "
                 "'dtype' uint8 with a 'zero_point' from 0 to 255, or int8 with 0."
             ) from None
-    return Scales(qparams, shapes)
+    skipped, inputs = content.get("skipped", {}), content.get("unvaried_inputs", [])
+    if not isinstance(skipped, dict) or not isinstance(inputs, list):
+        raise ConfigError(f"{file}: 'skipped' must be an object, and 'unvaried_inputs' a list.")
+    unvaried = frozenset(name for name, why in skipped.items() if why == Reason.NEVER_VARIED)
+    return Scales(qparams, shapes, [str(name) for name in inputs], unvaried)

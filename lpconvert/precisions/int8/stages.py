@@ -3,7 +3,7 @@
 prepare -> plan -> smooth -> calibrate -> choose patterns -> check kernels -> fp16 remainder
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +20,12 @@ from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.import_qat import saturating_layers
 from lpconvert.precisions.int8.kernel_check import integer_kernels, is_integer_kernel
 from lpconvert.precisions.int8.lower import Int8Lowering
+from lpconvert.precisions.int8.never_varied import (
+    unvaried_inputs,
+    unvaried_notes,
+    unvaried_values,
+    withdraw_unvaried,
+)
 from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
 from lpconvert.precisions.int8.recipe import Int8Recipe
 from lpconvert.precisions.int8.rules import speed
@@ -30,6 +36,7 @@ from lpconvert.precisions.int8.with_fp16 import with_fp16_remainder
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import CalibrationResult
 from lpconvert.runtime import Runtime
+from lpconvert.samples import Samples
 from lpconvert.settings.options import QuantizationOptions
 
 
@@ -47,13 +54,15 @@ def int8_recipe(
     graph = Int8Graph(prepared, context.policy, conventions)
     unheeded = config_warnings(graph)
     given = saved.qparams(symmetric=conventions.symmetric) if saved else {}
-    known = CalibrationResult(given, trained)
+    fixed_inputs, unvaried = _unvaried(prepared, context.samples, saved)
+    known = CalibrationResult(given, trained, unvaried=unvaried)
     qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
     shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
 
     decisions = planner.plan_layers(
         graph, shapes, qat, weights_only=options.weights_only, ignore_speed=options.ignore_speed
     )
+    decisions |= withdraw_unvaried(graph, decisions, known)
     # Before smoothing, which can then even out what such a Concat hands on.
     observe = partial(context.observe, prepared)
     decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, observe)
@@ -62,7 +71,7 @@ def int8_recipe(
 
     headrooms: Mapping[str, float] = {}
     if saved is None and context.samples is not None and not options.weights_only:
-        steps = choose_smoothing(graph, graph.plan(decisions), shapes, qat, observe)
+        steps = choose_smoothing(graph, graph.plan(decisions), shapes, qat, observe, context.groups)
         smoothed, headrooms = apply_smoothing(prepared, steps)
         graph, shapes = replace(graph, model=smoothed), context.shapes(smoothed)
         observe = partial(context.observe, smoothed)
@@ -70,9 +79,15 @@ def int8_recipe(
 
     plan = graph.plan(decisions)
     calibration = calibrate_plan(graph, plan, known, headrooms, options, limits, observe)
+    decisions |= withdraw_unvaried(graph, decisions, calibration)
     decisions |= planner.withdraw_uncalibrated(graph, decisions, calibration)
 
-    notes = [*idle_options(options), *unheeded, *_notes(model, graph, decisions, limits)]
+    notes = [
+        *idle_options(options),
+        *unheeded,
+        *unvaried_notes(fixed_inputs),
+        *_notes(model, graph, decisions, limits),
+    ]
     at_risk = graph.layers.values() if conventions.saturates else ()
     lowering = Int8Lowering(conventions, graph.im2col, saturating_layers(at_risk, trained, limits))
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
@@ -84,6 +99,16 @@ def int8_recipe(
     left_out = left_out_warnings(recipe.model, recipe.plan, Precision.INT8, recipe.shapes)
     recipe = replace(recipe, notes=[*recipe.notes, *left_out])
     return with_fp16_remainder(recipe, context) if conventions.fp16_remainder else recipe
+
+
+def _unvaried(
+    model: ir.Model, samples: Samples | None, saved: Scales | None
+) -> tuple[Sequence[str], frozenset[str]]:
+    """The inputs that never varied, and the values that therefore get no scale."""
+    if samples is None:
+        return (saved.unvaried_inputs, saved.unvaried) if saved else ((), frozenset())
+    inputs = unvaried_inputs(samples)
+    return inputs, unvaried_values(model, inputs)
 
 
 def _choose_cpu_patterns(recipe: Int8Recipe) -> Int8Recipe:

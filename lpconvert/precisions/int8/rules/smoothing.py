@@ -1,6 +1,7 @@
 """Measure channels, and choose where smoothing and outlier decomposition pay for themselves."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -83,9 +84,17 @@ class _Offer:
 
 
 def choose_smoothing(
-    graph: Int8Graph, plan: Plan, shapes: Shapes, frozen: Collection[str], observe: Observe
+    graph: Int8Graph,
+    plan: Plan,
+    shapes: Shapes,
+    frozen: Collection[str],
+    observe: Observe,
+    groups: Sequence[int],
 ) -> list[SmoothingStep]:
-    """Steps to apply in order. The weights of `frozen` layers must not change."""
+    """Steps to apply in order. The weights of `frozen` layers must not change.
+
+    `groups` says which samples are near-duplicates, which must not test each other.
+    """
     quantized = graph.quantized_values(plan)
     sites = list(_sites(graph, plan, quantized.values(), frozen))
     regions: dict[ir.Value, Region] = {}
@@ -93,8 +102,9 @@ def choose_smoothing(
         if site.value not in regions:
             region = find_region(site.value, site.channels, site.axes_after)
             regions |= dict.fromkeys(region.axes_after, region)
+    halves = _halves(groups)
     watches = {
-        name: (name, ChannelStats(-1 - regions[x].axes_after[x], regions[x].channels))
+        name: (name, ChannelStats(-1 - regions[x].axes_after[x], regions[x].channels, halves))
         for name, x in quantized.items()
         if x in regions
     }
@@ -111,6 +121,12 @@ def choose_smoothing(
         elif step := chooser.at_readers(site) if site.readers else chooser.at_result(site):
             steps.append(step)
     return steps
+
+
+def _halves(groups: Sequence[int]) -> bytes:
+    """Each sample's half. Groups take turns, from the largest down."""
+    turns = {group: turn % 2 for turn, (group, _) in enumerate(Counter(groups).most_common())}
+    return bytes(turns[group] for group in groups) if len(turns) > 1 else b""
 
 
 def _sites(
