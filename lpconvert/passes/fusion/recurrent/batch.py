@@ -54,7 +54,7 @@ class Spreader:
     """Writes the nodes that broadcast values over a batch."""
 
     def __init__(self, build: Builder, batch: Batch) -> None:
-        self._build, self._batch = build, batch
+        self._build, self.batch = build, batch
         self.shape = functools.cache(self._shape)
 
     def spread(self, value: ir.Value, rank: int, width: int, *, widen: bool = False) -> ir.Value:
@@ -68,7 +68,7 @@ class Spreader:
 
     @functools.cached_property
     def _lengths(self) -> list[ir.Value]:
-        return [functools.reduce(self._larger, map(self._read, x)) for x in self._batch.choices]
+        return [functools.reduce(self._larger, map(self._read, x)) for x in self.batch.choices]
 
     def _read(self, length: Length) -> ir.Value:
         if length.source is None:

@@ -113,9 +113,8 @@ def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir
         part = apply_layers(build, _time_major(build, scanned), feed.layers)
         is_whole = batch.is_that_of(_rows(scanned))
         parts.append(part if is_whole else spreader.spread(part, 3, matrix.shape[1]))
-    sequence, states = build.join(parts, axis=2), looped.states
-    if not batch.is_uniform:
-        states = [spread_state(build, spreader, state, cell.width, rank=2) for state in states]
+    sequence = build.join(parts, axis=2)
+    states = [spread_state(build, spreader, x, cell.width, rank=2) for x in looped.states]
     initial = [initial_state(build, x, cell.width, sequence, batch.size, rank=2) for x in states]
     name = lstm_name(cell.nodes[0])
     lstm = writer.write(build, name, looped.weights, sequence, initial, backwards=backwards)

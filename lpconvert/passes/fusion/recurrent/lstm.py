@@ -12,7 +12,7 @@ from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.op_traits import SELECTIONS
 from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
-from lpconvert.passes.fusion.recurrent.axis_lengths import Length, leading_lengths
+from lpconvert.passes.fusion.recurrent.axis_lengths import Axis, Length, leading_lengths, length_of
 from lpconvert.passes.fusion.recurrent.batch import Lengths, Spreader
 from lpconvert.passes.fusion.recurrent.layout import original
 from lpconvert.passes.fusion.recurrent.sequence import stack
@@ -99,7 +99,9 @@ class LstmWriter:
 
 
 def spread_state(build: Builder, spreader: Spreader, state: State, width: int, rank: int) -> State:
-    """A state with a row for each of the batch's."""
+    """A state with a row for each of the batch's, and every feature."""
+    if spreader.batch.is_uniform and not _has_free_width(state):
+        return state
     if state is None or (isinstance(state, ir.Value) and _is_zero(state)):
         return None
     if isinstance(state, np.ndarray):
@@ -107,6 +109,14 @@ def spread_state(build: Builder, spreader: Spreader, state: State, width: int, r
             return state
         state = build.floats("state", state)
     return spreader.spread(state, rank, width, widen=static_size(state, -1) != width)
+
+
+def _has_free_width(state: State) -> bool:
+    """The caller may then give one number for all features."""
+    if not isinstance(state, ir.Value) or not (rank := rank_of(state)):
+        return False
+    width = length_of(Axis(state, rank - 1, rank))
+    return width.source is not None and width.is_declared
 
 
 def initial_state(

@@ -176,9 +176,8 @@ def rewrite_run(editor: Editor, writer: LstmWriter, run: Run) -> ir.Node:
         )
         for feed, matrix in zip(run.feeds, run.weights.inputs, strict=True)
     ]
-    sequence, states = build.join(parts, axis=2), run.states
-    if not run.batch.is_uniform:
-        states = [spread_state(build, spreader, state, width, rank) for state in states]
+    sequence = build.join(parts, axis=2)
+    states = [spread_state(build, spreader, state, width, rank) for state in run.states]
     initial = [initial_state(build, x, width, sequence, run.batch.size, rank) for x in states]
     name = lstm_name(first.cell.nodes[0])
     lstm = writer.write(build, name, run.weights, sequence, initial, backwards=backwards)

@@ -132,6 +132,15 @@ def test_a_batch_that_is_shared_without_a_name_adds_no_nodes():
     assert outcome.ops == {"LSTM": 1, "Squeeze": 1}
 
 
+@pytest.mark.parametrize("rows", ["N", "1", "M"])
+def test_a_state_of_free_width_may_be_one_number(rows):
+    net = Net()
+    inputs = f"float[N, 3] x, float[N, 5] h, float[{rows}, W] c"
+    model = net.model(inputs, *SpelledCell(net)("x", "h", "c"))
+    feed = {"x": random(1, 3), "h": random(1, HIDDEN), "c": random(1, 1)}
+    assert fuse(model, **feed).ops["LSTM"] == 1
+
+
 def test_an_opset_without_where_refuses():
     net = Net(8)
     inputs = "float[N, 3] x, float[M, 5] h, float[M, 5] c"
