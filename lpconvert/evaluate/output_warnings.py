@@ -38,8 +38,11 @@ def output_warnings(
         if (agreement := output.top1_agreement) is not None and agreement < _WORRYING_AGREEMENT:
             changed = f"{1 - agreement:.0%} of the top-1 predictions in {output.name} changed."
             yield f"{changed} Gate on that with --min-top1."
-    for errors in measurement.by_output.values():
+    missed = {check.output for check in budget.checks(measurement) if not check.passed}
+    for name, errors in measurement.by_output.items():
         yield from _poor_channel(errors, budget)
+        if errors.may_be_audio and name in missed:
+            yield f"If {name} is sound, judge it by its spectrogram: --audio-output {name}"
 
 
 def _poor_channel(errors: OutputErrors, budget: Budget) -> Iterator[str]:

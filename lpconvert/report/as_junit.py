@@ -12,7 +12,8 @@ def to_junit(report: Report) -> str:
     suite = Element("testsuite", name=f"lpconvert {plain(report.command)} {model}")
     advice = _advice(report)
     for check in report.checks:
-        name = check.limit_name if check.output is None else f"{check.limit_name}: {check.output}"
+        subject = check.part or check.output
+        name = check.limit_name if subject is None else f"{check.limit_name}: {subject}"
         case = SubElement(suite, "testcase", classname=model, name=plain(name))
         if check.passed:
             SubElement(case, "system-out").text = plain(check.detail)
@@ -22,7 +23,7 @@ def to_junit(report: Report) -> str:
     if report.passed is False and not summary.failures(report):
         case = SubElement(suite, "testcase", classname=model, name="budget")
         _fail(case, " ".join(report.warnings) or "The budget was missed.", advice)
-    elif not report.checks:
+    elif not report.checks or report.passed is None:
         case = SubElement(suite, "testcase", classname=model, name="budget")
         if report.passed is None:
             SubElement(case, "skipped", message=plain(f"Not gated. {report.measured.detail}"))

@@ -51,6 +51,9 @@ def headline(report: Report) -> Headline:
         return Headline("FAILED", "bad", files)
     if not report.changed and report.command != "compare":
         return Headline("UNCHANGED", "neutral", files)
+    is_lowered = any(x.storage or x.precision in LOW_PRECISIONS for x in report.nodes)
+    if not is_lowered and report.command not in ("compare", "fuse"):
+        return Headline("NOT LOWERED", "neutral", files)
     if report.passed is None:
         return Headline("NOT GATED", "neutral", files)
     return Headline("PASSED", "good", files)

@@ -39,9 +39,9 @@ class Policy:
     def override(self, node: str, op: str) -> Override | None:
         """A choice of nodes beats a choice of ops, and between equals exclusion wins."""
         given = self.overrides
-        if any(_matches(node, glob) for glob in given.exclude_nodes):
+        if any(matches_glob(node, glob) for glob in given.exclude_nodes):
             return Override.EXCLUDE
-        if any(_matches(node, glob) for glob in given.include_nodes):
+        if any(matches_glob(node, glob) for glob in given.include_nodes):
             return Override.INCLUDE
         if op in given.exclude_ops:
             return Override.EXCLUDE
@@ -66,7 +66,7 @@ class Policy:
         for option in ("exclude_ops", "include_ops", "exclude_nodes", "include_nodes"):
             kind = option.partition("_")[2].removesuffix("s")
             for pattern in getattr(self.overrides, option):
-                globs = kind == "node" and any(_matches(name, pattern) for name in known[kind])
+                globs = kind == "node" and any(matches_glob(x, pattern) for x in known[kind])
                 if not globs and pattern not in known[kind]:
                     hint = suggestion(pattern, known[kind])
                     raise ConfigError(
@@ -82,5 +82,5 @@ class Policy:
         return [f"No op list holds {names}; such ops stay in fp32."] if warns else []
 
 
-def _matches(name: str, glob: str) -> bool:
+def matches_glob(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)

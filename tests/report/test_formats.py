@@ -220,3 +220,18 @@ def test_the_exclude_flag_matches_its_node_and_no_longer_name(name):
     option, pattern = shlex.split(flag)
     assert option == "--exclude-nodes" and plain(flag) == flag
     assert fnmatchcase(name, pattern) and not fnmatchcase(f"{name}x", pattern)
+
+
+def test_a_conversion_that_only_fused_is_not_called_passed():
+    lowered = full_report(passed=True, checks=[])
+    fused = dataclasses.replace(lowered, nodes=lowered.nodes[1:2])
+    assert shown(lowered).startswith("PASSED") and shown(fused).startswith("NOT LOWERED")
+    assert shown(dataclasses.replace(fused, command="fuse")).startswith("PASSED")
+
+
+def test_junit_names_each_part_and_skips_a_run_that_was_gated_only_in_part():
+    checks = [results.Check("min_sqnr", "y", 40.0, 50.0, True, "", x) for x in ("y[0:4]", "y[4:6]")]
+    root = ElementTree.fromstring(render(full_report(passed=None, checks=checks), ".xml"))
+    names = [case.get("name") for case in root.iter("testcase")]
+    assert names == ["min_sqnr: y[0:4]", "min_sqnr: y[4:6]", "budget"]
+    assert root.find(".//skipped") is not None

@@ -4,6 +4,16 @@ import numpy as np
 
 # What vocoders are trained with at 16 to 24 kHz.
 _WINDOW, _HOP = 1024, 256
+_MIN_WAVEFORM = 4 * _WINDOW
+
+
+def may_be_waveform(array: np.ndarray) -> bool:
+    """One or two long rows of floats within -1..1, which change little from one to the next."""
+    length = max(array.shape, default=0)
+    if array.dtype.kind != "f" or length < _MIN_WAVEFORM or array.size > 2 * length:
+        return False
+    rows = np.moveaxis(array, array.shape.index(length), -1).astype(np.float64)
+    return bool(np.abs(rows).max() <= 1 and np.diff(rows).var() < rows.var())
 
 
 def spectrogram(waveform: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 
 from lpconvert.evaluate.metrics import ErrorAccumulator, applies_to
 from lpconvert.evaluate.outputs.alignment import Compared
+from lpconvert.evaluate.outputs.audio import may_be_waveform
 from lpconvert.evaluate.outputs.channels import ChannelErrors
 from lpconvert.evaluate.outputs.parts import span_of
 from lpconvert.evaluate.outputs.tracing import Part
@@ -15,6 +16,7 @@ class OutputErrors:
     ) -> None:
         self.whole, self.channels, self._known_parts = whole, channels, parts
         self._parts: dict[int, ErrorAccumulator] = {}
+        self.may_be_audio = False
 
     @property
     def accumulators(self) -> list[ErrorAccumulator]:
@@ -33,6 +35,7 @@ class OutputErrors:
                 counts = (mask != 0).reshape(mask.shape + (1,) * (want.ndim - mask.ndim))
             if self.channels is not None and want.dtype.kind == "f":
                 self.channels.add(want, got, counts)
+                self.may_be_audio = self.may_be_audio or may_be_waveform(want)
             for number in () if sample.parts is None else np.unique(sample.parts).tolist():
                 inside = (sample.parts == number) & counts
                 self._part(number).add(want[inside], got[inside], None, position)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
@@ -13,6 +12,7 @@ from lpconvert.evaluate.outputs.rows import Selection
 from lpconvert.graph.op_traits import RESHAPES
 from lpconvert.graph.walk import is_op, name_of, producer_of, rank_of
 from lpconvert.settings.options import BudgetOptions
+from lpconvert.settings.policy import matches_glob
 
 _CLASS_SCORE_WORDS = ("logit", "prob", "class")
 
@@ -38,10 +38,6 @@ class OutputKinds:
             if not isinstance(outputs[name].type, ir.TensorType) or dtype == ir.DataType.STRING:
                 raise ConfigError(f"--audio-output '{name}' is not a tensor of numbers.")
         return cls(options.audio_output, _ungated(list(outputs), options.gate_outputs))
-
-
-def matches_glob(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)
 
 
 def class_axes(model: ir.Model, options: BudgetOptions) -> dict[str, int]:

@@ -140,7 +140,8 @@ def test_audio_may_shift_its_phase_but_not_its_pitch_or_length():
     constants = {"time": np.arange(16000.0)[None], "pitch": 0.2, "phase": 0.0}
     original, samples = model("float[1] x", "float[1, ?] y", body, **constants), [{"x": [1.0]}]
     shifted = changed(original, phase=lambda _: 0.3)
-    assert compare(original, shifted, samples).passed is False
+    as_numbers = compare(original, shifted, samples)
+    assert as_numbers.passed is False and "--audio-output y" in " ".join(as_numbers.warnings)
     report = compare(original, shifted, samples, audio_output="y")
     assert report.passed and report.outputs[0].is_spectrogram
     for damage in ({"pitch": lambda x: x * 1.02}, {"phase": lambda _: np.nan}):
