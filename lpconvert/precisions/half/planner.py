@@ -257,7 +257,7 @@ class Planner:
             return found
         for node in nodes:
             decision = self.decided.get(node)
-            if (decision and decision.reason in _NO_STORAGE) or _takes_scales(node):
+            if (decision and _needs_exact_weights(node, decision)) or _takes_scales(node):
                 continue
             for slot, value in enumerate(node.inputs):
                 if value is None or not is_large_weight(value) or value in self.indices.values:
@@ -270,6 +270,12 @@ class Planner:
         analysis, largest = self.analysis, self.half.largest
         constants = filter(ir.Value.is_initializer, all_values(analysis.model.graph))
         return frozenset(name_of(x) for x in constants if is_fp32(x) and analysis.peak(x) > largest)
+
+
+def _needs_exact_weights(node: ir.Node, decision: Decision) -> bool:
+    """A rounded Fourier basis leaks loud bins into quiet ones, in whatever type it is applied."""
+    makes_spectrum = decision.reason is Reason.NORMALISATION and is_op(node, *PRODUCTS)
+    return makes_spectrum or decision.reason in _NO_STORAGE
 
 
 def _takes_scales(node: ir.Node) -> bool:

@@ -54,6 +54,12 @@ def test_only_the_network_behind_a_log_spectrum_is_lowered(spectrum, config):
     assert result.sqnr(x=LOUD) > 50
 
 
+def test_the_quiet_bins_beside_a_loud_tone_keep_their_level():
+    result = front_end(POWERS["sum"], "e = Max(b, floor) y = Log(e)")
+    tone = 1e4 * np.cos(_ANGLES[:, 3]).astype(np.float32)
+    assert result.sqnr(x=tone + normal(4, 32)) > 50
+
+
 @pytest.mark.parametrize("spectrum", POWERS)
 def test_a_bank_over_powers_needs_no_logarithm_to_stay(spectrum):
     result = front_end(POWERS[spectrum], "y = Identity(b)")
