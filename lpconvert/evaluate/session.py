@@ -16,7 +16,7 @@ from lpconvert.target import Target
 
 _FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _BETWEEN_NODES = "16-bit rounding between nodes"
-_AT_EACH_STEP = "rounding at each step of a recurrent layer"
+_AT_EACH_STEP = "rounding at each step of a recurrent layer, doubled as a margin for its kernel"
 _IN_TF32 = "TF32 in fp32 products"
 _NO_KERNEL = re.compile("Could not find an implementation|Failed to find kernel")
 

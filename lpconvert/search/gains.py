@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from lpconvert.evaluate.metrics import EXACT_DB
 from lpconvert.evaluate.op_precisions import describe_nodes
 from lpconvert.plan import Decision, FallbackGroup, Plan, Reason
 from lpconvert.results import Fallback, SearchResult
@@ -42,6 +43,8 @@ def explained(plan: Plan, result: SearchResult) -> Plan:
     total = f"{sum(fallback.gain_db for fallback in result.kept):z.1f} dB in all"
     if result.sqnr_db_before is None:
         total += ", counting the broken output that it began with as 0 dB"
+    if result.sqnr_db_after == EXACT_DB:
+        total += f", where an exact result counts as {EXACT_DB:g} dB"
     decisions: dict[str, Decision] = dict(plan.decisions)
     for fallback in result.kept:
         others = len(fallback.nodes) - 1

@@ -71,6 +71,18 @@ def test_a_result_that_converts_next_to_nothing_fails(rng, command, offset):
     assert "worth having: the best converts 3.0% of the work" in check["detail"]
 
 
+@pytest.mark.parametrize("command", ["fp16", "bf16"])
+@pytest.mark.parametrize("room_db", [0.01, 0.2, 0.5])
+def test_a_budget_that_barely_holds_does_not_cost_the_conversion(rng, command, room_db):
+    body, outputs = "a = MatMul(x, A) y = MatMul(a, B)", "float[n, 4] y"
+    save_model(body, 0, outputs, A=dense(rng), B=dense(rng, 4))
+    line = f"{command} --calib calib --target generic"
+    reached = report_of(f"{line} --no-search")["outputs"][0]["sqnr_db"]
+    report = report_of(line, "--min-sqnr", reached - room_db)
+    assert precisions(report)["a"] == command
+    assert report["size_ratio"] < 0.6
+
+
 @pytest.mark.parametrize(("offset", "before"), [(OFFSET, "positive"), (3e4, "negative")])
 def test_the_gains_add_up_to_the_total(rng, offset, before):
     save_front_end_and_network(rng, offset)
