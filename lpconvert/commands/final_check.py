@@ -90,7 +90,7 @@ def judge(
     `session` runs the converted model where that is a file, which must be run as it is written.
     """
     assert reference.session is not None
-    emulated = " and ".join(emulated_rounding(converted, reference.runtime, target))
+    emulated = ", and ".join(emulated_rounding(converted, reference.runtime, target))
     session = session or open_faithfully(converted, reference.runtime, target)
     metrics = replace(metrics, by_channel=role != SYNTHETIC)
     expected = track(run_samples(reference.session, samples), "Measuring", len(samples))

@@ -27,7 +27,7 @@ def sqnr_db(signal: float, noise: float) -> float | None:
 
 
 @dataclass
-class _SampleError:
+class _SampleNoise:
     position: float
     sums: np.ndarray = field(default_factory=lambda: np.zeros((BANDS, 3)))
     """Signal power, noise power and dot product, for each band of magnitudes."""
@@ -71,10 +71,10 @@ class ErrorAccumulator:
     races: int = 0
     closeness: float = 0.0
     bands: MagnitudeBands = field(default_factory=MagnitudeBands)
-    samples: list[_SampleError] = field(default_factory=list)
+    samples: list[_SampleNoise] = field(default_factory=list)
 
     def add(self, expected: Any, actual: Any, mask: np.ndarray | None, position: float) -> None:
-        self.samples.append(sample := _SampleError(position))
+        self.samples.append(sample := _SampleNoise(position))
         wanted, found = list(_arrays(expected)), list(_arrays(actual))
         if [x.shape for x in wanted] != [x.shape for x in found]:
             self.shape_mismatches += 1
@@ -235,7 +235,7 @@ class ErrorAccumulator:
         self.races += int(usable.sum())
         self.closeness += float(np.square(before.prod(-1)).sum())
 
-    def _add_floats(self, want: np.ndarray, got: np.ndarray, sample: _SampleError) -> None:
+    def _add_floats(self, want: np.ndarray, got: np.ndarray, sample: _SampleNoise) -> None:
         counts, is_finite = is_signal(want), np.isfinite(got)
         broken = int(((np.isfinite(want) & ~is_finite) | (np.isinf(want) & np.isnan(got))).sum())
         lost = lost_masks(want[~counts], got[~counts])
@@ -247,7 +247,7 @@ class ErrorAccumulator:
         self._check_tolerance(want, got)
         sample.sums += self.bands.add(want, got)
 
-    def _add_others(self, want: np.ndarray, got: np.ndarray, sample: _SampleError) -> None:
+    def _add_others(self, want: np.ndarray, got: np.ndarray, sample: _SampleNoise) -> None:
         equal = int(np.sum(want == got))
         self.others += want.size
         self.equal += equal

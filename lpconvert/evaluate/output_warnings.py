@@ -28,6 +28,8 @@ def output_warnings(
     if not is_real:
         for name in (x.name for x in wholes if x.new_non_finite):
             yield f"{name} is not finite on synthetic inputs. Check with --calib."
+        for name in (x.name for x in wholes if x.shape_mismatches):
+            yield f"{name} changes shape on synthetic inputs. Check with --calib."
         return
     if names := unmeasured(measurement):
         yield (

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.dataflow import GraphAnalysis
+from lpconvert.analysis.output_length import length_values
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS, RECURRENT
 from lpconvert.graph.walk import (
@@ -30,10 +32,16 @@ _BROADCASTS, _CLIP_TAKES_INPUTS = 7, 11
 
 
 def tf32_operands(model: ir.Model) -> Iterator[tuple[ir.Node, int, ir.Value]]:
-    """The nodes, slots and values that TF32 would change."""
-    if opset_of(model) < _BROADCASTS:
+    """The nodes, slots and values that TF32 would change.
+
+    Layers that decide a length are left out: a GPU gives the original the very same length.
+    """
+    products = nodes_of(model, *PRODUCTS, *ATTENTIONS)
+    products = [node for node in products if any(map(is_fp32, node.inputs))]
+    if opset_of(model) < _BROADCASTS or not products:
         return
-    for node in nodes_of(model, *PRODUCTS, *ATTENTIONS):
+    lengths = length_values(GraphAnalysis(model))
+    for node in (x for x in products if not any(value in lengths for value in x.outputs)):
         has_three = is_op(node, *RECURRENT, *ATTENTIONS, "Einsum")
         for slot, value in enumerate(node.inputs[: 3 if has_three else 2]):
             cast = producer_of(value, "Cast")

@@ -7,6 +7,7 @@ import pytest
 import lpconvert
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
+from lpconvert.passes.emulate_tf32 import tf32_operands
 from tests import judge
 from tests.helpers import parse, prepared
 from tests.precisions.int8.support import normal_feeds, quantize, save, weight
@@ -135,3 +136,8 @@ def test_the_user_may_include_them(tmp_path, rng, option):
     feeds = normal_feeds(rng, x=(16, 64))
     result = quantize(tmp_path, parse(text, **weights), feeds, search=False, **option)
     assert result.node("encoder").precision == "int8"
+
+
+def test_tf32_spares_them_since_the_original_gets_the_same_length_on_a_gpu():
+    text, weights = arguments(PREDICTED["range"])
+    assert {node.name for node, *_ in tf32_operands(prepared(text, **weights))} == {"y"}

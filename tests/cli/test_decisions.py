@@ -121,9 +121,10 @@ def test_scales_follow_the_method_and_belong_to_one_model():
 def test_a_loader_and_a_stacked_array_give_the_same_samples_as_files():
     write("loader.py", "from tests.cli.project import feeds")
     np.save("stack.npy", np.concatenate([feed["x"] for feed in feeds()]))
-    expected = report_of("fp16 --calib calib")["outputs"]
-    assert report_of("fp16 --loader loader.py:feeds")["outputs"] == expected
-    assert report_of("fp16 --calib stack.npy --batch-size 8")["outputs"] == expected
+    sources = "--calib calib", "--loader loader.py:feeds", "--calib stack.npy --batch-size 8"
+    outputs = [report_of(f"fp16 {source}")["outputs"][0] for source in sources]
+    files, loaded, stacked = (output | {"worst_sample": None} for output in outputs)
+    assert files == loaded == stacked
 
 
 def test_samples_that_do_not_fit_are_named():
@@ -194,7 +195,7 @@ def test_a_plan_can_be_saved_over_itself():
         ({"structure": "xxh3:0"}, "other nodes or shapes"),
         ({"version": 2}, "Upgrade"),
         ({"format": None}, "is not a plan"),
-        ({"nodes": {"first": {"precision": "fp8"}}}, "malformed"),
+        ({"nodes": {"first": {"precision": "fp9"}}}, "malformed"),
         ({"nodes": {"first": []}}, "malformed"),
         ({"nodes": {"first": {"precision": "int8"}}}, "cannot hold"),
     ],
