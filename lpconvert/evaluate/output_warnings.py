@@ -6,10 +6,13 @@ from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.outputs.errors import OutputErrors
+from lpconvert.results import OutputResult
 
 # Fewer equal predictions than this deserve a warning even where the budget holds.
 _WORRYING_AGREEMENT = 0.95
 _FAR_WORSE_DB, _GOOD_CHANNEL_DB = 20.0, 25.0
+# Noise is often harder on a model than real data, so a near miss on it means nothing.
+_PROBE_ALLOWANCE_DB = 10.0
 
 
 def unmeasured(measurement: Measurement) -> list[str]:
@@ -26,10 +29,9 @@ def output_warnings(
     if metrics.mask is not None and not any(x.masked_samples for x in wholes):
         yield f"No output's leading axes match --mask {metrics.mask}, so it had no effect."
     if not is_real:
-        for name in (x.name for x in wholes if x.new_non_finite):
-            yield f"{name} is not finite on synthetic inputs. Check with --calib."
-        for name in (x.name for x in wholes if x.shape_mismatches):
-            yield f"{name} changes shape on synthetic inputs. Check with --calib."
+        for output in (x.result() for x in wholes if x.name not in metrics.kinds.ungated):
+            if fault := _fault_on_probes(output, budget):
+                yield f"{output.name} {fault} on synthetic inputs. Check with --calib."
         return
     if names := unmeasured(measurement):
         yield (
@@ -45,6 +47,16 @@ def output_warnings(
         yield from _poor_channel(errors, budget)
         if errors.may_be_audio and name in missed:
             yield f"If {name} is sound, judge it by its spectrogram: --audio-output {name}"
+
+
+def _fault_on_probes(output: OutputResult, budget: Budget) -> str | None:
+    if output.new_non_finite:
+        return "is not finite"
+    if output.shape_mismatches:
+        return "changes shape"
+    least = (budget.min_sqnr or 0) - _PROBE_ALLOWANCE_DB
+    is_poor = output.sqnr_db is not None and output.sqnr_db < least
+    return f"has only {output.sqnr_db:z.1f} dB" if is_poor else None
 
 
 def _poor_channel(errors: OutputErrors, budget: Budget) -> Iterator[str]:
