@@ -12,6 +12,8 @@ from lpconvert.quant.idle import is_idle
 _ROWS_PER_SAMPLE = 512
 _ROWS_PER_UPDATE = 1024
 _MIN_DAMPING = 0.005
+# On DINOv2, fitted to four photos, a damping of 0.1 did about 1 dB better on other photos.
+_DAMPING_FOR_ONE_SOURCE = 0.4
 
 
 def _finite(array: np.ndarray) -> np.ndarray:
@@ -180,10 +182,11 @@ class Gram:
         assert self._sums is not None
         return self._sums / self.rows
 
-    def moments(self, *, centred: bool) -> np.ndarray | None:
+    def moments(self, *, centred: bool, sources: float = math.inf) -> np.ndarray | None:
         """Positive definite, or None if nothing usable was seen.
 
         Where a bias can take up the mean error, only the spread about the mean matters.
+        `sources` counts the unlike samples, where the others are near-duplicates of those.
         """
         self._update()
         if self._products is None or not np.isfinite(self._products).all():
@@ -196,6 +199,7 @@ class Gram:
         spread = np.maximum(diagonal, 0)
         # Few rows for many inputs show correlations that are not there, so trust them less.
         damping = _MIN_DAMPING + 0.03 * moments.shape[1] / self.rows
+        damping += _DAMPING_FOR_ONE_SOURCE / sources
         typical = np.median(spread, axis=1, keepdims=True) + 0.01 * spread.mean(
             axis=1, keepdims=True
         )

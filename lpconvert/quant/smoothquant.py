@@ -42,6 +42,12 @@ _FORMULAS = [
     _Formula(0.75, 0.25),
     _Formula(0.5, 0.5, floor=0.0),
     _Formula(0.9, floor=0.0),
+    # These only turn the loud channels down, and leave the quiet ones room to wake.
+    *(
+        _Formula(*powers, floor=floor)
+        for powers in ((1.0, 0.0), (0.75, 0.0), (0.75, 0.25), (0.5, 0.5))
+        for floor in (1.0, 2.0)
+    ),
 ]
 
 

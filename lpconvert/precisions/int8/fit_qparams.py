@@ -1,6 +1,7 @@
 """Calibrate: a scale and zero point for each activation, and rounded weights."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,10 @@ def calibrate_plan(
     options: QuantizationOptions,
     limits: WeightLimits,
     observe: Observe,
+    groups: Sequence[int],
 ) -> CalibrationResult:
-    """`known`, with whatever else `plan` needs."""
+    """`known`, with whatever else `plan` needs. Near-duplicate samples share one of `groups`."""
+    sources = len(set(groups)) or math.inf
     activations, weights = dict(known.activations), dict(known.weights)
     corrections, masks, unvaried = dict[str, np.ndarray](), set(), set(known.unvaried)
     settled = activations.keys() | unvaried
@@ -94,7 +97,7 @@ def calibrate_plan(
             grams = [seen.get(x, Gram()) for x in _gram_keys(uses)]
             floor = _bias_floor(uses, activations)
             weights[uses[0][1].key], errors = _round(
-                uses, grams, _limits(uses, plan, limits), floor
+                uses, grams, _limits(uses, plan, limits), floor, sources
             )
             corrections |= errors
     return CalibrationResult(
@@ -134,12 +137,12 @@ def _gram_keys(uses: Uses) -> list[tuple[str, Any]]:
 
 
 def _round(
-    uses: Uses, grams: list[Gram], limits: WeightLimits, floor: np.ndarray | None
+    uses: Uses, grams: list[Gram], limits: WeightLimits, floor: np.ndarray | None, sources: float
 ) -> tuple[QuantizedWeight, dict[str, np.ndarray]]:
     """The weight, and by layer the correction that its bias needs."""
     layout, array = uses[0][1].layout, uses[0][1].array()
     has_biases = all(layer.is_linear and not layer.lacks_bias_slot for layer, _ in uses)
-    parts = [gram.moments(centred=has_biases) for gram in grams]
+    parts = [gram.moments(centred=has_biases, sources=sources) for gram in grams]
     known = [part for part in parts if part is not None]
     moments = sum(known[1:], known[0]) if known and len(known) == len(parts) else None
     if moments is not None:

@@ -78,7 +78,9 @@ def int8_recipe(
         decisions = dict.fromkeys(graph.layers, planner.OUTLIER_PRODUCT) | decisions
 
     plan = graph.plan(decisions)
-    calibration = calibrate_plan(graph, plan, known, headrooms, options, limits, observe)
+    calibration = calibrate_plan(
+        graph, plan, known, headrooms, options, limits, observe, context.groups
+    )
     decisions |= withdraw_unvaried(graph, decisions, calibration)
     decisions |= planner.withdraw_uncalibrated(graph, decisions, calibration)
 
