@@ -109,10 +109,7 @@ def _measure(
     disorder = _check_any_order(model, reference)
     session = open_as_written(file.path, reference.runtime).session
     prepare(model)
-    for side in ("inputs", "outputs"):
-        wanted, found = ({*map(name_of, getattr(m.graph, side))} for m in (reference.model, model))
-        if missing := sorted(found - wanted if side == "inputs" else wanted - found):
-            raise ModelError(f"the two models differ in their {side}: {', '.join(missing)}.")
+    _check_interface(reference.model, model)
     if file.digest != reference.file.digest:  # a copy has the same quirks as its original
         reference.unfuse_quantizers()
     metrics = metrics_for(reference, metrics)
@@ -121,6 +118,18 @@ def _measure(
     if disorder is not None:
         verdict.checks.append(_invalid(disorder))
     return verdict
+
+
+def _check_interface(original: ir.Model, converted: ir.Model) -> None:
+    """A number may change its type, but not into text."""
+    for side in ("inputs", "outputs"):
+        wanted, found = (
+            {(name_of(x), x.dtype == ir.DataType.STRING) for x in getattr(model.graph, side)}
+            for model in (original, converted)
+        )
+        if missing := sorted(found - wanted if side == "inputs" else wanted - found):
+            names = ", ".join(name for name, _ in missing)
+            raise ModelError(f"the two models differ in their {side}: {names}.")
 
 
 def _precisions(nodes: list[NodeResult]) -> set[str | None]:

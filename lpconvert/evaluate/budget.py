@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lpconvert.errors import ConfigError
 from lpconvert.evaluate.measure import Measurement
 from lpconvert.evaluate.metrics import ErrorAccumulator
+from lpconvert.evaluate.outputs.classes import LEAST_KEPT
 from lpconvert.plan import Precision
 from lpconvert.results import Check
 from lpconvert.settings.options import BudgetOptions, flag_of
@@ -102,7 +103,9 @@ class Budget:
                 yield _at_least("min_cosine", output, "Cosine", result.cosine, self.min_cosine)
         elif output.others and not output.has_parts and (limit := self._least_equal(output)):
             name = "min_equal" if self.min_top1 is None else "min_top1"
-            yield _at_least(name, output, "Agreement", result.equal_share, limit)
+            yield (equal := _at_least(name, output, "Agreement", result.equal_share, limit))
+            if equal.passed and self.min_top1 is None:
+                yield from _class_checks(output)
         if self.min_top1 is not None and (agreement := result.top1_agreement) is not None:
             yield _at_least("min_top1", output, "Agreement", agreement, self.min_top1)
         allowed = _FILL_ERROR if self.min_sqnr is None else 10 ** (-max(self.min_sqnr, 20) / 20)
@@ -129,7 +132,7 @@ class Budget:
         share, what = output.result().paired_rows, "Agreement in the rows"
         if share is not None and self.min_top1 is not None:
             yield _at_least("min_top1", output, what, share, self.min_top1)
-        elif share is not None and self.min_metric is None:
+        elif share is not None and not self._is_metric_alone:
             limit = _FINE_ROWS if self.is_fine else _COARSE_ROWS
             yield _at_least("min_rows", output, what, share, limit)
 
@@ -149,6 +152,13 @@ class Budget:
         if self._is_metric_alone or (output.tolerance and not output.is_text):
             return None
         return _FINE_LABELS if self.is_fine else _COARSE_LABELS
+
+
+def _class_checks(output: ErrorAccumulator) -> Iterator[Check]:
+    if lost := output.classes.lost():
+        label, seen, kept = lost
+        detail = f"Of {seen} labels {label!r} in {output.title}, only {kept} stay."
+        yield Check("class", output.name, LEAST_KEPT, kept / seen, False, detail, output.part)
 
 
 def size_check(ratio: float, max_size: float) -> Check:

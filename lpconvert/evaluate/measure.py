@@ -44,7 +44,7 @@ class Measurement:
         return max((x.noise_ratio for x in floats or judged), default=0.0)
 
     @property
-    def cautious_noise_ratio(self) -> float:
+    def ranking_noise(self) -> float:
         return max((x.ranking_noise for x in self.outputs), default=0.0)
 
     def noisiest_samples(self) -> list[int]:
@@ -136,12 +136,13 @@ class MetricSettings:
             self.class_axes.get(name) if is_plain else None,
             self.tolerance,
             is_stream,
-            has_parts=first.parts is not None,
+            has_parts=first.parts is not None or name in kinds.tuples,
             is_label=is_label,
             is_quantity=may_be_rounded and bool(kinds.parts) and not is_label,
         )
         channels = ChannelErrors() if self.by_channel and is_plain else None
-        return OutputErrors(whole, kinds.parts.parts if kinds.parts else [], channels)
+        parts = kinds.parts.parts if kinds.parts else []
+        return OutputErrors(whole, parts, channels, is_tuple=name in kinds.tuples)
 
     def _own_metric(self, steps: list[tuple[SampleResult, SampleResult]]) -> float | None:
         if self.metric is None:

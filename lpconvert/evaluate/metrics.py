@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lpconvert.analysis.masks import is_signal
+from lpconvert.evaluate.outputs.classes import ClassCounts
 from lpconvert.evaluate.outputs.fills import BANDS, MagnitudeBands, lost_masks
 from lpconvert.results import OutputResult
 
@@ -31,7 +32,7 @@ class _SampleNoise:
     position: float
     sums: np.ndarray = field(default_factory=lambda: np.zeros((BANDS, 3)))
     """Signal power, noise power and dot product, for each band of magnitudes."""
-    misses: int = 0
+    misses: float = 0
     """Labels that changed, and rows that were lost or gained."""
     is_broken: bool = False
 
@@ -56,7 +57,7 @@ class ErrorAccumulator:
     floats: int = 0
     others: int = 0
     equal: int = 0
-    rows: int = 0
+    rows: float = 0
     paired_rows: int = 0
     predictions: int = 0
     same_predictions: int = 0
@@ -71,12 +72,24 @@ class ErrorAccumulator:
     races: int = 0
     closeness: float = 0.0
     bands: MagnitudeBands = field(default_factory=MagnitudeBands)
+    classes: ClassCounts = field(default_factory=ClassCounts)
     samples: list[_SampleNoise] = field(default_factory=list)
 
-    def add(self, expected: Any, actual: Any, mask: np.ndarray | None, position: float) -> None:
+    def add(
+        self,
+        expected: Any,
+        actual: Any,
+        mask: np.ndarray | None,
+        position: float,
+        *,
+        lost: np.ndarray | None = None,
+    ) -> None:
+        """`lost` holds the original's values in rows that the result lacks."""
         self.samples.append(sample := _SampleNoise(position))
         wanted, found = list(_arrays(expected)), list(_arrays(actual))
-        if [x.shape for x in wanted] != [x.shape for x in found]:
+        if [x.shape for x in wanted] != [x.shape for x in found] or _keys(expected) != _keys(
+            actual
+        ):
             self.shape_mismatches += 1
             sample.is_broken = True
             return
@@ -89,13 +102,14 @@ class ErrorAccumulator:
             is_exact = self.is_label or want.dtype.kind != "f"
             if is_exact:
                 self._add_others(want, got, sample)
+                self._count_classes(want, got, lost)
             else:
                 self._count_predictions(want, got)
                 self._add_odds(want, got)
             if self.is_quantity or not is_exact:
                 self._add_floats(want.astype(np.float64), got.astype(np.float64), sample)
 
-    def add_rows(self, paired: int, misses: int) -> None:
+    def add_rows(self, paired: int, misses: float) -> None:
         """For the sample that was added last."""
         self.rows += paired + misses
         self.paired_rows += paired
@@ -256,6 +270,12 @@ class ErrorAccumulator:
         if not self.is_text:
             self._check_tolerance(want.astype(np.float64), got)
 
+    def _count_classes(self, want: np.ndarray, got: np.ndarray, lost: np.ndarray | None) -> None:
+        if not (self.is_quantity or self.has_parts):
+            labels = want.ravel() if lost is None else np.append(want, lost)
+            is_kept = np.pad(np.ravel(want == got), (0, labels.size - want.size))
+            self.classes.add(labels, is_kept)
+
     def _check_tolerance(self, want: np.ndarray, got: np.ndarray) -> None:
         if self.tolerance is not None:
             allowed = np.maximum(self.tolerance[0] + self.tolerance[1] * np.abs(want), 1e-100)
@@ -265,6 +285,11 @@ class ErrorAccumulator:
 
 def applies_to(mask: np.ndarray | None, output: np.ndarray) -> bool:
     return mask is not None and output.shape[: mask.ndim] == mask.shape
+
+
+def _keys(output: Any) -> list[list[Any]]:
+    items = output if isinstance(output, list) else [output]
+    return [sorted(item) for item in items if isinstance(item, Mapping)]
 
 
 def _arrays(output: Any) -> Iterator[np.ndarray]:

@@ -224,6 +224,8 @@ def fp32_table(report: Report) -> TextTable:
     rows = []
     for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1])):
         [(detail, _)] = Counter(node.detail for node in nodes).most_common(1)
+        if reason == Reason.BUDGET and len(nodes) > 1:  # each has a gain of its own
+            detail = "Kept by the search, to meet the budget."
         rows.append([reason, f"{len(nodes):,}", _op_list(nodes), detail])
     return TextTable(["Stayed in fp32", "Nodes", "Ops", "Why"], rows, range(1, 2))
 

@@ -48,7 +48,7 @@ def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[flo
         model = ranking.recipe.lower(ranking.recipe.replan(choices))
         try:
             session = open_faithfully(model, ranking.runtime, ranking.target)
-            noises.append(ranking.reference.measure(session, ranking.metrics).cautious_noise_ratio)
+            noises.append(ranking.reference.measure(session, ranking.metrics).ranking_noise)
         except SampleError:  # the original ran on these samples, so rounding broke a shape or index
             noises.append(math.inf)
     return noises

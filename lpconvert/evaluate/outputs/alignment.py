@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpconvert.evaluate.outputs.row_matching import MAX_ROWS, pair_rows
+from lpconvert.evaluate.outputs.row_matching import pair_rows
 from lpconvert.evaluate.outputs.rows import Selection
+
+
+class RowChanges(NamedTuple):
+    paired: int
+    misses: float
+    """Lost, gained or out of rank."""
+    lost: np.ndarray = np.zeros(0)
+    """The original's rows that are missing."""
+    lost_parts: np.ndarray | None = None
 
 
 class Compared(NamedTuple):
@@ -19,8 +28,7 @@ class Compared(NamedTuple):
     parts: np.ndarray | None = None
     """The part number of each value in `want`."""
     is_label: np.ndarray | bool = False
-    rows: tuple[int, int] | None = None
-    """How many rows were paired, and how many lost or gained."""
+    rows: RowChanges | None = None
 
 
 def aligned(selection: Selection, outputs: Mapping[str, Compared]) -> dict[str, Compared]:
@@ -31,14 +39,13 @@ def aligned(selection: Selection, outputs: Mapping[str, Compared]) -> dict[str, 
         if len(want) == len(got) > axis and _without(want, axis) == _without(got, axis):
             groups[math.prod(want[:axis]), want[axis], got[axis]][name] = axis
     found = dict(_counts(selection, outputs))
-    for (lanes, *counts), axes in groups.items():
-        if max(counts) <= MAX_ROWS:
-            found |= _align(lanes, axes, outputs)
+    for (lanes, *_), axes in groups.items():
+        found |= _align(lanes, axes, outputs, is_ranked=selection.is_ranked)
     return found
 
 
 def _align(
-    lanes: int, axes: Mapping[str, int], outputs: Mapping[str, Compared]
+    lanes: int, axes: Mapping[str, int], outputs: Mapping[str, Compared], *, is_ranked: bool
 ) -> dict[str, Compared]:
     """A row spans the outputs, so a box keeps its score and label. Each image has its own lane."""
     tables, wants, gots, labels = {}, [], [], []
@@ -52,17 +59,21 @@ def _align(
         is_label = _table(np.broadcast_to(output.is_label, output.want.shape), axis)
         labels.append(is_label.any(axis=(0, 1)) | (want.dtype.kind not in "iuf"))
     rows = zip(np.concatenate(wants, -1), np.concatenate(gots, -1), strict=True)
-    pairings = [pair_rows(want, got, np.concatenate(labels)) for want, got in rows]
-    lane = np.repeat(np.arange(lanes), [len(x.wanted) for x in pairings])
-    wanted = np.array([place for x in pairings for place in x.wanted], np.int64)
-    found = np.array([place for x in pairings for place in x.found], np.int64)
-    counts = len(lane), sum(x.misses for x in pairings)
+    pairings = [pair_rows(*x, np.concatenate(labels), is_ranked=is_ranked) for x in rows]
+
+    def index(places: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        lane = np.repeat(np.arange(lanes), [len(x) for x in places])
+        return lane, np.concatenate([np.zeros(0, np.int64), *places])
+
+    wanted, found = index([x.wanted for x in pairings]), index([x.found for x in pairings])
+    lost = index([x.lost for x in pairings])
+    counts = len(wanted[0]), sum(x.misses for x in pairings)
     return {
         name: Compared(
-            want[lane, wanted],
-            got[lane, found],
-            None if parts is None else parts[lane, wanted],
-            rows=counts,
+            want[wanted],
+            got[found],
+            None if parts is None else parts[wanted],
+            rows=RowChanges(*counts, want[lost], None if parts is None else parts[lost]),
         )
         for name, (want, got, parts) in tables.items()
     }
@@ -75,8 +86,8 @@ def _counts(
     for name in selection.counts:
         want, got = (np.nan_to_num(x).astype(np.int64) for x in outputs[name][:2])
         if want.shape == got.shape:
-            rows = int(np.minimum(want, got).clip(0).sum()), int(np.abs(want - got).sum())
-            yield name, Compared(None, None, rows=rows)
+            paired, misses = np.minimum(want, got).clip(0).sum(), np.abs(want - got).sum()
+            yield name, Compared(None, None, rows=RowChanges(int(paired), int(misses)))
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

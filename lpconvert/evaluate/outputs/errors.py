@@ -12,9 +12,16 @@ from lpconvert.evaluate.outputs.tracing import Part
 
 class OutputErrors:
     def __init__(
-        self, whole: ErrorAccumulator, parts: list[Part], channels: ChannelErrors | None
+        self,
+        whole: ErrorAccumulator,
+        parts: list[Part],
+        channels: ChannelErrors | None,
+        *,
+        is_tuple: bool = False,
     ) -> None:
+        """A tuple is a sequence that the graph lists item by item. Its items are its parts."""
         self.whole, self.channels, self._known_parts = whole, channels, parts
+        self._is_tuple = is_tuple
         self._parts: dict[int, ErrorAccumulator] = {}
         self.may_be_audio = False
 
@@ -23,13 +30,18 @@ class OutputErrors:
         return [self.whole, *self._parts.values()]
 
     def add(self, sample: Compared, mask: np.ndarray | None, position: float) -> None:
-        want, got = sample.want, sample.got
-        mask = None if sample.rows else mask
-        self.whole.add(want, got, mask, position)
-        if sample.rows:
-            self.whole.add_rows(*sample.rows)
+        want, got, rows = sample.want, sample.got, sample.rows
+        mask = None if rows else mask
+        self.whole.add(want, got, mask, position, lost=rows.lost if rows else None)
+        if rows:
+            self.whole.add_rows(rows.paired, rows.misses)
         fed = set()
-        if isinstance(want, np.ndarray) and want.shape == np.shape(got):
+        if self._is_tuple:
+            for number, items in enumerate(zip(want, got, strict=False)):
+                self._part(number).add(*items, mask, position)
+                self._part(number).part = f"{self.whole.name}[{number}]"
+                fed.add(number)
+        elif isinstance(want, np.ndarray) and want.shape == np.shape(got):
             counts = np.ones((), bool)
             if mask is not None and applies_to(mask, want):
                 counts = (mask != 0).reshape(mask.shape + (1,) * (want.ndim - mask.ndim))
@@ -38,7 +50,8 @@ class OutputErrors:
                 self.may_be_audio = self.may_be_audio or may_be_waveform(want)
             for number in () if sample.parts is None else np.unique(sample.parts).tolist():
                 inside = (sample.parts == number) & counts
-                self._part(number).add(want[inside], got[inside], None, position)
+                lost = rows.lost[rows.lost_parts == number] if rows else None
+                self._part(number).add(want[inside], got[inside], None, position, lost=lost)
                 fed.add(number)
         for number in self._parts.keys() - fed:
             self._parts[number].add(None, None, None, position)
@@ -53,13 +66,13 @@ class OutputErrors:
 
     def _part(self, number: int) -> ErrorAccumulator:
         if number not in self._parts:
-            whole = self.whole
+            whole, is_label = self.whole, not self._is_tuple and self._known_parts[number].is_label
             self._parts[number] = errors = ErrorAccumulator(
                 whole.name,
                 tolerance=whole.tolerance,
                 is_stream=whole.is_stream,
-                is_label=self._known_parts[number].is_label,
-                is_quantity=whole.is_quantity and not self._known_parts[number].is_label,
+                is_label=is_label,
+                is_quantity=whole.is_quantity and not is_label,
             )
             for earlier in whole.samples[:-1]:  # so that every accumulator counts samples alike
                 errors.add(None, None, None, earlier.position)

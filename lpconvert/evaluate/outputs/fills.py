@@ -1,7 +1,7 @@
 """Signal and noise by magnitude, so that mask fills can be told from signal in the end.
 
 A fill is a large number that stands for infinity. Size alone does not show one, since a model may
-predict -10,000. But fills are all nearly the same, and no other value comes near them.
+predict -10,000. But no other value comes near fills, and they are negative or nearly equal.
 """
 
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ _SATURATED = -9.9e3
 class MagnitudeBands:
     smallest: np.ndarray = field(default_factory=lambda: np.full(BANDS, np.inf))
     largest: np.ndarray = field(default_factory=lambda: np.zeros(BANDS))
+    has_positive: np.ndarray = field(default_factory=lambda: np.zeros(BANDS, bool))
     abs_error: np.ndarray = field(default_factory=lambda: np.zeros(BANDS))
     relative_error: np.ndarray = field(default_factory=lambda: np.zeros(BANDS))
 
@@ -40,6 +41,7 @@ class MagnitudeBands:
         size, error = np.abs(want), np.abs(want - got)
         self.smallest[band] = min(self.smallest[band], size.min())
         self.largest[band] = max(self.largest[band], size.max())
+        self.has_positive[band] |= want.max() > 0
         self.abs_error[band] = max(self.abs_error[band], error.max())
         if band:
             self.relative_error[band] = max(self.relative_error[band], (error / size).max())
@@ -50,10 +52,10 @@ class MagnitudeBands:
         """How many bands hold signal. Those above them hold fills, or nothing."""
         if not self.largest[1:].any():
             return BANDS
-        is_flat = self.largest <= self.smallest * _SPREAD
+        may_fill = ~self.has_positive | (self.largest <= self.smallest * _SPREAD)
         for band in range(1, BANDS):
             gap_is_wide = 0 < self.largest[:band].max() * _GAP <= self.smallest[band:].min()
-            if gap_is_wide and is_flat[band:].all():
+            if gap_is_wide and may_fill[band:].all():
                 return band
         return BANDS
 

@@ -23,6 +23,8 @@ class OutputKinds:
 
     audio: Collection[str] = ()
     ungated: Collection[str] = ()
+    tuples: Collection[str] = ()
+    """The sequences that the graph lists item by item."""
     parts: OutputParts | None = None
     selections: Sequence[Selection] = ()
 
@@ -37,7 +39,8 @@ class OutputKinds:
             dtype = outputs[name].dtype
             if not isinstance(outputs[name].type, ir.TensorType) or dtype == ir.DataType.STRING:
                 raise ConfigError(f"--audio-output '{name}' is not a tensor of numbers.")
-        return cls(options.audio_output, _ungated(list(outputs), options.gate_outputs))
+        tuples = [name for name, x in outputs.items() if producer_of(x, "SequenceConstruct")]
+        return cls(options.audio_output, _ungated(list(outputs), options.gate_outputs), tuples)
 
 
 def class_axes(model: ir.Model, options: BudgetOptions) -> dict[str, int]:

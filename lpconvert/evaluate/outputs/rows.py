@@ -28,6 +28,9 @@ _SLICE_TAKES_INPUTS = 10
 class Selection:
     """The outputs that the same selections feed."""
 
+    is_ranked: bool = False
+    """Whether the order of the rows is itself a result."""
+
     axes: dict[str, int] = field(default_factory=dict)
     """By output: the axis along which its rows lie."""
     counts: list[str] = field(default_factory=list)
@@ -42,7 +45,8 @@ def find_selections(
         return []
     model = model.clone()
     sources = _last_selections(model)
-    editor, found = Editor(model), {nodes: Selection() for nodes in sources.values()}
+    found = {nodes: Selection(all(map(_ranks, nodes))) for nodes in sources.values()}
+    editor = Editor(model)
     for node in dict.fromkeys(node for nodes in found for node in nodes):
         _repeat_first_row(node, editor)
     unsettled, originals = set(sources), []
@@ -80,6 +84,10 @@ def _last_selections(model: ir.Model) -> dict[str, tuple[ir.Node, ...]]:
         if last and isinstance(output.type, ir.TensorType):
             found[name_of(output)] = last
     return found
+
+
+def _ranks(selection: ir.Node) -> bool:
+    return is_op(selection, "TopK") and selection.attributes.get_int("sorted", 1) == 1
 
 
 def _criterion(selection: ir.Node) -> ir.Value | None:

@@ -170,3 +170,36 @@ def test_the_worst_sample_is_reported_beside_the_pooled_figure():
     [output] = compare(original, changed(original, bias=lambda _: 0.01), samples).outputs
     assert output.sqnr_db == pytest.approx(40, abs=1.5)
     assert output.worst_sample_sqnr_db == pytest.approx(20, abs=1.5) and "3" in output.worst_sample
+
+
+def test_fills_need_not_be_equal():
+    fills = [0.0] * 7 + [-1e4, -1.5e4, -3e4]
+    original = layer("float[n, 10] y", "y = Add(logits, fill)", fill=fills)
+    assert compare(original, changed(original, w=jitter(0.001)), SAMPLES).passed
+    assert "min_sqnr" in failed(compare(original, changed(original, w=np.negative), SAMPLES))
+
+
+def test_a_rare_label_may_not_vanish():
+    original = layer("bool[n, 10] y", "y = Greater(logits, limit)", limit=2.7)
+    report = compare(original, changed(original, limit=lambda _: 99), feeds(200))
+    assert report.outputs[0].equal_share > 0.99 and failed(report) == ["class"]
+
+
+def test_each_listed_item_of_a_sequence_holds_the_budget():
+    tail = "boxes = Mul(logits, pixels) scores = MatMul(x, v) y = SequenceConstruct(boxes, scores)"
+    original = layer("seq(float[n, ?]) y", tail, pixels=640.0, v=weight(1, 3))
+    assert compare(original, changed(original, v=jitter(0.001)), SAMPLES).passed
+    report = compare(original, changed(original, v=np.negative), SAMPLES)
+    assert [check.part for check in report.checks if not check.passed] == ["y[1]"]
+
+
+def test_a_map_keeps_its_keys():
+    errors = ErrorAccumulator("y")
+    errors.add([{"cat": 0.4, "dog": 0.6}], [{"cow": 0.4, "dog": 0.6}], None, 0.0)
+    assert errors.is_broken
+
+
+def test_numbers_may_not_become_text():
+    original = layer("int64[n] y", "y = ArgMax<axis = 1, keepdims = 0>(logits)")
+    other = layer("string[n] y", "at = ArgMax<axis = 1, keepdims = 0>(logits) y = Cast<to = 8>(at)")
+    assert failed(compare(original, other, SAMPLES)) == ["valid"]

@@ -151,3 +151,54 @@ def test_only_a_close_call_for_the_last_place_is_no_miss():
     is_label = np.array([False, True])
     assert pair_rows(want, np.array([[0.901, 1], [0.499, 2], [0.3, 4]]), is_label).misses == 0
     assert pair_rows(want, np.array([[0.901, 4], [0.499, 2], [0.3, 3]]), is_label).misses == 1
+
+
+def query_detector(**changes):
+    """The best 300 of all queries and classes, of which few are confident."""
+    body = """raw = MatMul(x, w) logits = Add(raw, prior) free = Sigmoid(logits)
+        capped = Min(free, cap) all = Flatten(capped) scores, at = TopK(all, k)
+        labels = Mod(at, classes) query = Div(at, classes) corners = MatMul(x, v)
+        table = Squeeze(corners, zero) boxes = Gather(table, query)"""
+    outputs = "float[1, ?] scores, int64[1, ?] labels, float[1, ?, 4] boxes"
+    constants = {"w": weight(0, 80) * 2.5, "v": weight(1, 4), "prior": -8.0, "cap": 1.0}
+    sizes = {"k": [300], "classes": 80, "zero": [0]}
+    return changed(model(f"float[1, n, {WIDTH}] x", outputs, body, **constants, **sizes), **changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "limit"),
+    [
+        ({"w": jitter(0.005)}, None),
+        ({"cap": lambda _: 0.3}, "min_sqnr"),
+        ({"w": lambda w: w[:, [1, 0, *range(2, 80)]]}, "class"),
+        ({"w": lambda w: w * (np.arange(80) > 0)}, "class"),
+    ],
+)
+def test_rows_of_no_account_do_not_outvote_the_confident_ones_or_a_class(damage, limit):
+    found = failed(compare(query_detector(), query_detector(**damage), SAMPLES))
+    assert limit in found if limit else not found
+
+
+@pytest.mark.parametrize("count", [2, 10, 200])
+def test_a_ranking_without_scores_keeps_its_order(count):
+    body = "scores = MatMul(x, w) _, y = TopK(scores, k)"
+    inputs, constants = f"float[n, {WIDTH}] x", {"w": weight(0, count), "k": [count]}
+    original, samples = model(inputs, "int64[n, ?] y", body, **constants), feeds(8)
+    assert compare(original, changed(original, w=jitter(0.005)), samples, min_sqnr=None).passed
+    unrelated = changed(original, w=lambda _: weight(1, count))
+    assert failed(compare(original, unrelated, samples, min_sqnr=None)) == ["min_rows"]
+
+
+@pytest.mark.parametrize("is_label", [[True, True], [False, False], [False, True]])
+def test_any_number_of_rows_is_paired(is_label):
+    rng, is_label = np.random.default_rng(0), np.array(is_label)
+    want, order = rng.normal(size=(5000, 2)), rng.permutation(5000)[3:]
+    got = want[order] + 1e-6 * rng.normal(size=(len(order), 2)) * ~is_label
+    pairing = pair_rows(want, got, is_label)
+    assert pairing.misses == 3 and (order[pairing.found] == pairing.wanted).all()
+
+
+def test_rows_that_do_not_pair_fail_beside_a_metric_and_another_limit():
+    original = classifier("float[n, 50] top, int64[n, 50] ids")
+    other = changed(original, w=np.negative)
+    assert compare(original, other, feeds(4), metric=lambda *_: 1, min_metric=1).passed is False
