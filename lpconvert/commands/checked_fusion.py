@@ -43,7 +43,7 @@ class Fused:
 
 def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy: Policy) -> Fused:
     """Start afresh after each rejection: a narrower fusion may take a rejected one's place."""
-    start = _with_plain_products(reference, policy)
+    start = with_plain_products(reference, policy)
     if not rules:
         return Fused(start, [], [], changed=False)
 
@@ -87,11 +87,11 @@ def _result(x: Fusion, status: str) -> FusionResult:
     return FusionResult(x.kind, x.node, list(x.absorbed), status, x.reason, x.detail)
 
 
-def _with_plain_products(reference: ReferenceModel, policy: Policy) -> ir.Model:
+def with_plain_products(reference: ReferenceModel, policy: Policy) -> ir.Model:
     if reference.precision is Precision.FP32 or not nodes_of(reference.model, *FUSED_PRODUCTS):
         return reference.model
     model = reference.model.clone()
-    split_fused_ops(model, policy.excludes)
+    split_fused_ops(model, policy.keeps_as_it_is)
     prepare(model)
     return model
 

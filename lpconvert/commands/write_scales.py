@@ -10,7 +10,7 @@ import onnx_ir as ir
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.calibrate import observe, observe_shapes
 from lpconvert.cluster import open_executor
-from lpconvert.commands.checked_fusion import fuse_checked
+from lpconvert.commands.checked_fusion import fuse_checked, with_plain_products
 from lpconvert.commands.destinations import Destination, check_destinations, input_files
 from lpconvert.commands.reference_model import open_reference
 from lpconvert.errors import ConfigError
@@ -28,6 +28,7 @@ from lpconvert.quant.observers import Histogram
 from lpconvert.quant.quantized_weight import QuantizedWeight
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import QuantizationOptions
+from lpconvert.settings.policy import Policy
 from lpconvert.target import Int8Conventions, choose_target
 from lpconvert.version import __version__
 
@@ -52,6 +53,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
     assert reference.calib is not None
     if not settings.dry_run:
         check_destinations([destination], [*reference.file.files, *input_files(config)])
+    reference.model = with_plain_products(reference, Policy())  # the file must serve any overrides
     rules = rules_for(Precision.INT8, target) if settings.fuse else []
     model, _ = int8_form(fuse_checked(reference, rules, config.policy).model, target)
     # The file must serve any target, so take the conventions that quantize the most values.

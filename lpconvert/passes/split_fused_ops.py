@@ -13,6 +13,7 @@ from lpconvert.graph.edit import Editor, set_inputs
 from lpconvert.graph.walk import (
     input_at,
     is_fp32,
+    is_op,
     name_of,
     nodes_of,
     opset_of,
@@ -20,7 +21,8 @@ from lpconvert.graph.walk import (
     required_input,
 )
 
-FUSED_PRODUCTS = tuple(f"com.microsoft.Fused{op}" for op in ("Conv", "Gemm", "MatMul"))
+_MATMULS = ("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+FUSED_PRODUCTS = ("com.microsoft.FusedConv", "com.microsoft.FusedGemm", *_MATMULS)
 # Each activation's parameters, in the order in which FusedConv lists them.
 _PARAMETERS = dict.fromkeys(("", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()) | {
     "Clip": ("min", "max"),
@@ -33,13 +35,13 @@ _PARAMETERS = dict.fromkeys(("", "Relu", "Sigmoid", "Softplus", "Softsign", "Tan
 _CLIP_INPUTS_OPSET = 11
 
 
-def split_fused_ops(model: ir.Model, is_excluded: Callable[[ir.Node], bool]) -> None:
+def split_fused_ops(model: ir.Model, is_kept: Callable[[ir.Node], bool]) -> None:
     """Each product keeps its node's name, and the last of its nodes gives the result."""
     editor = Editor(model)
     for node in nodes_of(model, *FUSED_PRODUCTS):
-        if is_excluded(node) or not is_fp32(node.outputs[0]) or not opset_of(model):
+        if is_kept(node) or not is_fp32(node.outputs[0]) or not opset_of(model):
             continue
-        if node.op_type == "FusedMatMul":
+        if is_op(node, *_MATMULS):
             _split_matmul(node, editor)
         elif node.attributes.get_string("activation", "") in _PARAMETERS:
             _split_activation(node, editor)
@@ -71,7 +73,7 @@ def _split_matmul(node: ir.Node, editor: Editor) -> None:
             continue
         if (rank := rank_of(node.inputs[slot])) is None:
             return
-        order = [*range(1, rank - 1), 0, rank - 1] if rotates else list(range(rank))
+        order = [*range(1, rank - 1), 0, rank - 1] if rotates and rank > 2 else list(range(rank))
         if rank > 1:
             orders[slot] = [*order[:-2], *reversed(order[-2:])] if swaps else order
     for slot, order in orders.items():
@@ -85,7 +87,7 @@ def _split_matmul(node: ir.Node, editor: Editor) -> None:
 
 
 def _make_standard(node: ir.Node) -> None:
-    node.domain, node.op_type = "", node.op_type.removeprefix("Fused")
+    node.domain, node.op_type = "", node.op_type.removeprefix("Fused").removeprefix("Transpose")
 
 
 def _scalar(node: ir.Node, name: str, value: float, editor: Editor) -> ir.Value:

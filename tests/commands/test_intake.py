@@ -177,3 +177,18 @@ def test_a_fused_product_is_spelled_out_unless_it_is_excluded(node, tmp_path):
     results = (run_file(x, feed)["y"] for x in (path, tmp_path / "model.fp16.onnx"))
     assert sqnr_db(*results) > 50
     assert op in lpconvert.to_fp16(path, exclude_nodes=["y"]).ops
+
+
+@pytest.mark.parametrize("denied", [False, True])
+def test_scales_serve_fused_products_whatever_calibrate_was_told(denied, tmp_path):
+    text = """g(float[1, 32, 16, 16] x) => (float[1, 32, 16, 16] y) {
+        a = com.microsoft.FusedConv<activation = "Tanh", pads = [1, 1, 1, 1]>(x, k)
+        y = com.microsoft.FusedConv<activation = "Relu", pads = [1, 1, 1, 1]>(a, k2) }"""
+    k, k2 = normal(2, 32, 32, 3, 3) / 17
+    path, samples = saved(parse(text, 11, MICROSOFT, k=k, k2=k2), tmp_path), feeds(1, 32, 16, 16)
+    config, scales = tmp_path / "deny.yaml", tmp_path / "scales.json"
+    config.write_text("ops: {deny: [com.microsoft.FusedConv]}")
+    lpconvert.calibrate_model(path, calib=samples, output=scales, config=config if denied else None)
+    report = lpconvert.to_int8(path, scales=scales, eval=samples)
+    assert report.passed and report.ops["Conv"]["int8"] == 2
+    assert "Conv" not in lpconvert.to_int8(path, scales=scales, config=config).ops

@@ -6,7 +6,7 @@ from lpconvert.analysis.layers import find_layers
 from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import op_names, opset_of
 from lpconvert.passes.canonical_gemm import make_gemms_plain
-from lpconvert.passes.plain_layers import REWRITTEN_OPS, make_layers_plain
+from lpconvert.passes.plain_layers import make_layers_plain
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
@@ -59,7 +59,7 @@ def int8_form(
 ) -> tuple[ir.Model, dict[WeightKey, QuantizedWeight]]:
     """A copy that is ready to plan, and its weights from quantization-aware training."""
     ops = op_names(model)
-    if ops & {"Conv", "Gemm", "MatMul", *REWRITTEN_OPS} or find_layers(model):
+    if ops & {"Conv", "Einsum", "Gemm", "MatMul"} or find_layers(model):
         opset = max(opset_of(model), _PER_CHANNEL_OPSET)
         if target.int8.fp16_remainder:
             opset = target.highest_safe_opset(ops, opset, [_HALF_SCALES_OPSET])

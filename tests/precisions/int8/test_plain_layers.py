@@ -76,29 +76,6 @@ def test_other_equations_are_left(rng, equation, data, held):
     assert einsum_ops(rng, equation, data, held)["Einsum"] == 1
 
 
-@pytest.mark.parametrize(
-    ("node", "data", "held", "rank"),
-    [
-        ('FusedConv<activation="Relu">(x, w, b)', (1, 4, 5, 5), (4, 4, 3, 3), 4),
-        ('FusedConv<activation="Tanh">(x, w, b, x)', (1, 4, 5, 5), (4, 4, 1, 1), 4),
-        *(
-            (f'FusedConv<activation="{op}", activation_params={x}>(x, w)', (1, 4, 5), (4, 4, 3), 3)
-            for op, x in [("Clip", [0.0, 0.5]), ("HardSigmoid", [0.3, 0.4]), ("LeakyRelu", [0.2])]
-        ),
-        ('FusedGemm<activation="Relu", transB=1, alpha=0.5>(x, w, b)', (3, 5), (4, 5), 2),
-        ('FusedGemm<activation="LeakyRelu", activation_alpha=0.3>(x, w)', (3, 5), (5, 4), 2),
-        ("FusedMatMul<alpha=0.5, transB=1>(x, w)", (2, 3, 5), (4, 5), 3),
-        ("FusedMatMul<transA=1>(x, w)", (2, 5, 3), (5, 4), 3),
-        ("FusedMatMul<transBatchA=1, transA=1, transBatchB=1>(x, w)", (5, 2, 3), (5, 2, 4), 3),
-    ],
-)
-def test_a_fused_layer_computes_the_same_written_out(rng, node, data, held, rank):
-    text = f"g (float{list(data)} x) => (float[{dims(rank, 'e')}] y) {{ y = com.microsoft.{node} }}"
-    model = prepared(text, domains=MICROSOFT, w=rng.normal(size=held), b=rng.normal(size=4))
-    ops = rewritten(model, plain, {"x": np.float32(rng.normal(size=data))})
-    assert not any(op.startswith("Fused") for op in ops)
-
-
 def keras_block(rng):
     return parse(
         """g (float[batch, length, 128] x) => (float[batch, length, 128] y) {
