@@ -6,6 +6,8 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.masks import may_hold_fp16_mask
+from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, remove_node
 from lpconvert.graph.op_traits import QUANTIZERS
 from lpconvert.graph.walk import (
@@ -15,6 +17,7 @@ from lpconvert.graph.walk import (
     is_op,
     name_of,
     nodes_of,
+    opset_of,
     required_input,
 )
 from lpconvert.model_io import ConvertedTensor, read_chunks
@@ -29,6 +32,7 @@ _TYPE_ATTRIBUTES = (
 _MIN_NARROWED_BYTES = 1024
 # Rounding to fp16 leaves at most 2^-22 of a tensor's power as noise, unless it is out of range.
 _FP16_NOISE = 2.0**-22
+_CLIP_INPUTS_OPSET = 11
 
 
 def to_fp32(model: ir.Model, dtypes: Collection[ir.DataType]) -> None:
@@ -63,6 +67,7 @@ def restore_interface(model: ir.Model, published: ir.Model) -> None:
     """Cast each input and output that is still fp32 from or to its published type."""
     editor, graph = Editor(model), model.graph
     types = {x.name: x.dtype for x in (*published.graph.inputs, *published.graph.outputs)}
+    masked = {x.name for x in published.graph.outputs if x.dtype == _FP16 and may_hold_fp16_mask(x)}
     for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
         dtype = types.get(value.name)
         if not is_fp32(value) or dtype is None or dtype == _FLOAT:
@@ -71,12 +76,25 @@ def restore_interface(model: ir.Model, published: ir.Model) -> None:
             _widen_for_readers(value, dtype, editor)
         else:
             result = editor.after(value, "Cast", [], f"{value.name}/cast", dtype, to=int(dtype))
+            if value.name in masked and opset_of(model) >= _CLIP_INPUTS_OPSET:
+                _undo_rounding_past_fp16(result.producer(), editor)
             result.shape, result.doc_string = value.shape, value.doc_string
             result.metadata_props.update(value.metadata_props)
             for slot in (slot for slot, x in enumerate(graph.outputs) if x is value):
                 graph.outputs[slot] = result
             name, value.name = name_of(value), editor.fresh_name(f"{value.name}/fp32")
             result.name = name
+
+
+def _undo_rounding_past_fp16(cast: ir.Node | None, editor: Editor) -> None:
+    """bf16 rounds a mask of -65504 to -65536, which is infinite in fp16. True overflows remain."""
+    assert cast is not None
+    build, value, limit = Builder(editor, cast), required_input(cast, 0), np.finfo(np.float16).max
+    low, high, near = (build.floats("limit", np.array(x * float(limit))) for x in (-1, 1, 1.005))
+    sizes, hint = build.op("Abs", value), f"{cast.name}/Less"
+    is_near = editor.before(cast, "Less", [sizes, near], hint, ir.DataType.BOOL)
+    choices = [is_near, build.op("Clip", value, low, high), value]
+    cast.replace_input_with(0, editor.before(cast, "Where", choices, f"{cast.name}/Where"))
 
 
 def store_narrow(model: ir.Model, dtype: ir.DataType) -> None:

@@ -105,3 +105,22 @@ def test_a_session_takes_and_gives_bf16():
     )
     results = Runtime().open(model).run({"x": np.float32([1.5, 257]), "z": [1.0]})
     assert results["y"].tolist() == [1.5, 256] and results["n"] == -1
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("fill", [-65504, -np.inf])
+@pytest.mark.parametrize("masking", ["Add(a, fed)", "Where(is_masked, m, a)"])
+def test_a_mask_at_fp16s_limit_survives_bf16(masking, fill, tmp_path):
+    text = f"""g(float16[32, 128] x, float16[128] fed) => (float16[32, 128] y) {{
+        a = MatMul(x, w) is_masked = Cast<to = 9>(fed) y = {masking} }}"""
+    mask = np.where(np.arange(128) < 9, fill, 0).astype(np.float16)
+    samples = [sample | {"fed": mask} for sample in SAMPLES]
+    path = with_weights(text, "float16", tmp_path, w=W[0], m=mask)
+    report = lpconvert.to_bf16(path, calib=samples)
+    assert report.passed and report.ops["MatMul"]["bf16"] == 1
+    assert (run_file(tmp_path / "model.bf16.onnx", samples[0])["y"][:, :9] == fill).all()
+
+
+def test_an_output_that_no_mask_reaches_is_only_cast(tmp_path):
+    report = lpconvert.to_bf16(published("float16", tmp_path), calib=SAMPLES)
+    assert "Where" not in {node.op_type for node in onnx.load(report.model.path).graph.node}
