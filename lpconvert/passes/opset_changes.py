@@ -54,6 +54,26 @@ def _spell_out_scaler(build: Builder, node: ir.Node) -> None:
     _replace(build, node, build.op("Add", scaled, _like(build, data, "shift", shift)))
 
 
+def _spell_out_scaled_activation(build: Builder, node: ir.Node) -> None:
+    """alpha * f(beta * x)"""
+    data, op = required_input(node, 0), "Tanh" if node.op_type == "ScaledTanh" else "Softplus"
+    alpha, beta = (
+        _like(build, data, x, node.attributes.get_float(x, 1.0)) for x in ("alpha", "beta")
+    )
+    _replace(build, node, build.op("Mul", build.op(op, build.op("Mul", data, beta)), alpha))
+
+
+def _spell_out_mean_variance(build: Builder, node: ir.Node) -> None:
+    data, get = required_input(node, 0), node.attributes.get_int
+    rank, is_across = min(rank_of(data) or 4, 4), get("across_channels", 0)
+    axes = [axis for axis in range(rank) if axis != 1 or is_across]
+    result = build.op("Sub", data, build.op("ReduceMean", data, axes=axes))
+    if get("normalize_variance", 1):
+        variance = build.op("ReduceMean", build.op("Mul", result, result), axes=axes)
+        result = build.op("Div", result, build.op("Sqrt", variance))
+    _replace(build, node, result)
+
+
 def _spell_out_norm_by_position(build: Builder, node: ir.Node) -> None:
     """With `spatial` off, the statistics have the shape of a whole sample."""
     if node.attributes.get_int("spatial", 1) or len(node.outputs) > 1:
@@ -170,6 +190,8 @@ def _restore_empty_axes(build: Builder, node: ir.Node) -> None:
 BEFORE_CONVERTING = (
     Change(("BatchNormalization",), 9, _spell_out_norm_by_position, since=7),
     Change(("Affine", "ImageScaler", "Scale"), 10, _spell_out_scaler, since=7),
+    Change(("MeanVarianceNormalization",), 9, _spell_out_mean_variance, since=7),
+    Change(("ParametricSoftplus", "ScaledTanh"), 10, _spell_out_scaled_activation, since=7),
     Change(("Pad",), 11, _drop_unread_fill),
     Change(("Dropout",), 12, _drop_mask, since=7),
     Change(("Resize",), 13, _round_from_half_pixel),

@@ -50,6 +50,9 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
     _make_changes(source, BEFORE_CONVERTING, old, opset)
     for node in nodes_of(source, *_UNCHANGING_OPS):
         node.domain, source.opset_imports[_UNCONVERTED] = _UNCONVERTED, 1
+    standard = {node.op_type for node in all_nodes(source.graph) if not node.domain}
+    if unknown := sorted(op for op in standard if not onnx.defs.has(op, old)):
+        raise ModelError(f"the ONNX standard has no {' or '.join(unknown)} at opset {old}.")
     needs_ranks = old < _ONE_AXIS_OPSET <= opset and bool(nodes_of(model, *FLATTENING_OPS))
     skeleton = to_skeleton(source)
     proto = _convert(skeleton.proto, opset, needs_ranks)

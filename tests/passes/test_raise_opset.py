@@ -53,6 +53,12 @@ CHANGED_OPS = [
     (8, "y = ImageScaler<scale = 0.5, bias = [1.0, 2.0]>(x)"),
     (8, "y = Affine<alpha = 0.5, beta = 2.0>(x)"),
     (8, "y = Scale<scale = 0.5>(x)"),
+    (9, "y = ScaledTanh<alpha = 2.0, beta = 0.5>(x)"),
+    (9, "y = ParametricSoftplus<alpha = 2.0, beta = 0.5>(x)"),
+    (8, "y = MeanVarianceNormalization(x)"),
+    (8, "y = MeanVarianceNormalization<across_channels = 1>(x)"),
+    (8, "s = Squeeze<axes = [0]>(x) n = MeanVarianceNormalization(s) y = Unsqueeze<axes = [0]>(n)"),
+    (7, "y = MeanVarianceNormalization<normalize_variance = 0>(x)"),
     (9, "y = ThresholdedRelu<alpha = 0.5>(x)"),
     (14, "y = LayerNormalization(x, row, row)"),
     (18, "y = GroupNormalization<num_groups = 1>(x, gain, gain)"),
@@ -154,3 +160,9 @@ def test_a_scan_with_a_batch_axis_is_refused():
     }"""
     with pytest.raises(ModelError, match="batch axis"):
         raise_opset(prepared(text, 8), 13)
+
+
+def test_an_op_outside_the_standard_is_named():
+    text = "g (float[1, 2, 4, 6] x) => (float[1, 2, 2, 4] y) { y = Crop<border = [1, 1, 1, 1]>(x) }"
+    with pytest.raises(ModelError, match=r"to 13: the ONNX standard has no Crop at opset 9\.$"):
+        raise_opset(prepared(text, 9), 13)
