@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from lpconvert.analysis.wide_offsets import offset_arithmetic
 from lpconvert.errors import ModelError, RunError
 from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.graph.tensor_slots import tensor_slots
@@ -42,7 +43,8 @@ def open_as_written(
             return OpenedFile(runtime.open(file.model, optimise=optimise))
     with suppress(ModelError, RunError):
         normalise(file.model)
-        to_fp32(file.model, [ir.DataType.DOUBLE])  # many ops have no float64 kernel
+        # Many ops have no float64 kernel.
+        to_fp32(file.model, [ir.DataType.DOUBLE], offset_arithmetic(file.model))
         return OpenedFile(runtime.open(file.model, optimise=optimise), refusal=str(refusal))
     raise refusal
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import onnx_ir as ir
 
 from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.main_type import main_type
+from lpconvert.analysis.wide_offsets import offset_arithmetic
 from lpconvert.commands.as_written import OpenedFile, open_as_written
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
+from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.session import check_loads, needs_emulation, open_faithfully
 from lpconvert.graph.checker import Complaint, complaints
@@ -187,7 +190,8 @@ def _leave_published_type(reference: ReferenceModel) -> None:
         )
         return
     reference.model, reference.published_type = prepared.clone(), found
-    to_fp32(reference.model, dtypes)
+    spared = offset_arithmetic(reference.model) if found == ir.DataType.DOUBLE else ()
+    to_fp32(reference.model, dtypes, spared)
     remove_idle_casts(reference.model)
     prepare(reference.model)
 
@@ -205,7 +209,7 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
     reference.session = opened.session
     if opened.refusal:
         reference.notes.append(
-            "The reference is a copy of the original, sorted, inlined and with no float64. "
+            "The reference is a copy of the original, sorted, inlined and with its layers in fp32. "
             f"{opened.refusal}"
         )
     for samples in (reference.calib, reference.eval):
@@ -217,15 +221,27 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
         _find_probes(reference, reference.session, settings.seed)
     may_train = any(len(node.inputs) > 2 for node in nodes_of(reference.model, "Dropout"))
     if may_train or nodes_of(reference.model, *RANDOM_DRAWS, "Multinomial"):
-        reference.own_noise = _own_noise(reference, reference.session)
+        reference.own_noise = _noise_of(reference.session, reference, reference.session)
+    elif reference.published_type == ir.DataType.DOUBLE:
+        with suppress(RunError, SampleError):  # the verdict reports what does not run
+            _check_fp32_copy(reference, reference.session)
 
 
-def _own_noise(reference: ReferenceModel, session: Session) -> float:
+def _check_fp32_copy(reference: ReferenceModel, original: Session) -> None:
+    copy = reference.runtime.open(reference.as_published(reference.model, is_converted=True))
+    if _noise_of(copy, reference, original) > 10 ** (-FP32_SQNR_DB / 10):
+        reference.notes.append(
+            "This model needs float64: the fp32 copy from which it is converted already scores "
+            f"under {FP32_SQNR_DB:g} dB. Look for a large offset, or a number beyond fp32's range."
+        )
+
+
+def _noise_of(candidate: Session, reference: ReferenceModel, original: Session) -> float:
     for samples in (reference.calib, reference.eval, reference.probes):
         if samples is not None:
             few = first_samples(samples, 2)
-            first_run = list(run_samples(session, few))
-            return MetricSettings().measure(first_run, session, few).noise_ratio
+            first_run = list(run_samples(original, few))
+            return MetricSettings().measure(first_run, candidate, few).noise_ratio
     return 0.0
 
 

@@ -35,14 +35,20 @@ _FP16_NOISE = 2.0**-22
 _CLIP_INPUTS_OPSET = 11
 
 
-def to_fp32(model: ir.Model, dtypes: Collection[ir.DataType]) -> None:
-    """Make every value of these types fp32, the inputs and outputs too. Weights stay on disk."""
+def to_fp32(
+    model: ir.Model, dtypes: Collection[ir.DataType], spared: Collection[ir.Node] = ()
+) -> None:
+    """Make every value of these types fp32, the inputs and outputs too. Weights stay on disk.
+
+    What the `spared` nodes read and give keeps its type, and is cast for other readers.
+    """
+    kept = {x for node in spared for x in (*node.inputs, *node.outputs)}
     for value in all_values(model.graph):
-        if value.type is not None and value.dtype in dtypes:
+        if value.type is not None and value.dtype in dtypes and value not in kept:
             value.type = _fp32_type(value.type)
             if value.const_value is not None:
                 value.const_value = _fp32_tensor(value.const_value)
-    for node in (node for graph in all_graphs(model.graph) for node in graph):
+    for node in (node for graph in all_graphs(model.graph) for node in graph if node not in spared):
         for name, attribute in list(node.attributes.items()):
             kind, value = attribute.type, attribute.value
             if kind == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and value in dtypes:
@@ -52,6 +58,10 @@ def to_fp32(model: ir.Model, dtypes: Collection[ir.DataType]) -> None:
             elif kind == ir.AttributeType.TYPE_PROTO and value.type.dtype in dtypes:
                 wide = ir.TypeAndShape(_fp32_type(value.type), value.shape)
                 node.attributes[name] = ir.AttrTypeProto(name, wide)
+    if spared:
+        editor = Editor(model)
+        for value in [x for x in all_values(model.graph) if x in kept and x.dtype in dtypes]:
+            _cast_for_readers(value, editor, spared)
 
 
 def remove_idle_casts(model: ir.Model) -> None:
@@ -133,8 +143,12 @@ def _rounding_noise(tensor: ir.TensorProtocol, dtype: ir.DataType) -> float:
 
 
 def _widen_for_readers(value: ir.Value, dtype: ir.DataType, editor: Editor) -> None:
-    uses, value.type = list(value.uses()), ir.TensorType(dtype)
-    if uses:
+    value.type = ir.TensorType(dtype)
+    _cast_for_readers(value, editor)
+
+
+def _cast_for_readers(value: ir.Value, editor: Editor, spared: Collection[ir.Node] = ()) -> None:
+    if uses := [use for use in value.uses() if use.node not in spared]:
         wide = editor.after(value, "Cast", [], f"{value.name}/fp32", to=int(_FLOAT))
         wide.shape = value.shape
         for node, slot in uses:

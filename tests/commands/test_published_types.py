@@ -124,3 +124,35 @@ def test_a_mask_at_fp16s_limit_survives_bf16(masking, fill, tmp_path):
 def test_an_output_that_no_mask_reaches_is_only_cast(tmp_path):
     report = lpconvert.to_bf16(published("float16", tmp_path), calib=SAMPLES)
     assert "Where" not in {node.op_type for node in onnx.load(report.model.path).graph.node}
+
+
+def stamped(kind, head, folder):
+    text = f"g({kind}[32, 128] x) => (double[32, 128] y) {{ {head} y = MatMul(d, w) }}"
+    constants = {"w": W[0], "start": np.array(1.7e9), "unit": np.array(60)}
+    dtype = np.int64 if kind == "int64" else np.float64
+    samples = [{"x": (np.float64(20) * x["x"] + 1.7e9).astype(dtype)} for x in SAMPLES]
+    return with_weights(text, "double", folder, **constants), samples
+
+
+@pytest.mark.parametrize("precision", CONVERSIONS)
+@pytest.mark.parametrize(
+    ("kind", "head"),
+    [
+        ("double", "s = Sub(x, start) d = Div(s, unit)"),
+        ("double", "u = Div(x, unit) m = ReduceMean(u) s = Sub(u, m) t = Tanh(u) d = Mul(s, t)"),
+        ("double", "s = Sub(x, start) d = Softsign(s)"),  # the original has no kernel
+        ("int64", "c = Cast<to = 11>(x) d = Sub(c, start)"),
+    ],
+)
+def test_an_offset_is_taken_off_in_float64(kind, head, precision, tmp_path):
+    path, samples = stamped(kind, head, tmp_path)
+    report = CONVERSIONS[precision](path, calib=samples)
+    assert report.passed and report.ops["MatMul"][precision] == 1
+    assert interface(report.model.path) == interface(path)
+    assert not [x for x in report.warnings if "needs float64" in x or "evidence" in x]
+
+
+def test_a_model_that_needs_float64_elsewhere_is_told_so(tmp_path):
+    path, samples = stamped("double", "a = Abs(x) d = Sub(a, start)", tmp_path)
+    report = lpconvert.to_fp16(path, calib=samples)
+    assert report.passed is False and any("needs float64" in x for x in report.warnings)
