@@ -111,7 +111,8 @@ def _is_detachable(slot: Slot) -> bool:
         return False
     if tensor.nbytes < _DETACH_BYTES:
         return False
-    return isinstance(owner, ir.Value) or is_op(owner, "Constant")
+    # ONNX Runtime drops an unused weight, and then refuses to be given it.
+    return bool(owner.uses()) if isinstance(owner, ir.Value) else is_op(owner, "Constant")
 
 
 def _is_stub(tensor: onnx.TensorProto) -> bool:

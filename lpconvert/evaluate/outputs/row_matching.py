@@ -10,7 +10,7 @@ _NEAR, _FAR, _OUTLIER = 0.01, 0.25, 8.0
 # A row this many typical errors from the last place may lose it.
 _CLOSE_CALL = 4.0
 # These bound the memory, which grows with the square of the rows that are compared at once.
-_BLOCK_ROWS, _MAX_DIFFERENCES, _MAX_RANKED_ROWS = 4096, 10_000_000, 1024
+_BLOCK_ROWS, _MAX_DIFFERENCES, _MAX_RANKED_ROWS = 2048, 10_000_000, 1024
 
 
 class Pairing(NamedTuple):
@@ -76,8 +76,17 @@ def _as_rows(want: np.ndarray, got: np.ndarray, is_label: np.ndarray) -> tuple[_
     )
 
 
+def _turns(kinds: np.ndarray) -> np.ndarray:
+    """For each row, how many of its kind come before it."""
+    places = np.argsort(np.argsort(kinds, kind="stable"))
+    return places - np.searchsorted(np.sort(kinds), kinds)
+
+
 def _pairs(want: _Rows, got: _Rows, *, has_labels: bool) -> np.ndarray:
     """`[2, pairs]` of places."""
+    if not want.values.shape[1]:  # rows of nothing but labels pair in turn
+        keys = (x.kinds << 32 | _turns(x.kinds) for x in (want, got))
+        return np.stack(np.intersect1d(next(keys), next(keys), return_indices=True)[1:])
     pairs, apart = _pairs_by_block(want, got, _FAR)
     limit = min(max(_OUTLIER * float(np.median(apart)), _NEAR), _FAR) if len(apart) else _NEAR
     pairs = pairs[:, apart <= limit]
@@ -103,7 +112,7 @@ def _pairs_by_block(want: _Rows, got: _Rows, limit: float) -> tuple[np.ndarray, 
         a, b = both.at(block[block < count]), both.at(block[block >= count])
         squares = np.square(a.values).sum(axis=1)[:, None] + np.square(b.values).sum(axis=1)
         squares = np.maximum(squares - 2 * a.values @ b.values.T, 0)
-        found, apart = _nearest(a, b, np.sqrt(squares / max(a.values.shape[1], 1)), limit)
+        found, apart = _nearest(a, b, np.sqrt(squares / a.values.shape[1]), limit)
         pairs.append(found)
         distances.append(apart)
     return np.concatenate(pairs, axis=1), np.concatenate(distances)

@@ -203,3 +203,8 @@ def test_numbers_may_not_become_text():
     original = layer("int64[n] y", "y = ArgMax<axis = 1, keepdims = 0>(logits)")
     other = layer("string[n] y", "at = ArgMax<axis = 1, keepdims = 0>(logits) y = Cast<to = 8>(at)")
     assert failed(compare(original, other, SAMPLES)) == ["valid"]
+
+
+def test_an_unused_weight_does_not_make_a_model_invalid():
+    original = layer("float[n, 10] y", "y = Identity(logits)", spare=weight(1, 64))
+    assert compare(original, original, SAMPLES).passed

@@ -202,3 +202,8 @@ def test_rows_that_do_not_pair_fail_beside_a_metric_and_another_limit():
     original = classifier("float[n, 50] top, int64[n, 50] ids")
     other = changed(original, w=np.negative)
     assert compare(original, other, feeds(4), metric=lambda *_: 1, min_metric=1).passed is False
+
+
+def test_many_equal_rows_pair_in_turn():
+    pairing = pair_rows(np.zeros((9000, 1)), np.zeros((8990, 1)), np.array([True]))
+    assert pairing.misses == 10 and (pairing.wanted == pairing.found).all()
