@@ -4,15 +4,13 @@ load -> prepare -> fuse -> calibrate -> plan -> lower -> measure -> report, save
                                           ^---- search ----'
 """
 
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from lpconvert.cluster import Executor, open_executor
 from lpconvert.commands.checked_fusion import Fused, fuse_checked
 from lpconvert.commands.destinations import (
     Destination,
@@ -28,8 +26,9 @@ from lpconvert.commands.final_check import (
     metrics_for,
     not_measured,
 )
+from lpconvert.commands.lowering import Lowered, LoweringStages
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
-from lpconvert.commands.tf32_check import judge_on_target, search_target
+from lpconvert.commands.tf32_check import judge_on_target
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
@@ -41,18 +40,11 @@ from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
 from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Plan, Precision
-from lpconvert.precisions.base import Context, Recipe
-from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.precisions.int8.kernel_check import integer_kernels
 from lpconvert.precisions.int8.prepare import check_int8_options
-from lpconvert.precisions.int8.scales_file import read_scales
-from lpconvert.precisions.int8.split import split_samples
-from lpconvert.precisions.int8.stages import int8_recipe
-from lpconvert.precisions.plan_file import plan_text, read_plan, replayable, structure_hash
-from lpconvert.results import Check, ModelFile, NodeResult, Report, SearchResult
-from lpconvert.runtime import Session
+from lpconvert.precisions.plan_file import plan_text
+from lpconvert.results import Check, ModelFile, NodeResult, Report
 from lpconvert.samples import Samples
-from lpconvert.search.trials import meet_budget
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions, QuantizationOptions, flag_of
 from lpconvert.target import choose_target
@@ -74,20 +66,6 @@ _CONVERSIONS = {
     "quantize": _Conversion(Precision.INT8, "int8.onnx", spare_cost=0.05),
     "fuse": _Conversion(Precision.FP32, "fused.onnx"),
 }
-
-
-@dataclass
-class _Lowered:
-    model: ir.Model
-    fp32: ir.Model
-    """The fp32 model whose inner values correspond to `model`'s."""
-    plan: Plan | None = None
-    recipe: Recipe | None = None
-    search: SearchResult | None = None
-    held_out: Samples | None = None
-    notes: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    """Why the search has nothing to offer."""
 
 
 def convert(command: str, path: Path, config: Config) -> Report:
@@ -120,7 +98,7 @@ class _Pipeline:
         fused = fuse_checked(self.reference, rules, self.config.policy)
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
-        lowered = self._lower(fused.model)
+        lowered = self._stages().lower(fused.model)
         is_converted = lowered.recipe is not None
         lowered.model = self.reference.as_published(lowered.model, is_converted=is_converted)
         if not is_converted:  # nothing was lowered, so both sides have the same quirks
@@ -149,59 +127,16 @@ class _Pipeline:
             results += [path for path in settings.report if path.resolve() != to.report.resolve()]
             check_destinations(results, [*self.reference.file.files, *input_files(self.config)])
 
-    def _lower(self, model: ir.Model) -> _Lowered:
-        reference, settings, precision = self.reference, self.settings, self.command.precision
-        if self.target is None:
-            return _Lowered(model, model)
-        saved = settings.plan and read_plan(settings.plan, *self._plan_identity())
-        with open_executor(settings.jobs, settings.scheduler) as executor:
-            fitting, held_out, groups = self._split(model, executor)
-            policy, runtime, probes = self.config.policy, reference.runtime, reference.probes
-            context = Context(policy, self.target, runtime, executor, fitting, probes, groups)
-            recipe = self._recipe(model, context)
-            plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
-            if saved:
-                choices, refusals = replayable(saved, plan)
-                plan, notes = recipe.replan(choices), notes + refusals
-            elif settings.search and fitting and reference.session and plan.changes_model:
-                sets = [fitting] if held_out is None else [held_out, fitting]
-                plan, search, failures = self._search(recipe, context, reference.session, sets)
-        if not plan.changes_model and settings.keep_io_types:
-            notes.append(f"No node was eligible for {precision}.")
-            return _Lowered(model, model, plan, notes=notes)
-        result = recipe.lower(plan)
-        return _Lowered(result, recipe.model, plan, recipe, search, held_out, notes, failures)
-
-    def _split(
-        self, model: ir.Model, executor: Executor
-    ) -> tuple[Samples | None, Samples | None, Sequence[int]]:
-        """Only int8 fits anything to the samples, so only it needs some to check the fit on."""
-        samples = self.reference.calib if self.settings.verify else None
-        if samples is None or self.command.precision is not Precision.INT8:
-            return samples, None, ()
-        return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
-
-    def _search(
-        self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
-    ) -> tuple[Plan, SearchResult, list[str]]:
-        reference, budget, metrics = self.reference, self.budget, self.metrics
-        context = replace(context, target=search_target(reference, budget, metrics, context.target))
-        spare_cost, size = self.command.spare_cost, reference.file.size
-        return meet_budget(recipe, context, budget, metrics, original, sets, spare_cost, size)
-
-    def _recipe(self, model: ir.Model, context: Context) -> Recipe:
-        settings, precision = self.settings, self.command.precision
-        if precision is not Precision.INT8:
-            return half_recipe(model, precision, context, keep_io_types=settings.keep_io_types)
-        options = settings.only(QuantizationOptions)
-        saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
-        return int8_recipe(model, context, options, saved, may_run=settings.verify)
-
-    def _plan_identity(self) -> tuple[Precision, str, str]:
-        return (
+    def _stages(self) -> LoweringStages:
+        return LoweringStages(
+            self.reference,
             self.command.precision,
-            str(self.settings.target),
-            structure_hash(self.reference.prepared),
+            self.target,
+            self.settings,
+            self.config.policy,
+            self.budget,
+            self.metrics,
+            self.command.spare_cost,
         )
 
     def _check_loads(self, model: ir.Model) -> None:
@@ -231,7 +166,7 @@ class _Pipeline:
         found = [(samples, role) for role, samples in ranked.items() if samples is not None]
         return found[0] if found and reference.session is not None else None
 
-    def _judge(self, lowered: _Lowered) -> Verdict:
+    def _judge(self, lowered: Lowered) -> Verdict:
         reference, chosen = self.reference, self._verdict_samples(lowered.held_out)
         if chosen is None:
             return not_measured(reference, reference.not_measured)
@@ -251,14 +186,14 @@ class _Pipeline:
                 verdict.warnings.append(warning)
         return verdict
 
-    def _runs_int8_here(self, lowered: _Lowered) -> bool:
+    def _runs_int8_here(self, lowered: Lowered) -> bool:
         target = self.target
         if target is None or lowered.recipe is None or self.reference.session is None:
             return False
         is_here = target.provider == self.settings.provider
         return self.command.precision is Precision.INT8 and target.int8.cpu_kernels and is_here
 
-    def _nodes(self, lowered: _Lowered, verdict: Verdict) -> list[NodeResult]:
+    def _nodes(self, lowered: Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
         scales = recipe.scales(plan) if recipe is not None and plan is not None else {}
         runtime = self.reference.runtime
@@ -273,7 +208,7 @@ class _Pipeline:
             for node in describe_nodes(lowered.model, plan)
         ]
 
-    def _save(self, fused: Fused, lowered: _Lowered, verdict: Verdict) -> Report:
+    def _save(self, fused: Fused, lowered: Lowered, verdict: Verdict) -> Report:
         settings, to, source = self.settings, self.destination, self.reference.file
         nodes = self._nodes(lowered, verdict)
         changed = fused.changed or lowered.recipe is not None
@@ -327,4 +262,4 @@ class _Pipeline:
         if not to.failed_model.exists():  # else the old report still describes a file
             to.failed_report.unlink(missing_ok=True)
         if settings.save_plan is not None and plan is not None:
-            write_text(settings.save_plan, plan_text(plan, *self._plan_identity()))
+            write_text(settings.save_plan, plan_text(plan, *self._stages().plan_identity()))

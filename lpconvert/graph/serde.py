@@ -111,8 +111,9 @@ def _is_detachable(slot: Slot) -> bool:
         return False
     if tensor.nbytes < _DETACH_BYTES:
         return False
-    # ONNX Runtime drops an unused weight, and then refuses to be given it.
-    return bool(owner.uses()) if isinstance(owner, ir.Value) else is_op(owner, "Constant")
+    if isinstance(owner, ir.Value):  # ONNX Runtime refuses to be given a weight that is unused
+        return bool(owner.uses()) or owner.is_graph_output()
+    return is_op(owner, "Constant")
 
 
 def _is_stub(tensor: onnx.TensorProto) -> bool:

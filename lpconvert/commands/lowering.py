@@ -1,0 +1,103 @@
+"""From a fused fp32 model to a lowered one: calibrate, plan, search and lower."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from lpconvert.cluster import Executor, open_executor
+from lpconvert.commands.reference_model import ReferenceModel
+from lpconvert.commands.tf32_check import search_target
+from lpconvert.evaluate.budget import Budget
+from lpconvert.evaluate.measure import MetricSettings
+from lpconvert.plan import Plan, Precision
+from lpconvert.precisions.base import Context, Recipe
+from lpconvert.precisions.half.recipe import half_recipe
+from lpconvert.precisions.int8.scales_file import read_scales
+from lpconvert.precisions.int8.split import split_samples
+from lpconvert.precisions.int8.stages import int8_recipe
+from lpconvert.precisions.plan_file import read_plan, replayable, structure_hash
+from lpconvert.results import SearchResult
+from lpconvert.runtime import Session
+from lpconvert.samples import Samples
+from lpconvert.search.trials import meet_budget
+from lpconvert.settings.options import QuantizationOptions, Settings
+from lpconvert.settings.policy import Policy
+from lpconvert.target import Target
+
+
+@dataclass
+class Lowered:
+    model: ir.Model
+    fp32: ir.Model
+    """The fp32 model whose inner values correspond to `model`'s."""
+    plan: Plan | None = None
+    recipe: Recipe | None = None
+    search: SearchResult | None = None
+    held_out: Samples | None = None
+    notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """Why the search has nothing to offer."""
+
+
+@dataclass(frozen=True)
+class LoweringStages:
+    reference: ReferenceModel
+    precision: Precision
+    target: Target | None
+    settings: Settings
+    policy: Policy
+    budget: Budget
+    metrics: MetricSettings
+    spare_cost: float
+
+    def lower(self, model: ir.Model) -> Lowered:
+        reference, settings, precision = self.reference, self.settings, self.precision
+        if self.target is None:
+            return Lowered(model, model)
+        saved = settings.plan and read_plan(settings.plan, *self.plan_identity())
+        with open_executor(settings.jobs, settings.scheduler) as executor:
+            fitting, held_out, groups = self._split(model, executor)
+            policy, runtime, probes = self.policy, reference.runtime, reference.probes
+            context = Context(policy, self.target, runtime, executor, fitting, probes, groups)
+            recipe = self._recipe(model, context)
+            plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
+            if saved:
+                choices, refusals = replayable(saved, plan)
+                plan, notes = recipe.replan(choices), notes + refusals
+            elif settings.search and fitting and reference.session and plan.changes_model:
+                sets = [fitting] if held_out is None else [held_out, fitting]
+                plan, search, failures = self._search(recipe, context, reference.session, sets)
+        if not plan.changes_model and settings.keep_io_types:
+            notes.append(f"No node was eligible for {precision}.")
+            return Lowered(model, model, plan, notes=notes)
+        result = recipe.lower(plan)
+        return Lowered(result, recipe.model, plan, recipe, search, held_out, notes, failures)
+
+    def _split(
+        self, model: ir.Model, executor: Executor
+    ) -> tuple[Samples | None, Samples | None, Sequence[int]]:
+        """Only int8 fits anything to the samples, so only it needs some to check the fit on."""
+        samples = self.reference.calib if self.settings.verify else None
+        if samples is None or self.precision is not Precision.INT8:
+            return samples, None, ()
+        return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
+
+    def _search(
+        self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
+    ) -> tuple[Plan, SearchResult, list[str]]:
+        reference, budget, metrics = self.reference, self.budget, self.metrics
+        context = replace(context, target=search_target(reference, budget, metrics, context.target))
+        spare_cost, size = self.spare_cost, reference.file.size
+        return meet_budget(recipe, context, budget, metrics, original, sets, spare_cost, size)
+
+    def _recipe(self, model: ir.Model, context: Context) -> Recipe:
+        settings, precision = self.settings, self.precision
+        if precision is not Precision.INT8:
+            return half_recipe(model, precision, context, keep_io_types=settings.keep_io_types)
+        options = settings.only(QuantizationOptions)
+        saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
+        return int8_recipe(model, context, options, saved, may_run=settings.verify)
+
+    def plan_identity(self) -> tuple[Precision, str, str]:
+        return self.precision, str(self.settings.target), structure_hash(self.reference.prepared)
