@@ -5,7 +5,6 @@ arithmetic. The emulation shows overflow, underflow and rounding between nodes, 
 inside a kernel.
 """
 
-import functools
 from collections.abc import Container
 
 import onnx_ir as ir
@@ -21,16 +20,11 @@ from lpconvert.graph.walk import (
     name_of,
     required_input,
 )
-from lpconvert.model_io import ConvertedTensor
-from lpconvert.runtime import cast_array
+from lpconvert.passes.retype import retype_attributes, retype_value
 
 _FLOAT = ir.DataType.FLOAT
 # What these hand on is rounded already.
 _PASS_ON = (*SELECTIONS, *CONTROL_FLOW, "Concat")
-_TYPE_ATTRIBUTES = (
-    *("to", "dtype", "output_dtype", "output_datatype"),
-    *("precision", "softmax_precision", "stash_type"),
-)
 
 
 def has_half(model: ir.Model) -> bool:
@@ -52,15 +46,12 @@ def emulate_half(model: ir.Model, coarse: Container[str] = ()) -> ir.Model:
     narrow = (x for x in all_values(model.graph) if is_tensor_of(x, *HALF_TYPES))
     halves = {name_of(value): value.dtype for value in narrow if value.dtype}
     for value in all_values(model.graph):
-        if value.type is not None and value.dtype in HALF_TYPES:
-            value.type = _widened_type(value.type)
-            if value.const_value is not None:
-                value.const_value = _widened(value.const_value)
+        retype_value(value, HALF_TYPES)
     for node in list(all_nodes(model.graph)):
         if is_op(node, "BitCast"):
             _keep_bits(node, halves, editor)
             continue
-        _widen_attributes(node)
+        retype_attributes(node, HALF_TYPES)
         for value in node.outputs:
             if (name := name_of(value)) in halves and not is_op(node, *_PASS_ON):
                 rounded = _continue_from(value, editor, [halves[name], _FLOAT])
@@ -70,28 +61,6 @@ def emulate_half(model: ir.Model, coarse: Container[str] = ()) -> ir.Model:
         if value.name in halves:
             _round_input(value, halves[name_of(value)], editor)
     return model
-
-
-def _widened_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return type(kind)(_widened_type(kind.elem_type))
-    return ir.TensorType(_FLOAT)
-
-
-def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    return ConvertedTensor(tensor, _FLOAT, functools.partial(cast_array, dtype=_FLOAT))
-
-
-def _widen_attributes(node: ir.Node) -> None:
-    for name, attribute in list(node.attributes.items()):
-        kind, value = attribute.type, attribute.value
-        if kind == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and value in HALF_TYPES:
-            node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-        elif kind == ir.AttributeType.TENSOR and value.dtype in HALF_TYPES:
-            node.attributes[name] = ir.AttrTensor(name, _widened(value))
-        elif kind == ir.AttributeType.TYPE_PROTO and value.type.dtype in HALF_TYPES:
-            wide = ir.TypeAndShape(_widened_type(value.type), value.shape)
-            node.attributes[name] = ir.AttrTypeProto(name, wide)
 
 
 def _casts(value: ir.Value, dtypes: list[ir.DataType], editor: Editor) -> list[ir.Value]:

@@ -21,13 +21,10 @@ from lpconvert.graph.walk import (
     required_input,
 )
 from lpconvert.model_io import ConvertedTensor, read_chunks
+from lpconvert.passes.retype import retype_attributes, retype_value
 from lpconvert.runtime import cast_array
 
 _FLOAT, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
-_TYPE_ATTRIBUTES = (
-    *("to", "dtype", "output_dtype", "output_datatype"),
-    *("precision", "softmax_precision", "stash_type"),
-)
 # Below this, a Cast node takes much of what narrow storage saves.
 _MIN_NARROWED_BYTES = 1024
 # Rounding to fp16 leaves at most 2^-22 of a tensor's power as noise, unless it is out of range.
@@ -44,20 +41,10 @@ def to_fp32(
     """
     kept = {x for node in spared for x in (*node.inputs, *node.outputs)}
     for value in all_values(model.graph):
-        if value.type is not None and value.dtype in dtypes and value not in kept:
-            value.type = _fp32_type(value.type)
-            if value.const_value is not None:
-                value.const_value = _fp32_tensor(value.const_value)
+        if value not in kept:
+            retype_value(value, dtypes)
     for node in (node for graph in all_graphs(model.graph) for node in graph if node not in spared):
-        for name, attribute in list(node.attributes.items()):
-            kind, value = attribute.type, attribute.value
-            if kind == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and value in dtypes:
-                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-            elif kind == ir.AttributeType.TENSOR and value.dtype in dtypes:
-                node.attributes[name] = ir.AttrTensor(name, _fp32_tensor(value))
-            elif kind == ir.AttributeType.TYPE_PROTO and value.type.dtype in dtypes:
-                wide = ir.TypeAndShape(_fp32_type(value.type), value.shape)
-                node.attributes[name] = ir.AttrTypeProto(name, wide)
+        retype_attributes(node, dtypes)
     if spared:
         editor = Editor(model)
         for value in [x for x in all_values(model.graph) if x in kept and x.dtype in dtypes]:
@@ -153,20 +140,3 @@ def _cast_for_readers(value: ir.Value, editor: Editor, spared: Collection[ir.Nod
         wide.shape = value.shape
         for node, slot in uses:
             node.replace_input_with(slot, wide)
-
-
-def _fp32_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return type(kind)(_fp32_type(kind.elem_type))
-    return ir.TensorType(_FLOAT)
-
-
-def _fp32_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    return ConvertedTensor(tensor, _FLOAT, _as_fp32)
-
-
-def _as_fp32(array: np.ndarray) -> np.ndarray:
-    if array.dtype == np.float64:  # a mask of -1e308 must stay finite
-        largest = float(np.finfo(np.float32).max)
-        array = np.where(np.isinf(array), array, np.clip(array, -largest, largest))
-    return cast_array(array, _FLOAT)
