@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.walk import name_of
+from lpconvert.graph.walk import opset_of
 from lpconvert.passes.fusion.recurrent.axis_lengths import Length
 
-# Where, which finds a broadcast length, arrives here.
-SPREADS_FROM_OPSET = 9
+# Expand arrives here.
+SPREADS_FROM_OPSET = 8
+_MAX_TAKES_INTEGERS, _SHAPE_TAKES_A_RANGE = 12, 15
 
 Lengths = tuple[Length, ...]
 """Of a value's axes ahead of its features."""
@@ -55,6 +56,7 @@ class Spreader:
 
     def __init__(self, build: Builder, batch: Batch) -> None:
         self._build, self.batch = build, batch
+        self._opset = opset_of(build.editor.model)
         self.shape = functools.cache(self._shape)
 
     def spread(self, value: ir.Value, rank: int, width: int, *, widen: bool = False) -> ir.Value:
@@ -68,17 +70,21 @@ class Spreader:
 
     @functools.cached_property
     def _lengths(self) -> list[ir.Value]:
-        return [functools.reduce(self._larger, map(self._read, x)) for x in self.batch.choices]
+        return [self._largest(list(map(self._read, x))) for x in self.batch.choices]
 
     def _read(self, length: Length) -> ir.Value:
         if length.source is None:
             assert isinstance(length.size, int)
             return self._build.ints([length.size])
         value, index, _ = length.source
-        return self._build.gather(self._build.op("Shape", value), [index])
+        if self._opset < _SHAPE_TAKES_A_RANGE:
+            return self._build.gather(self._build.op("Shape", value), [index])
+        return self._build.op("Shape", value, start=index, end=index + 1)
 
-    def _larger(self, left: ir.Value, right: ir.Value) -> ir.Value:
-        editor, anchor = self._build.editor, self._build.anchor
-        name, operands = name_of(anchor), [left, self._build.ints([1])]
-        is_one = editor.before(anchor, "Equal", operands, f"{name}/Equal", ir.DataType.BOOL)
-        return editor.before(anchor, "Where", [is_one, right, left], f"{name}/Where", left.dtype)
+    def _largest(self, lengths: Sequence[ir.Value]) -> ir.Value:
+        """Lengths that do not broadcast are left for Expand to refuse."""
+        if len(lengths) == 1:
+            return lengths[0]
+        if self._opset < _MAX_TAKES_INTEGERS:
+            return self._build.op("ReduceMax", self._build.join(lengths, axis=0))
+        return self._build.op("Max", *lengths)

@@ -24,9 +24,8 @@ from lpconvert.passes.fusion.recurrent.lstm import (
     LstmWriter,
     State,
     check_shapes,
-    initial_state,
+    initial_states,
     lstm_name,
-    spread_state,
     state_lengths,
 )
 from lpconvert.passes.fusion.recurrent.match_cell import Cell
@@ -114,8 +113,7 @@ def rewrite_looped(editor: Editor, writer: LstmWriter, looped: LoopedCell) -> ir
         is_whole = batch.is_that_of(_rows(scanned))
         parts.append(part if is_whole else spreader.spread(part, 3, matrix.shape[1]))
     sequence = build.join(parts, axis=2)
-    states = [spread_state(build, spreader, x, cell.width, rank=2) for x in looped.states]
-    initial = [initial_state(build, x, cell.width, sequence, batch.size, rank=2) for x in states]
+    initial = initial_states(build, spreader, looped.states, cell.width, sequence, rank=2)
     name = lstm_name(cell.nodes[0])
     lstm = writer.write(build, name, looped.weights, sequence, initial, backwards=backwards)
 

@@ -15,7 +15,7 @@ from lpconvert.graph.walk import is_op, name_of, rank_of, required_input
 from lpconvert.passes.fusion.recurrent.axis_lengths import Axis, Length, leading_lengths, length_of
 from lpconvert.passes.fusion.recurrent.batch import Lengths, Spreader
 from lpconvert.passes.fusion.recurrent.layout import original
-from lpconvert.passes.fusion.recurrent.sequence import stack
+from lpconvert.passes.fusion.recurrent.sequence import common_frames, stack
 from lpconvert.passes.fusion.recurrent.steps import Weights
 from lpconvert.passes.fusion.rule import Refusal
 
@@ -98,19 +98,6 @@ class LstmWriter:
         return self._stored[key]
 
 
-def spread_state(build: Builder, spreader: Spreader, state: State, width: int, rank: int) -> State:
-    """A state with a row for each of the batch's, and every feature."""
-    if spreader.batch.is_uniform and not _has_free_width(state):
-        return state
-    if state is None or (isinstance(state, ir.Value) and _is_zero(state)):
-        return None
-    if isinstance(state, np.ndarray):
-        if rank != 2:
-            return state
-        state = build.floats("state", state)
-    return spreader.spread(state, rank, width, widen=static_size(state, -1) != width)
-
-
 def _has_free_width(state: State) -> bool:
     """The caller may then give one number for all features."""
     if not isinstance(state, ir.Value) or not (rank := rank_of(state)):
@@ -119,19 +106,44 @@ def _has_free_width(state: State) -> bool:
     return width.source is not None and width.is_declared
 
 
-def initial_state(
-    build: Builder, state: State, width: int, sequence: ir.Value, batch: int | None, rank: int
+def initial_states(
+    build: Builder,
+    spreader: Spreader,
+    states: Sequence[State],
+    width: int,
+    sequence: ir.Value,
+    rank: int,
+) -> list[ir.Value | None]:
+    """For h and c. One tensor that holds just these two is broadcast once, ahead of the cut."""
+    matrices = [x for x in states if isinstance(x, ir.Value) and rank_of(x) == rank == 2]
+    if len(matrices) == 2 and not spreader.batch.is_uniform and (found := common_frames(matrices)):
+        frame, indices = found
+        if (frame.axis, frame.length) == (0, 2) and not _is_zero(both := frame.sequence):
+            both = spreader.spread(both, 3, width, widen=static_size(both, -1) != width)
+            return [build.rows(both, at, at + 1) for at in indices]
+    return [_initial_state(build, spreader, x, width, sequence, rank) for x in states]
+
+
+def _initial_state(
+    build: Builder, spreader: Spreader, state: State, width: int, sequence: ir.Value, rank: int
 ) -> ir.Value | None:
     """A state as [1, batch, width], or None for zeros."""
     if state is None or (isinstance(state, ir.Value) and _is_zero(state)):
         return None
+    spreads = not spreader.batch.is_uniform or _has_free_width(state)
+    widen = isinstance(state, ir.Value) and static_size(state, -1) != width
+    if spreads and isinstance(state, ir.Value) and not rank == rank_of(state) == 2:
+        # Its axes are about to be merged. A matrix can wait, and so stay one Slice of a stack.
+        state, spreads = spreader.spread(state, rank, width, widen=widen), False
     array = constant_array(state) if isinstance(state, ir.Value) else state
     if array is not None:
         value = build.floats("state", array.reshape(1, -1, width))
     else:
         assert isinstance(state, ir.Value)
         value = stack(build, [state], width, rank_of(state) or rank)
-    if batch_size(state) != 1 or batch == 1:
+    if spreads and rank == 2:
+        return spreader.spread(value, 3, width, widen=widen)
+    if batch_size(state) != 1 or spreader.batch.size == 1:
         return value
     rows = build.gather(build.op("Shape", sequence), [1])
     return build.op("Tile", value, build.join([build.ints([1]), rows, build.ints([1])], axis=0))

@@ -28,9 +28,8 @@ from lpconvert.passes.fusion.recurrent.lstm import (
     State,
     batch_size,
     check_shapes,
-    initial_state,
+    initial_states,
     lstm_name,
-    spread_state,
     state_lengths,
 )
 from lpconvert.passes.fusion.recurrent.match_cell import Cell
@@ -177,8 +176,7 @@ def rewrite_run(editor: Editor, writer: LstmWriter, run: Run) -> ir.Node:
         for feed, matrix in zip(run.feeds, run.weights.inputs, strict=True)
     ]
     sequence = build.join(parts, axis=2)
-    states = [spread_state(build, spreader, state, width, rank) for state in run.states]
-    initial = [initial_state(build, x, width, sequence, run.batch.size, rank) for x in states]
+    initial = initial_states(build, spreader, run.states, width, sequence, rank)
     name = lstm_name(first.cell.nodes[0])
     lstm = writer.write(build, name, run.weights, sequence, initial, backwards=backwards)
     _Results(build, spreader, run, lstm).connect([step.cell.h for step in run.steps[order]])

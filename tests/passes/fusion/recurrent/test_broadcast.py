@@ -61,7 +61,7 @@ states = st.sampled_from(["input", "input", "zeros", "learned", "rows"])
     steps=st.integers(1, 3),
     layers=st.integers(1, 2),
     embeds=st.booleans(),
-    opset=st.sampled_from([9, 13, 18]),
+    opset=st.sampled_from([9, 11, 12, 14, 15, 18]),
 )
 def test_unrolled_cells_broadcast_as_before(x, h, c, kinds, steps, layers, embeds, opset):
     net = Net(opset)
@@ -141,11 +141,38 @@ def test_a_state_of_free_width_may_be_one_number(rows):
     assert fuse(model, **feed).ops["LSTM"] == 1
 
 
-def test_an_opset_without_where_refuses():
-    net = Net(8)
+@settings(max_examples=60)
+@given(
+    x=batches,
+    rows=batches | st.just(1),
+    depth=st.sampled_from([2, 2, 3, "D"]),
+    axis=st.sampled_from([0, 0, 1]),
+    picks=st.sampled_from([(0, 1), (1, 0), (-2, -1), (0, 0)]),
+    opset=st.sampled_from([9, 13, 18]),
+)
+def test_states_cut_from_one_tensor_broadcast_as_before(x, rows, depth, axis, picks, opset):
+    net, leading = Net(opset), f"{rows}, {depth}" if axis else f"{depth}, {rows}"
+    start = [net.op("Gather", "state", net.constant(at), axis=axis) for at in picks]
+    hs, cs = unroll(SpelledCell(net, product="matmuls"), frames(net, "x", 2), *start)
+    model = net.model(f"float[2, {x}, 3] x, float[{leading}, 5] state", hs[-1], cs[-1])
+    assert fuse_for_any_batch(model).ops["LSTM"] == 1
+
+
+def test_a_stacked_state_is_broadcast_in_few_nodes():
+    net = Net(15)
+    h, c = (net.op("Gather", "state", net.constant(at)) for at in (0, 1))
+    model = net.model("float[N, 3] x, float[2, M, 5] state", *SpelledCell(net)("x", h, c))
+    layout = {"Unsqueeze": 1, "Slice": 2, "Squeeze": 2}
+    broadcast = {"Shape": 2, "Max": 1, "Concat": 1, "Expand": 2}
+    assert fuse_for_any_batch(model).ops == {"LSTM": 1, **layout, **broadcast}
+
+
+@pytest.mark.parametrize(("opset", "status"), [(7, "broadcast"), (8, "fused")])
+def test_only_an_opset_without_expand_refuses(opset, status):
+    net = Net(opset)
     inputs = "float[N, 3] x, float[M, 5] h, float[M, 5] c"
     outcome = fuse_for_any_batch(net.model(inputs, *SpelledCell(net)("x", "h", "c")))
-    assert outcome.reasons == [("cell", "broadcast")]
+    assert outcome.reasons == [("cell", status)]
 
 
 def test_a_scale_that_may_widen_the_features_is_not_folded():
