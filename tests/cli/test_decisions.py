@@ -136,7 +136,9 @@ def test_image_flags_reach_the_model():
     image = pytest.importorskip("PIL.Image")
     graph = "g (float[1, h, w, 3] x) => (float[1, h, w, 1] y) { y = MatMul(x, first_channel) }"
     save(parse(graph, first_channel=np.eye(3, 1)), "pixels.onnx")
-    image.new("RGB", (9, 9), (0, 0, 255)).save("blue.png")
+    picture = image.new("RGB", (9, 9), (0, 0, 255))
+    picture.putpixel((0, 0), (0, 0, 0))  # what never varies gets no scale
+    picture.save("blue.png")
     flags = "--image-size 4x6 --image-layout nhwc --image-channels bgr"
     line = f"calibrate pixels.onnx --calib blue.png {flags} --image-mean 0.5,0,0 --image-std 0.25"
     seen = report_of(line)["tensors"]["y"]

@@ -37,7 +37,7 @@ def centred(rng):
 
 def save_model(body, offset=OFFSET, outputs=f"float[n, {WIDTH}] y", **weights):
     save(parse(f"m (float[n, {WIDTH}] x) => ({outputs}) {{ {body} }}", **weights), "model.onnx")
-    offsets = np.float32([[offset], [-offset]] * 4)  # of both signs, so that no bias stands in
+    offsets = np.float32([[1], [-1]] * 4) * offset  # of both signs, so that no bias stands in
     save_samples("calib", [{"x": feed["x"] + offsets} for feed in feeds()])
 
 
@@ -58,12 +58,11 @@ def test_a_sensitive_weight_that_layers_share_is_found(rng, command):
     assert [kept["storage"] for kept in report["search"]["kept"]] == [None, None]
 
 
-@pytest.mark.parametrize(
-    ("command", "offset"), [("fp16", 3e3), ("bf16", 3e3), ("quantize --ignore-speed", 3e5)]
-)
-def test_a_result_that_converts_next_to_nothing_fails(rng, command, offset):
+@pytest.mark.parametrize("command", ["fp16", "bf16", "quantize --ignore-speed"])
+def test_a_result_that_converts_next_to_nothing_fails(rng, command):
     body, outputs = "a = MatMul(x, F) y = MatMul(a, A)", "float[n, 4] y"
-    save_model(body, offset, outputs, F=centred(rng), A=dense(rng, 4))
+    uneven = rng.uniform(1, 2, WIDTH).astype(np.float32)  # integers can cancel an even offset
+    save_model(body, 1e4 * uneven, outputs, F=centred(rng) / uneven[:, None], A=dense(rng, 4))
     report = report_of(f"{command} --calib calib -o out.onnx", code=1)
     assert not Path("out.onnx").exists()
     (check,) = (x for x in report["checks"] if x["limit_name"] == "search")
