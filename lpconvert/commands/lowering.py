@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from lpconvert.analysis.left_out import LEFT_OUT
 from lpconvert.cluster import Executor, open_executor
 from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.commands.tf32_check import search_target
@@ -64,10 +65,15 @@ class LoweringStages:
             plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
             if saved:
                 choices, refusals = replayable(saved, plan)
-                plan, notes = recipe.replan(choices), notes + refusals
+                notes = [note for note in notes if not note.startswith(LEFT_OUT)] + refusals
+                plan = recipe.replan(choices)
             elif settings.search and fitting and reference.session and plan.changes_model:
                 sets = [fitting] if held_out is None else [held_out, fitting]
+                target = search_target(reference, self.budget, self.metrics, self.target)
+                context = replace(context, target=target)
                 plan, search, failures = self._search(recipe, context, reference.session, sets)
+                if search.kept and target.tf32 != self.target.tf32:
+                    notes.append("The search's figures are without TF32, which left it no room.")
         if not plan.changes_model and settings.keep_io_types:
             notes.append(f"No node was eligible for {precision}.")
             return Lowered(model, model, plan, notes=notes)
@@ -86,10 +92,8 @@ class LoweringStages:
     def _search(
         self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
     ) -> tuple[Plan, SearchResult, list[str]]:
-        reference, budget, metrics = self.reference, self.budget, self.metrics
-        context = replace(context, target=search_target(reference, budget, metrics, context.target))
-        spare_cost, size = self.spare_cost, reference.file.size
-        return meet_budget(recipe, context, budget, metrics, original, sets, spare_cost, size)
+        budget, metrics, size = self.budget, self.metrics, self.reference.file.size
+        return meet_budget(recipe, context, budget, metrics, original, sets, self.spare_cost, size)
 
     def _recipe(self, model: ir.Model, context: Context) -> Recipe:
         settings, precision = self.settings, self.precision

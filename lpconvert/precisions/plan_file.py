@@ -23,6 +23,7 @@ _BINDING = {
     Reason.SEQUENCE,
     Reason.UNKNOWN_TYPE,
     Reason.NO_INTEGER_FORM,
+    Reason.NEVER_VARIED,
     Reason.CONSTANT_RANGE,
     Reason.OVERFLOW,
     Reason.MASK,
@@ -83,7 +84,9 @@ def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]
         then = saved.decisions.get(name, now)
         lowers_more = then.is_lowered and not now.is_lowered
         narrows_more = then.changes_model and not now.changes_model
-        if (lowers_more or narrows_more) and now.reason in _BINDING:
+        # A plan may lower a filter bank, but one that stays in fp32 keeps exact weights.
+        is_exact = now.reason is Reason.NORMALISATION and narrows_more and not then.is_lowered
+        if is_exact or ((lowers_more or narrows_more) and now.reason in _BINDING):
             refused.append(f"{name} ({now.reason})")
             then = now
         choices[name] = then

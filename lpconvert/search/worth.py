@@ -36,8 +36,9 @@ class Worth:
 
     def undoes(self, base: "Worth") -> bool:
         """Whether going from `base` to this gives up more than a safety margin may."""
+        pairs = (self.work, base.work), (self.weights, base.weights)
         return (
-            self.share < base.share / 2
+            any(now < then / 2 and then >= min(NEGLIGIBLE_SHARE, base.share) for now, then in pairs)
             or self.share < NEGLIGIBLE_SHARE <= base.share
             or (self.is_larger and not base.is_larger)
         )

@@ -106,3 +106,12 @@ def test_gains_count_from_zero_where_the_first_plan_was_broken(rng):
     assert search["sqnr_db_before"] is None
     assert sum(x["gain_db"] for x in search["kept"]) == pytest.approx(search["sqnr_db_after"])
     assert "as 0 dB" in next(x["detail"] for x in report["nodes"] if x["name"] == "a")
+
+
+@pytest.mark.parametrize("command", ["bf16", "quantize --ignore-speed"])
+def test_narrow_weights_do_not_make_up_for_the_arithmetic_that_a_margin_would_take(rng, command):
+    save_model("y = MatMul(x, A)", 0.0, A=dense(rng))
+    first = report_of(f"{command} --calib calib --no-search")
+    budget = first["outputs"][0]["sqnr_db"] - 0.1
+    report = report_of(f"{command} --calib calib --min-sqnr {budget}")
+    assert precisions(report) == precisions(first) != {"y": "fp32"}

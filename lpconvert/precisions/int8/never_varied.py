@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.flow import Flow, Values
-from lpconvert.graph.op_traits import SHAPE_READERS
-from lpconvert.graph.walk import is_op, name_of
-from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.graph.op_traits import SELECTIONS, SHAPE_READERS
+from lpconvert.graph.walk import is_fp32, is_op, name_of
+from lpconvert.plan import Decision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.rules.layers import in_float
 from lpconvert.quant.quantized_weight import CalibrationResult
 from lpconvert.samples import Samples
 
@@ -37,15 +38,20 @@ def _flat(fed: Any) -> np.ndarray:
 
 
 def unvaried_values(model: ir.Model, inputs: Collection[str]) -> frozenset[str]:
-    """What is computed from `inputs`, and from no other input's values."""
+    """What is computed from `inputs` alone, and what holds such floats beside others."""
     flow = Flow(model.graph)
 
     def reached(seeds: Iterable[ir.Value]) -> Values:
         return flow.downstream(seeds, lambda node: not is_op(node, *SHAPE_READERS), lambda _: True)
 
     varied = reached(x for x in model.graph.inputs if x.name not in inputs)
-    unvaried = reached(x for x in model.graph.inputs if x.name in inputs)
-    return frozenset(name_of(x) for x in unvaried if x.name and x not in varied)
+    unvaried = [
+        x for x in reached(x for x in model.graph.inputs if x.name in inputs) if x not in varied
+    ]
+    joined = flow.downstream(
+        filter(is_fp32, unvaried), lambda node: is_op(node, *SELECTIONS, "Concat")
+    )
+    return frozenset(name_of(x) for x in (*unvaried, *joined) if x.name)
 
 
 def withdraw_unvaried(
@@ -56,9 +62,8 @@ def withdraw_unvaried(
     for name, layer in graph.layers.items():
         values = graph.values_of(layer.node) if decisions[name].is_lowered else []
         if value := next((x.name for x in values if x.name in unvaried), None):
-            detail = f"{value} never varied in calibration, so its range is unknown."
-            storage = Precision.INT8 if layer.weights else None
-            withdrawn[name] = Decision(Precision.FP32, Reason.NEVER_VARIED, detail, storage)
+            detail = f"All or part of {value} never varied in calibration, so its range is unknown."
+            withdrawn[name] = in_float(layer, Reason.NEVER_VARIED, detail)
     return withdrawn
 
 

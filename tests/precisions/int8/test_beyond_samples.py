@@ -179,3 +179,15 @@ def test_channels_that_stood_still_keep_their_kernels(tmp_path, rng, held_at):
     still = [{"x": np.where(is_idle, np.float32(held_at), feed["x"])} for feed in feeds]
     result = quantize(tmp_path, proto, still, target="tensorrt", ignore_speed=True)
     assert result.node("y").precision == "int8" and result.sqnr_db(feeds) > 28
+
+
+def test_an_input_that_never_varied_is_not_clipped_to_the_one_it_is_joined_with(tmp_path, rng):
+    proto = parse(
+        """g(float[32,127] x, float[32,1] state) => (float[32,128] y) {
+            both = Concat<axis=1>(x, state) y = MatMul(both, w) }""",
+        w=weight(rng, 128, 128),
+    )
+    feeds = normal_feeds(rng, x=(32, 127), state=(32, 1))
+    result = quantize(tmp_path, proto, with_state(feeds, 0), ignore_speed=True)
+    assert result.node("y").reason == "never_varied"
+    assert result.sqnr_db(with_state(feeds, 50)) > 30
