@@ -54,8 +54,9 @@ def test_where_the_original_fails_in_tf32_the_result_is_judged_without_it_and_sa
     report = report_of("fp16 --calib calib")
     assert report["passed"] and precisions(report) == {"a": "fp32", "y": "fp16"}
     assert report["measured"]["detail"].endswith("TF32 was off.")
-    assert about_tf32(report) == report["warnings"][:1]
-    own = re.search(r"the original itself scores ([\d.]+) dB", report["warnings"][0])
+    of_search, of_verdict = report["warnings"]
+    assert "without TF32" in of_search and about_tf32(report) == [of_verdict]
+    own = re.search(r"the original itself scores ([\d.]+) dB", of_verdict)
     assert float(own[1]) < 25 and sqnr(report) > 55
 
 

@@ -74,7 +74,7 @@ def test_an_unvaried_input_joined_to_another_keeps_its_weights(tmp_path, rng, he
     feeds = normal_feeds(rng, x=(32, 128), state=(32, 128))
     result = quantize(tmp_path, proto, with_state(feeds, held_at))
     assert warned_inputs(result.report) == ["state"]
-    assert result.node("y").precision == "int8" and result.sqnr_db(feeds) > 28
+    assert result.node("y").storage == "int8" and result.sqnr_db(feeds) > 35
 
 
 def test_a_mask_of_ones_takes_no_layer_out_of_int8(tmp_path, rng):
