@@ -9,9 +9,8 @@ import onnx_ir as ir
 from lpconvert.graph.flow import Flow, Values
 from lpconvert.graph.op_traits import SELECTIONS, SHAPE_READERS
 from lpconvert.graph.walk import is_fp32, is_op, name_of
-from lpconvert.plan import Decision, Reason
+from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.rules.layers import in_float
 from lpconvert.quant.quantized_weight import CalibrationResult
 from lpconvert.samples import Samples
 
@@ -63,7 +62,8 @@ def withdraw_unvaried(
         values = graph.values_of(layer.node) if decisions[name].is_lowered else []
         if value := next((x.name for x in values if x.name in unvaried), None):
             detail = f"All or part of {value} never varied in calibration, so its range is unknown."
-            withdrawn[name] = in_float(layer, Reason.NEVER_VARIED, detail)
+            storage = Precision.INT8 if layer.weights else None  # as it would have had anyway
+            withdrawn[name] = Decision(Precision.FP32, Reason.NEVER_VARIED, detail, storage)
     return withdrawn
 
 
