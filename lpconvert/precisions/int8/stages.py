@@ -67,7 +67,8 @@ def int8_recipe(
     observe = partial(context.observe, prepared)
     decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, observe)
     if conventions.microsoft_ops:
-        graph = replace(graph, im2col=speed.im2col_convolutions(graph, graph.plan(decisions)))
+        im2col = speed.im2col_convolutions(graph, graph.plan(decisions), shapes)
+        graph = replace(graph, im2col=im2col)
 
     headrooms: Mapping[str, float] = {}
     if saved is None and context.samples is not None and not options.weights_only:

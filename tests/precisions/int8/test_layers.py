@@ -386,3 +386,13 @@ def test_a_bias_of_any_width_takes_up_the_mean_error(tmp_path, rng, outputs):
     feeds = [{"x": feed["x"] + 50} for feed in normal_feeds(rng, x=(16, 32))]
     result = quantize(tmp_path, proto, feeds, weights_only=True, search=False)
     assert result.sqnr_db(feeds) > 70 and not result.tensors(np.float16)
+
+
+@pytest.mark.parametrize(("length", "op"), [(1, "QLinearConv"), (256, "MatMulIntegerToFloat")])
+def test_patches_are_cut_only_where_the_layer_pays_for_the_nodes(tmp_path, rng, length, op):
+    proto = parse(
+        f"g(float[1,64,{length}] x) => (float[1,64,{length}] y) {{ y = Conv<pads=[1,1]>(x, w) }}",
+        w=kernel(rng, 64, 64, 3),
+    )
+    result = quantize(tmp_path, proto, normal_feeds(rng, x=(1, 64, length)), ignore_speed=True)
+    assert result.node("y").kernel == op

@@ -63,7 +63,7 @@ def faster_layers(eligible: Mapping[str, Layer], graph: Int8Graph, shapes: Shape
     return faster
 
 
-def im2col_convolutions(graph: Int8Graph, plan: Plan) -> frozenset[str]:
+def im2col_convolutions(graph: Int8Graph, plan: Plan, shapes: Shapes) -> frozenset[str]:
     """Those whose result only float ops read, and whose patches are cheap to cut out."""
     im2col = set()
     for name, layer in graph.layers.items():
@@ -74,7 +74,11 @@ def im2col_convolutions(graph: Int8Graph, plan: Plan) -> frozenset[str]:
         if any(plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers):
             continue
         has_fixed_pads = not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
-        if has_fixed_pads and math.prod(window.kernel) <= _MAX_IM2COL_POSITIONS:
+        positions = math.prod(window.kernel)
+        # A Slice for each position, a Pad and a Concat, which a tiny layer cannot pay for.
+        cutting = (positions + 2) * _NODE_OVERHEAD if positions > 1 else 0.0
+        is_tiny = multiply_adds(layer.node, shapes) > 0 and time_saved(layer, shapes) < cutting
+        if has_fixed_pads and positions <= _MAX_IM2COL_POSITIONS and not is_tiny:
             im2col.add(name)
     return frozenset(im2col)
 
