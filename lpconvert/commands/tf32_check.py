@@ -18,11 +18,11 @@ from lpconvert.evaluate.session import open_faithfully
 from lpconvert.passes.emulate_tf32 import tf32_operands
 from lpconvert.samples import Samples
 from lpconvert.samples.run import first_samples, run_samples
+from lpconvert.search.trials import confirming_limit
 from lpconvert.target import Target
 
 # TF32 has fp16's digits. Past half of the noise allowed, next to nothing could be lowered as well.
 _MOST_OF_BUDGET = 0.5
-_MAX_SAMPLES, _MAX_STEPS = 64, 512  # as many as the search confirms a plan on
 _OPTION = "the CUDA provider's option use_tf32=0"
 
 
@@ -78,7 +78,7 @@ def _crowding_noise(
     """The original's noise ratio in TF32, if that takes up too much of the budget."""
     if not target.tf32 or samples is None or reference.session is None:
         return None
-    samples = first_samples(samples, _MAX_STEPS if samples.state else _MAX_SAMPLES)
+    samples = first_samples(samples, confirming_limit(samples))
     session = open_faithfully(reference.model, reference.runtime, target)
     try:
         measured = metrics.measure(run_samples(reference.session, samples), session, samples)

@@ -49,3 +49,6 @@ SIZE_SLOTS = {
 """The inputs whose values set the size of the result."""
 CUT_SLOTS = {"Slice": (1, 2, 4), "TopK": (1,)}
 """The inputs whose values say how much of the first is kept."""
+
+CLIP_INPUTS_OPSET = 11
+"""From here on, Clip takes its bounds as inputs."""

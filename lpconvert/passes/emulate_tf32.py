@@ -12,7 +12,7 @@ import onnx_ir as ir
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.output_length import length_values
 from lpconvert.graph.edit import Editor, remove_unused
-from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS, RECURRENT
+from lpconvert.graph.op_traits import ATTENTIONS, CLIP_INPUTS_OPSET, PRODUCTS, RECURRENT
 from lpconvert.graph.walk import (
     HALF_TYPES,
     is_fp32,
@@ -28,7 +28,7 @@ from lpconvert.model_io import ConvertedTensor
 _DROPPED_BITS = 13
 # Beyond this the splitting below would overflow, so larger values pass as they are.
 _LIMIT = 1e34
-_BROADCASTS, _CLIP_TAKES_INPUTS = 7, 11
+_BROADCASTS = 7
 
 
 def tf32_operands(model: ir.Model) -> Iterator[tuple[ir.Node, int, ir.Value]]:
@@ -77,7 +77,7 @@ def _rounded(value: ir.Value, editor: Editor) -> ir.Value:
     def number(x: float) -> ir.Value:
         return editor.constant(hint, np.float32(x), value.graph)
 
-    if opset_of(editor.model) < _CLIP_TAKES_INPUTS:
+    if opset_of(editor.model) < CLIP_INPUTS_OPSET:
         bounded = editor.after(value, "Clip", [], hint, min=-_LIMIT, max=_LIMIT)
     else:
         bounded = editor.after(value, "Clip", [number(-_LIMIT), number(_LIMIT)], hint)

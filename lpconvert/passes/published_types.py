@@ -9,7 +9,7 @@ import onnx_ir as ir
 from lpconvert.analysis.masks import may_hold_fp16_mask
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, remove_node
-from lpconvert.graph.op_traits import QUANTIZERS
+from lpconvert.graph.op_traits import CLIP_INPUTS_OPSET, QUANTIZERS
 from lpconvert.graph.walk import (
     all_graphs,
     all_values,
@@ -29,7 +29,6 @@ _FLOAT, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _MIN_NARROWED_BYTES = 1024
 # Rounding to fp16 leaves at most 2^-22 of a tensor's power as noise, unless it is out of range.
 _FP16_NOISE = 2.0**-22
-_CLIP_INPUTS_OPSET = 11
 
 
 def to_fp32(
@@ -73,7 +72,7 @@ def restore_interface(model: ir.Model, published: ir.Model) -> None:
             _widen_for_readers(value, dtype, editor)
         else:
             result = editor.after(value, "Cast", [], f"{value.name}/cast", dtype, to=int(dtype))
-            if value.name in masked and opset_of(model) >= _CLIP_INPUTS_OPSET:
+            if value.name in masked and opset_of(model) >= CLIP_INPUTS_OPSET:
                 _undo_rounding_past_fp16(result.producer(), editor)
             result.shape, result.doc_string = value.shape, value.doc_string
             result.metadata_props.update(value.metadata_props)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor, set_inputs
+from lpconvert.graph.op_traits import CLIP_INPUTS_OPSET
 from lpconvert.graph.walk import (
     input_at,
     is_fp32,
@@ -32,7 +33,6 @@ _PARAMETERS = dict.fromkeys(("", "Relu", "Sigmoid", "Softplus", "Softsign", "Tan
     "Selu": ("alpha", "gamma"),
     "ThresholdedRelu": ("alpha",),
 }
-_CLIP_INPUTS_OPSET = 11
 
 
 def split_fused_ops(model: ir.Model, is_kept: Callable[[ir.Node], bool]) -> None:
@@ -58,7 +58,7 @@ def _split_activation(node: ir.Node, editor: Editor) -> None:
     set_inputs(node, node.inputs[: 2 if input_at(node, 2) is None else 3])
     if residual is not None:
         result = _follow(node, result, "Add", [residual], editor)
-    if activation == "Clip" and opset_of(editor.model) >= _CLIP_INPUTS_OPSET:
+    if activation == "Clip" and opset_of(editor.model) >= CLIP_INPUTS_OPSET:
         bounds = [_scalar(node, name, x, editor) for name, x in parameters.items()]
         _follow(node, result, "Clip", bounds, editor)
     elif activation:

@@ -136,6 +136,11 @@ class _ModelTrials:
         return _Ranking(self.recipe, runtime, self.context.target, metrics, reference)
 
 
+def confirming_limit(samples: Samples) -> int:
+    """How many of a set's samples a plan is confirmed on."""
+    return _MAX_CONFIRMING_STEPS if samples.state else _MAX_CONFIRMING_SAMPLES
+
+
 def meet_budget(
     recipe: Recipe,
     context: Context,
@@ -150,7 +155,7 @@ def meet_budget(
 
     No safety margin takes the file above `original_size`, in bytes.
     """
-    limit = _MAX_CONFIRMING_STEPS if sample_sets[0].state else _MAX_CONFIRMING_SAMPLES
+    limit = confirming_limit(sample_sets[0])
     groups = recipe.fallback_groups()
     with ExitStack() as stack:
         stack.callback(advance, "Searching", 1, 1)

@@ -32,9 +32,6 @@ class OutputParts:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
 
-    def __contains__(self, output: str) -> bool:
-        return output in self._outputs
-
     def numbers(self, feed: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """For each output that has parts, an array of its shape that indexes `parts`."""
         results = {name: np.asarray(outputs[name]) for name in self._outputs}
