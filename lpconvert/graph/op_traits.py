@@ -12,10 +12,14 @@ PRODUCTS = (
     *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
     *("com.microsoft.MatMulBnb4", "com.microsoft.MatMulNBits"),
 )
-ATTENTIONS = (
-    *("Attention", "com.microsoft.Attention", "com.microsoft.GroupQueryAttention"),
-    "com.microsoft.MultiHeadAttention",
-)
+ATTENTION_BIAS_SLOTS = {
+    "Attention": 3,
+    "com.microsoft.Attention": 5,
+    "com.microsoft.GroupQueryAttention": 10,
+    "com.microsoft.MultiHeadAttention": 5,
+}
+"""The input that is added to the scores."""
+ATTENTIONS = tuple(ATTENTION_BIAS_SLOTS)
 ADDITIONS = ("Add", "Sub", "Sum")
 ARITHMETIC = (*ADDITIONS, "Clip", "Div", "Max", "Min", "Mul")
 CLAMPS = ("Clip", "Relu")

@@ -32,6 +32,7 @@ from lpconvert.graph.walk import (
 from lpconvert.model_io import ConvertedTensor
 from lpconvert.passes.guard_norms import guard_norms
 from lpconvert.plan import Plan
+from lpconvert.precisions.half.saturate_masks import MaskSaturation, clip_finite, saturate_masks
 from lpconvert.runtime import cast_array
 
 _FLOAT = ir.DataType.FLOAT
@@ -48,6 +49,7 @@ class HalfLowering:
     """By node: the weights that `Decision.storage` applies to."""
     saturated: Container[str]
     """Constants whose finite values must stay finite."""
+    masks: MaskSaturation
     interface: Container[str]
     """The model's inputs and outputs that become 16-bit."""
 
@@ -63,7 +65,7 @@ class _Use(NamedTuple):
 def lower_half(model: ir.Model, plan: Plan, lowering: HalfLowering) -> ir.Model:
     """A new model. Nodes and their results keep their names."""
     model = model.clone()
-    _HalfLowerer(model, plan, lowering).run()
+    _HalfLowerer(model, saturate_masks(model, plan, lowering.masks), lowering).run()
     guard_norms(model)
     return model
 
@@ -196,5 +198,4 @@ def _types_of(cast: ir.Node) -> tuple[ir.DataType | None, ...]:
 
 
 def _saturate(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
-    largest = float(ml_dtypes.finfo(dtype.numpy()).max)
-    return cast_array(np.where(np.isinf(array), array, np.clip(array, -largest, largest)), dtype)
+    return cast_array(clip_finite(array, float(ml_dtypes.finfo(dtype.numpy()).max)), dtype)

@@ -34,6 +34,7 @@ from lpconvert.precisions.half.rules.constant_range import ConstantRanges
 from lpconvert.precisions.half.rules.legality import illegal_nodes, ports_of
 from lpconvert.precisions.half.rules.normalisation import normalisations
 from lpconvert.precisions.half.rules.observed_range import Observed, out_of_range, range_constraints
+from lpconvert.precisions.half.saturate_masks import MaskSaturation
 from lpconvert.settings.policy import OpList, Override, Policy
 from lpconvert.target import Target
 
@@ -61,6 +62,7 @@ class PartialPlan:
     """By node: the large weights that fit 16 bits, with their bytes in fp32."""
     saturated: frozenset[str]
     """Constants that would become infinite if they were simply cast."""
+    masks: MaskSaturation
     half_interface: frozenset[str]
     """The model's inputs and outputs that become 16-bit."""
     cast_graph: CastGraph
@@ -129,8 +131,8 @@ class Planner:
         self.decided: dict[ir.Node, Decision] = {}
         self.spreading: list[ir.Node] = []
         self.constants, self.indices = ConstantRanges(analysis, half), IndexArithmetic(analysis)
-        exempt = self.constants.selected_scores
-        self.unfit = out_of_range(analysis, half, observations, exempt)
+        self.masks, self.observations = self.constants.masks, observations
+        self.unfit = out_of_range(analysis, half, observations, self.masks.scores)
 
     def run(self) -> PartialPlan:
         open_nodes = fp32_nodes(self.analysis)
@@ -139,6 +141,7 @@ class Planner:
         refusals = {name_of(node): decision.detail for node, decision in self.decided.items()}
         refused = set(self.decided)
         self._apply_overrides(open_nodes, refused)
+        masks = self.masks.saturation({x for x, y in self.decided.items() if not y.is_lowered})
         self._apply_safety_rules(refused)
         self._apply_lists(open_nodes)
         interface = self._half_interface()
@@ -149,6 +152,7 @@ class Planner:
             refusals,
             self._weights(open_nodes),
             self._saturated(),
+            masks,
             interface,
             cast_graph(self.analysis, interface),
         )
@@ -193,7 +197,8 @@ class Planner:
         if self.policy.uses("fine_arithmetic"):
             self._constrain(fine_arithmetic(self.analysis))
         if self.policy.uses("observed_range"):
-            self._constrain(range_constraints(self.analysis, self.unfit))
+            self._constrain(range_constraints(self.analysis, self.unfit, self.masks.saturates))
+            self._constrain(self.masks.range_constraints(self.observations))
         if self.target.int8.needs_adjacent_dequantize:
             self._constrain(list(self._integer_kernels()))
 
@@ -228,12 +233,16 @@ class Planner:
         def is_open(node: ir.Node) -> bool:  # whether a scale fits is no matter for its neighbours
             return node not in decided or (is_op(node, *QUANTIZERS) and node not in refused)
 
-        after_fp32 = flow.downstream(outputs_of(self.spreading), lambda x: x not in decided)
+        def passes_fp32(node: ir.Node) -> bool:  # a mask that is saturated suits 16 bits
+            return node not in decided and node.outputs[0] not in self.masks.scores
+
+        after_fp32 = flow.downstream(outputs_of(self.spreading), passes_fp32)
         lowered = [node for node in nodes if node in decided and decided[node].is_lowered]
         inputs = [value for value in flow.graph.inputs if value.name in interface]
         followers = [x for x in nodes if x not in decided and self._list_of(x) is OpList.FOLLOW]
         for node in followers:
-            if any(node.inputs[slot] in after_fp32 for slot in self.analysis.slots[node].inputs):
+            reads = (node.inputs[slot] for slot in self.analysis.slots[node].inputs)
+            if any(x in after_fp32 and not self.masks.saturates(node, x) for x in reads):
                 decided[node] = _AFTER_FP32
         sources = [*outputs_of(lowered), *inputs]
         fed = flow.downstream(sources, is_open, lambda x: is_fp32(x) or is_quantized(x))

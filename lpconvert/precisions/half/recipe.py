@@ -43,7 +43,9 @@ class HalfRecipe:
 
     def lower(self, plan: Plan) -> ir.Model:
         partial, dtype = self.partial, HALF_FORMATS[self.partial.precision].dtype
-        lowering = HalfLowering(dtype, partial.weights, partial.saturated, partial.half_interface)
+        lowering = HalfLowering(
+            dtype, partial.weights, partial.saturated, partial.masks, partial.half_interface
+        )
         return lower_half(self.model, plan, lowering)
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:

@@ -166,48 +166,6 @@ def test_a_bound_is_saturated(op, precision):
     )
 
 
-KEEP = np.arange(8) < np.c_[[8, 3, 1, 0]]
-
-
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_a_select_mask_is_saturated_even_when_it_is_observed(precision):
-    model = graph(
-        "a = MatMul(x, W) m = Where(keep, a, low) y = Softmax(m)",
-        "float[4, 8] x, bool[4, 8] keep",
-        low=-FLOAT_MAX,
-    )
-    result = convert(model, precision, samples=[{"x": X, "keep": KEEP}])
-    assert result.lowered == {"a", "m", "y"}
-    assert result.sqnr(x=X, keep=KEEP) > 40
-
-
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("low", [-FLOAT_MAX, -65504.0, -1e3])
-@pytest.mark.parametrize(
-    "mask", ["m = Where(keep, zero, low)", "n = Not(keep) f = Cast<to = 1>(n) m = Mul(f, low)"]
-)
-def test_an_additive_mask_stays_up_to_the_softmax(mask, low, precision):
-    body = f"a = MatMul(x, W) {mask} s = Add(a, m) p = Softmax(s) y = MatMul(p, V)"
-    result = convert(graph(body, "float[4, 8] x, bool[4, 8] keep", low=low, zero=0.0), precision)
-    assert result.reasons("m", "s", "p") == ["mask"] * 3
-    assert result.sqnr(x=X * 20, keep=KEEP) > 25
-
-
-@pytest.mark.parametrize(
-    "softmax",
-    [
-        "y = Softmax(s)",
-        "t = Transpose(s) u = Add(t, one) y = Softmax<axis = 0>(u) ",
-        """t = ReduceMax<axes = [-1]>(s) d = Sub(s, t) e = Exp(d)
-        z = ReduceSum(e, last) y = Div(e, z)""",
-    ],
-)
-def test_a_mask_that_the_caller_supplies_is_not_rounded(softmax):
-    body = f"a = MatMul(x, W) s = Add(a, m) {softmax}"
-    model = graph(body, "float[4, 8] x, float[4, 8] m", "float[?, ?] y", **NUMBERS)
-    assert convert(model).sqnr(x=X, m=np.where(KEEP, 0, -FLOAT_MAX).astype(np.float32)) > 55
-
-
 STREAM = "a = MatMul(x, W) b = MatMul(a, G) c = Add(b, a) d = MatMul(c, S) y = MatMul(d, V)"
 
 

@@ -1,8 +1,4 @@
-"""A constant that does not fit is saturated where that changes nothing; else its reader stays.
-
-Masks are the usual case. One that replaces scores can be saturated, since Softmax turns any very
-negative score into zero. One that is added cannot: the sum would overflow.
-"""
+"""A constant that does not fit is saturated where that changes nothing; else its reader stays."""
 
 from collections.abc import Iterator
 
@@ -11,22 +7,14 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, least_of, outputs_of, peak_of
 from lpconvert.analysis.float_formats import HalfFormat
-from lpconvert.analysis.masks import MASK_BEFORE_SOFTMAX
-from lpconvert.graph.flow import Values
 from lpconvert.graph.op_traits import (
-    ADDITIONS,
-    ARITHMETIC,
-    ATTENTIONS,
     MOVES,
-    PRODUCTS,
     QUANTIZERS,
-    VIEWS,
 )
-from lpconvert.graph.walk import is_op, op_name, sole_consumer, stored_tensor
+from lpconvert.graph.walk import is_op, op_name, stored_tensor
 from lpconvert.plan import Precision, Reason
+from lpconvert.precisions.half.rules.masks import Masks
 
-_MASK_ARITHMETIC = (*MOVES, *ARITHMETIC, "ReduceMax")
-_SOFTMAXES = ("Exp", "LogSoftmax", "ReduceLogSumExp", "Softmax", "com.microsoft.BiasSoftmax")
 # In these slots one tiny element is enough to spoil the result.
 _DIVISOR_SLOTS = {
     "BatchNormalization": 4,
@@ -44,16 +32,13 @@ _BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "GRU": 3, "Gemm": 2, "LSTM": 3, "R
 class ConstantRanges:
     def __init__(self, analysis: GraphAnalysis, half: HalfFormat) -> None:
         self._analysis, self._half = analysis, half
-        self.selected_scores: Values = {}
-        """Scores that hold a saturated mask, so that their fp32 range says nothing."""
-        for node in analysis.nodes_of("Where"):
-            self.selected_scores |= self._select_mask_results(node)
+        self.masks = Masks(analysis, half, self._is_bound)
 
     def fits(self, node: ir.Node, slot: int, constant: ir.Value) -> bool:
         return self._misfit(node, slot, constant) is None
 
     def constraints(self) -> Iterator[Fp32Constraint]:
-        yield from self._masks()
+        yield from self.masks.constraints()
         unfit = [(node, number) for node in self._analysis.nodes if (number := self._worst(node))]
         for node, number in unfit:
             if is_op(node, *QUANTIZERS):
@@ -64,10 +49,11 @@ class ConstantRanges:
                 yield Fp32Constraint(node, Reason.CONSTANT_RANGE, detail)
         carriers = (node for node, _ in unfit if is_op(node, *MOVES, "Constant", "ConstantOfShape"))
         moved = self._analysis.flow.downstream(outputs_of(carriers), lambda x: is_op(x, *MOVES))
-        for value in moved:
+        detail = f"It reads a constant that is out of {self._half.precision}'s range."
+        for value in (x for x in moved if x not in self.masks.scores):
             for node in self._analysis.converting_readers(value):
-                detail = f"It reads a constant that is out of {self._half.precision}'s range."
-                yield Fp32Constraint(node, Reason.CONSTANT_RANGE, detail)
+                if not self.masks.saturates(node, value):
+                    yield Fp32Constraint(node, Reason.CONSTANT_RANGE, detail)
 
     def _worst(self, node: ir.Node) -> float | None:
         """A magnitude among the node's constants that does not fit."""
@@ -94,9 +80,10 @@ class ConstantRanges:
         return magnitude > self._half.largest or 0 < magnitude < self._half.smallest
 
     def _saturates(self, node: ir.Node, slot: int) -> bool:
-        """Whether the constant is a bound that no 16-bit value reaches, or a select mask."""
-        if is_op(node, "Where"):
-            return node.outputs[0] in self.selected_scores
+        return self.masks.saturates(node, node.inputs[slot]) or self._is_bound(node, slot)
+
+    def _is_bound(self, node: ir.Node, slot: int) -> bool:
+        """Whether the constant is a bound that no 16-bit value reaches."""
         tensor = stored_tensor(node.inputs[slot])
         if tensor is None or not is_op(node, "Clip", "Max", "Min"):
             return False
@@ -106,62 +93,6 @@ class ConstantRanges:
         bounds = tensor.numpy() if is_lower_bound else -tensor.numpy()
         tiny = least_of(tensor) < self._half.smallest
         return not tiny and bool((bounds <= self._half.largest).all())
-
-    def _select_mask_results(self, node: ir.Node) -> Values:
-        """For `Softmax(Where(keep, scores, -huge))`, the values between the two."""
-        fills = [tensor for x in node.inputs[1:] if (tensor := stored_tensor(x)) is not None]
-        if len(fills) != 1 or fills[0].dtype != ir.DataType.FLOAT or fills[0].size != 1:
-            return {}
-        results: Values = {node.outputs[0]: None}
-        reader = sole_consumer(node.outputs[0])
-        while reader is not None and is_op(reader, *VIEWS):
-            results[reader.outputs[0]] = None
-            reader = sole_consumer(reader.outputs[0])
-        is_mask = fills[0].numpy().item() <= -MASK_BEFORE_SOFTMAX and is_op(reader, "Softmax")
-        return results if is_mask else {}
-
-    def _masks(self) -> Iterator[Fp32Constraint]:
-        """The nodes between a huge constant and the softmax that it is meant for."""
-        analysis, flow = self._analysis, self._analysis.flow
-        readers = list(analysis.nodes_of(*_SOFTMAXES, *ATTENTIONS))
-        scores = flow.upstream(
-            (x for node in readers for x in node.inputs if x is not None),
-            lambda node: is_op(node, *_MASK_ARITHMETIC),
-        )
-        makers = [
-            node
-            for node in analysis.nodes_of(*_MASK_ARITHMETIC, "ConstantOfShape")
-            if node.outputs[0] in scores and self._makes_mask(node)
-        ]
-        masked = flow.downstream(
-            outputs_of([*makers, *self._adding_given_masks(scores)]),
-            lambda node: is_op(node, *_MASK_ARITHMETIC),
-            scores.__contains__,
-        )
-        detail = "It handles an additive mask, which 16 bits would round or turn into infinity."
-        producers = [node for value in masked if (node := flow.producer(value))]
-        for node in producers + [x for x in readers if any(y in masked for y in x.inputs)]:
-            yield Fp32Constraint(node, Reason.MASK, detail)
-
-    def _makes_mask(self, node: ir.Node) -> bool:
-        magnitudes = [
-            self._analysis.peak(value)
-            for slot, value in self._analysis.constant_inputs(node)
-            if self._analysis.peak(value) >= MASK_BEFORE_SOFTMAX and not self._saturates(node, slot)
-        ]
-        return max([*magnitudes, *_attribute_magnitudes(node)], default=0) >= MASK_BEFORE_SOFTMAX
-
-    def _adding_given_masks(self, scores: Values) -> Iterator[ir.Node]:
-        """A float input that is added to scores as it comes may hold any number at all."""
-        analysis = self._analysis
-        given = analysis.flow.downstream(analysis.model.graph.inputs, lambda x: is_op(x, *MOVES))
-        products = analysis.flow.downstream(
-            outputs_of(analysis.nodes_of(*PRODUCTS)), lambda x: is_op(x, *_MASK_ARITHMETIC)
-        )
-        for node in analysis.nodes_of(*ADDITIONS):
-            is_score = node.outputs[0] in products and node.outputs[0] in scores
-            if is_score and any(x in given for x in node.inputs):
-                yield node
 
 
 def _attribute_magnitudes(node: ir.Node) -> Iterator[float]:

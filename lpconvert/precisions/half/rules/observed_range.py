@@ -1,7 +1,7 @@
 """Values that were seen to leave the 16-bit range keep their producer and readers in fp32."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -22,6 +22,16 @@ _Unfit = dict[ir.Value, tuple[Reason, str]]
 class Observed:
     ranges: Mapping[str, Range]
     is_synthetic: bool
+    inner: Mapping[str, Mapping[str, Range]] = field(default_factory=dict)
+    """By fused node, and then by role: the values that it holds without giving them out."""
+
+    @property
+    def headroom(self) -> float:
+        return _PROBE_HEADROOM if self.is_synthetic else _SAMPLE_HEADROOM
+
+    @property
+    def source(self) -> str:
+        return "synthetic probes" if self.is_synthetic else "the samples"
 
 
 def unreached(analysis: GraphAnalysis, observed: Observed) -> list[ir.Value]:
@@ -54,16 +64,14 @@ def _out_of_range(
     analysis: GraphAnalysis, half: HalfFormat, observed: Observed, exempt: Container[ir.Value]
 ) -> _Unfit:
     found = {}
-    headroom = _PROBE_HEADROOM if observed.is_synthetic else _SAMPLE_HEADROOM
     # Noise leaves many a real model's values small, so on probes only true underflow counts.
     floor = half.smallest * (1.0 if observed.is_synthetic else _SAMPLE_HEADROOM)
-    source = "synthetic probes" if observed.is_synthetic else "the samples"
     for value in all_values(analysis.model.graph):
         seen = observed.ranges.get(name_of(value))
         if seen is None or value in exempt:
             continue
-        reaches = f"'{value.name}' reaches {seen.peak:.3g} on {source}"
-        if seen.peak * headroom > half.largest:
+        reaches = f"'{value.name}' reaches {seen.peak:.3g} on {observed.source}"
+        if seen.peak * observed.headroom > half.largest:
             ends = f"{half.precision} ends at {half.largest:.5g}"
             found[value] = Reason.OVERFLOW, f"{reaches}; {ends}."
         elif 0 < seen.peak < floor:
@@ -86,8 +94,10 @@ def _near_overflow(half: HalfFormat, observed: Observed, found: _Unfit) -> _Unfi
     return terms
 
 
-def range_constraints(analysis: GraphAnalysis, found: _Unfit) -> Iterator[Fp32Constraint]:
+def range_constraints(
+    analysis: GraphAnalysis, found: _Unfit, saturates: Callable[[ir.Node, ir.Value], bool]
+) -> Iterator[Fp32Constraint]:
     for value, (reason, detail) in found.items():
         for node in (analysis.flow.producer(value), *analysis.converting_readers(value)):
-            if node is not None:
+            if node is not None and not saturates(node, value):
                 yield Fp32Constraint(node, reason, detail)
