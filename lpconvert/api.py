@@ -38,7 +38,7 @@ def to_int8(model: _File | None = None, **options: Any) -> Report:
 
 
 def fuse_model(model: _File | None = None, **options: Any) -> Report:
-    """Fuse linear layers and cells into recurrent ops, as `lpconvert fuse` does."""
+    """Fuse recurrent layers and transformers in fp32, as `lpconvert fuse` does."""
     return convert_model("fuse", model, options)
 
 

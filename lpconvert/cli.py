@@ -51,7 +51,7 @@ def _conversion(name: str, summary: str) -> None:
 _conversion("fp16", "Convert to float16. Writes MODEL.fp16.onnx and its report.")
 _conversion("bf16", "Convert to bfloat16. Writes MODEL.bf16.onnx and its report.")
 _conversion("quantize", "Calibrate and quantize to int8. Writes MODEL.int8.onnx and its report.")
-_conversion("fuse", "Fuse linear layers and cells into LSTM nodes. Writes MODEL.fused.onnx.")
+_conversion("fuse", "Fuse recurrent layers and transformers, in fp32. Writes MODEL.fused.onnx.")
 
 
 @main.command(cls=Command)

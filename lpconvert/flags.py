@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from lpconvert.settings.option_types import FLAG
 from lpconvert.settings.options import OPTIONS, applies_to, flag_of
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
@@ -54,6 +55,9 @@ def option_flag(name: str) -> Callable[[Callback], Callback]:
     names = [*_SHORT_FLAGS.get(name, "").split(), flag_of(name), name]
     if isinstance(option.default, bool):
         return click.option(*names, is_flag=True, help=text)
+    if kind is FLAG:
+        both = f"{flag_of(name)}/--no-{flag_of(name).removeprefix('--')}"
+        return click.option(both, name, default=None, help=text)
     if option.default not in (None, ()):
         text += f" Default: {option.default}."
     # Values stay text here. options.py parses them, for files and flags alike.

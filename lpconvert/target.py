@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import yaml
@@ -36,16 +36,23 @@ class Target:
     half_ops: Literal["kernels", "schema", "none"]
     provider: str | None = None
     default_for: Collection[str] = ()
-    fusions: Collection[str] = ()
+    fusions: Mapping[str, Collection[str]] = field(default_factory=dict)
     int8: Int8Conventions = field(default_factory=Int8Conventions)
     tf32: bool = False
     rounds_each_step: bool = False
     no_int8: str | None = None
     kernels: Mapping[str, str] = field(default_factory=dict)
+    runtime_ops: bool = False
+    """The user's choice, and no key of the file."""
 
     @property
     def computes_in_half(self) -> bool:
         return self.half_ops != "none"
+
+    def pays(self, fusion: str, precision: Precision) -> bool:
+        """Whether the file lists a fusion for the arithmetic that a conversion leaves."""
+        is_storage = precision in (Precision.FP16, Precision.BF16) and not self.computes_in_half
+        return (Precision.FP32 if is_storage else precision) in self.fusions.get(fusion, ())
 
     def runs(self, op: str, opset: int, precision: Precision) -> bool:
         """Whether a node whose schema admits a 16-bit `precision` should be given it."""
@@ -100,10 +107,16 @@ def all_targets() -> list[Target]:
     return [load_target(name) for name in TARGETS]
 
 
-def choose_target(name: str | None, precision: Precision) -> Target | None:
-    """The named one, or else the precision's default. fp32 has none."""
+def choose_target(
+    name: str | None, precision: Precision, runtime_ops: bool | None = None
+) -> Target:
+    """The named one, or else the precision's default, with or without its runtime's own ops."""
     defaults = (target for target in all_targets() if precision in target.default_for)
-    return load_target(name) if name else next(defaults, None)
+    target = load_target(name) if name else next(defaults)
+    if runtime_ops is None:
+        runtime_ops = precision is Precision.INT8 and target.int8.microsoft_ops
+    int8 = replace(target.int8, microsoft_ops=runtime_ops and target.int8.microsoft_ops)
+    return replace(target, runtime_ops=runtime_ops, int8=int8)
 
 
 @functools.cache

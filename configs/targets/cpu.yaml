@@ -2,9 +2,11 @@
 version: 1
 title: a CPU
 provider: cpu
-default_for: [int8]
-fusions: [gelu, attention]
+default_for: [fp32, int8]
 half_ops: none
+fusions:
+  gelu: [int8]
+  attention: [int8]
 int8:
   symmetric: false
   integer_results: true

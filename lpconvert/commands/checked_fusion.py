@@ -4,29 +4,38 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from lpconvert.commands.reference_model import ReferenceModel
-from lpconvert.errors import LpconvertError, RunError, SampleError
+from lpconvert.errors import LpconvertError, ModelError, RunError, SampleError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
-from lpconvert.graph.walk import nodes_of
-from lpconvert.passes.fusion import Fusion, apply_rules
+from lpconvert.graph.inference import infer_types
+from lpconvert.graph.walk import nodes_of, op_names, opset_of
+from lpconvert.passes.fusion import Fusion, apply_rules, has_match
 from lpconvert.passes.fusion.rule import Rule
 from lpconvert.passes.prepare import prepare
+from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.passes.split_fused_ops import FUSED_PRODUCTS, split_fused_ops
 from lpconvert.plan import Precision
 from lpconvert.results import FusionResult
-from lpconvert.samples import Samples
+from lpconvert.samples import Samples, open_samples
 from lpconvert.samples.run import SampleResult, first_samples, run_samples
+from lpconvert.samples.variations import variations
+from lpconvert.settings.options import SampleOptions
 from lpconvert.settings.policy import Policy
+from lpconvert.target import Target
 
+# Every runtime in use reads this one, and it is the first with LayerNormalization.
+_PORTABLE_OPSET = 17
 # After this many wrong fusions were found singly, the next one takes all of its kind with it.
 _MAX_SEARCHES = 8
 # The noise of random ops is estimated from few samples, so it varies too.
 _NOISE_MARGIN = 10
+_APPLIED = ("verified", "not_verified")
 _DISAGREES = "It changed the model's outputs."
 _SUSPECT = "Too many of its kind changed the outputs."
 _TOLERATED_NOISE = 10 ** (-FP32_SQNR_DB / 10)
@@ -38,25 +47,33 @@ class Fused:
     model: ir.Model
     results: list[FusionResult]
     notes: list[str]
-    changed: bool
+
+    @property
+    def kinds(self) -> list[str]:
+        """Of the fusions that the model holds."""
+        return list(dict.fromkeys(x.kind for x in self.results if x.status in _APPLIED))
 
 
-def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy: Policy) -> Fused:
+def fuse_checked(
+    reference: ReferenceModel, rules: Sequence[type[Rule]], policy: Policy, target: Target
+) -> Fused:
     """Start afresh after each rejection: a narrower fusion may take a rejected one's place."""
-    start = with_plain_products(reference, policy)
+    unfused = with_plain_products(reference, policy)
     if not rules:
-        return Fused(start, [], [], changed=False)
-
-    expected = functools.cache(functools.partial(_expected, reference, start))
+        return Fused(unfused, [], [])
+    start = _at_needed_opset(unfused, rules, policy, target)
+    expected = functools.cache(functools.partial(_expected, reference, unfused))
 
     def attempt(admits: Callable[[str], bool]) -> tuple[ir.Model, list[Fusion], bool | None]:
         model = start.clone()
-        fusions = apply_rules(model, rules, policy.excludes, admits)
+        fusions = apply_rules(model, rules, policy.keeps_as_it_is, admits)
         kinds = {fusion.kind for fusion in fusions if fusion.applied}
         if not kinds:
-            return start, fusions, None
-        count = max(rule.check_samples for rule in rules if rule.kind in kinds)
-        return model, fusions, _agrees(reference, model, expected(count))
+            return unfused, fusions, None
+        infer_types(model)
+        used = [rule for rule in rules if rule.kind in kinds]
+        count, varies = max(x.check_samples for x in used), any(x.depends_on_shapes for x in used)
+        return model, fusions, _agrees(reference, model, expected(count, varies))
 
     def first_wrong(applied: Sequence[Fusion]) -> Fusion:
         """A fusion builds only on those before it, so any first few can be tried by themselves."""
@@ -80,7 +97,21 @@ def fuse_checked(reference: ReferenceModel, rules: Sequence[type[Rule]], policy:
     results = [_result(x, status if x.applied else "refused") for x in fusions]
     results += [_result(x, "undone") for x in undone.values()]
     notes = [f"The fusion into {x.node} was undone. {x.detail}" for x in undone.values()]
-    return Fused(model, results, notes, changed=bool(applied))
+    if (old := opset_of(unfused)) != (new := opset_of(model)):
+        notes.append(f"The opset was raised from {old} to {new} for fused ops.")
+    return Fused(model, results, notes)
+
+
+def _at_needed_opset(
+    model: ir.Model, rules: Sequence[type[Rule]], policy: Policy, target: Target
+) -> ir.Model:
+    opset = opset_of(model)
+    newer = (rule for rule in rules if 0 < opset < rule.opset <= _PORTABLE_OPSET)
+    wanted = {rule.opset for rule in newer if has_match(model, rule, policy.keeps_as_it_is)}
+    try:
+        return raise_opset(model, target.highest_safe_opset(op_names(model), opset, wanted))
+    except ModelError:
+        return model
 
 
 def _result(x: Fusion, status: str) -> FusionResult:
@@ -96,32 +127,40 @@ def with_plain_products(reference: ReferenceModel, policy: Policy) -> ir.Model:
     return model
 
 
-def _expected(reference: ReferenceModel, unfused: ir.Model, count: int) -> _Expected | None:
+def _expected(
+    reference: ReferenceModel, unfused: ir.Model, count: int, varies: bool
+) -> list[_Expected]:
     """Not the file's results: a mistake in `prepare` is no fusion's, and is left to the verdict.
 
     Evaluation samples never inform a decision.
     """
     samples = reference.probes if reference.calib is None else reference.calib
     if reference.session is None or samples is None:
-        return None
+        return []
     samples = first_samples(samples, count)
     try:
-        return samples, list(run_samples(reference.open_alike(unfused), samples))
+        session = reference.open_alike(unfused)
+        expected = [(samples, results := list(run_samples(session, samples)))]
     except (RunError, SampleError):
-        return None
+        return []
+    for feed in variations(unfused, results[0].feed) if varies else ():
+        with suppress(RunError, SampleError):  # it need not be one that the original takes
+            varied = open_samples([feed], unfused, SampleOptions())
+            expected.append((varied, list(run_samples(session, varied))))
+    return expected
 
 
-def _agrees(reference: ReferenceModel, fused: ir.Model, expected: _Expected | None) -> bool | None:
+def _agrees(reference: ReferenceModel, fused: ir.Model, expected: list[_Expected]) -> bool | None:
     """None where nothing can be run or repeated."""
-    if expected is None:
+    if not expected:
         return None
-    samples, results = expected
     try:
         reference.check_valid(fused)
         session = reference.open_alike(fused)
-        measurement = MetricSettings({}).measure(results, session, samples)
+        measure = MetricSettings({}).measure
+        noise = max(measure(results, session, x).noise_ratio for x, results in expected)
     except LpconvertError:
         return False
-    if measurement.noise_ratio <= _TOLERATED_NOISE:
+    if noise <= _TOLERATED_NOISE:
         return True
-    return None if measurement.noise_ratio <= _NOISE_MARGIN * reference.own_noise else False
+    return None if noise <= _NOISE_MARGIN * reference.own_noise else False

@@ -26,6 +26,7 @@ from lpconvert.commands.final_check import (
     metrics_for,
     not_measured,
 )
+from lpconvert.commands.fusion_choice import choose_rules
 from lpconvert.commands.lowering import Lowered, LoweringStages
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.commands.tf32_check import judge_on_target
@@ -38,11 +39,10 @@ from lpconvert.evaluate.timing import measure_speedup
 from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
-from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.int8.kernel_check import integer_kernels
 from lpconvert.precisions.int8.prepare import check_int8_options
-from lpconvert.precisions.plan_file import plan_text
+from lpconvert.precisions.plan_file import SavedPlan, plan_text, read_plan, structure_hash
 from lpconvert.results import Check, ModelFile, NodeResult, Report
 from lpconvert.samples import Samples
 from lpconvert.settings.config import Config
@@ -77,8 +77,11 @@ def convert(command: str, path: Path, config: Config) -> Report:
 class _Pipeline:
     def __init__(self, command: str, path: Path, config: Config) -> None:
         self.name, self.command = command, _CONVERSIONS[command]
-        self.target = choose_target(config.settings.target, self.command.precision)
-        self.settings = replace(config.settings, target=self.target.name if self.target else None)
+        given = config.settings
+        self.target = choose_target(given.target, self.command.precision, given.runtime_ops)
+        self.settings = replace(given, target=self.target.name)
+        # `fuse` changes no arithmetic, so what a target's kernels round is no part of its verdict.
+        self.measured_for = None if self.command.precision is Precision.FP32 else self.target
         self.config = replace(config, settings=self.settings)
         limits = self.settings.only(BudgetOptions)
         self.budget = Budget.from_options(limits, self.command.precision)
@@ -94,11 +97,14 @@ class _Pipeline:
         if self.name != "fuse":
             self.reference.unfuse_quantizers()
         self.metrics = metrics_for(self.reference, self.metrics)
-        rules = rules_for(self.command.precision, self.target) if self.settings.fuse else []
-        fused = fuse_checked(self.reference, rules, self.config.policy)
+        file = self.settings.plan
+        saved = read_plan(file, *self._plan_identity()) if file else None
+        rules, notes = choose_rules(self.command.precision, self.target, self.settings, saved)
+        fused = fuse_checked(self.reference, rules, self.config.policy, self.target)
+        fused = replace(fused, notes=[*notes, *fused.notes])
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
-        lowered = self._stages().lower(fused.model)
+        lowered = self._stages().lower(fused.model, saved.plan if saved else None)
         is_converted = lowered.recipe is not None
         lowered.model = self.reference.as_published(lowered.model, is_converted=is_converted)
         if not is_converted:  # nothing was lowered, so both sides have the same quirks
@@ -108,7 +114,7 @@ class _Pipeline:
 
     def _check_settings(self) -> None:
         settings = self.settings
-        if self.target is not None and self.command.precision is Precision.INT8:
+        if self.command.precision is Precision.INT8:
             has_calib = settings.calib is not None or settings.loader is not None
             options = settings.only(QuantizationOptions)
             check_int8_options(self.target, options, has_samples=has_calib, may_run=settings.verify)
@@ -139,13 +145,16 @@ class _Pipeline:
             self.command.spare_cost,
         )
 
+    def _plan_identity(self) -> tuple[Precision, str, str]:
+        return self.command.precision, self.target.name, structure_hash(self.reference.prepared)
+
     def _check_loads(self, model: ir.Model) -> None:
         """A failure here is lpconvert's own. Measuring then loads the emulated form, if any."""
         runtime = self.reference.runtime
         try:
             self.reference.check_valid(model)
             if self.reference.session is not None:
-                check_loads(model, runtime, self.target)
+                check_loads(model, runtime, self.measured_for)
                 if self._verdict_samples(None) is None:
                     open_faithfully(model, runtime)
         except (ModelError, RunError) as error:
@@ -173,7 +182,7 @@ class _Pipeline:
         samples, role = chosen
         metrics = replace(self.metrics, metric=None) if role == SYNTHETIC else self.metrics
         verdict = judge_on_target(
-            reference, lowered.model, samples, role, self.budget, metrics, self.target
+            reference, lowered.model, samples, role, self.budget, metrics, self.measured_for
         )
         verdict.checks += [Check("search", None, None, None, False, x) for x in lowered.failures]
         if lowered.recipe is not None:
@@ -188,7 +197,7 @@ class _Pipeline:
 
     def _runs_int8_here(self, lowered: Lowered) -> bool:
         target = self.target
-        if target is None or lowered.recipe is None or self.reference.session is None:
+        if lowered.recipe is None or self.reference.session is None:
             return False
         is_here = target.provider == self.settings.provider
         return self.command.precision is Precision.INT8 and target.int8.cpu_kernels and is_here
@@ -211,7 +220,7 @@ class _Pipeline:
     def _save(self, fused: Fused, lowered: Lowered, verdict: Verdict) -> Report:
         settings, to, source = self.settings, self.destination, self.reference.file
         nodes = self._nodes(lowered, verdict)
-        changed = fused.changed or lowered.recipe is not None
+        changed = bool(fused.kinds) or lowered.recipe is not None
         warnings = [*self.reference.notes, *fused.notes, *lowered.notes, *verdict.warnings]
         if self.name == "fuse" and not changed:
             warnings.append("There was nothing to fuse.")
@@ -249,10 +258,10 @@ class _Pipeline:
             if report.written:
                 staged.commit()
         if not settings.dry_run:
-            self._write_beside(report, lowered.plan)
+            self._write_beside(report, lowered.plan, fused.kinds)
         return report
 
-    def _write_beside(self, report: Report, plan: Plan | None) -> None:
+    def _write_beside(self, report: Report, plan: Plan | None, fusions: list[str]) -> None:
         settings, to = self.settings, self.destination
         if report.passed is False:
             others = [path for path in settings.report if path.resolve() != to.report.resolve()]
@@ -262,4 +271,5 @@ class _Pipeline:
         if not to.failed_model.exists():  # else the old report still describes a file
             to.failed_report.unlink(missing_ok=True)
         if settings.save_plan is not None and plan is not None:
-            write_text(settings.save_plan, plan_text(plan, *self._stages().plan_identity()))
+            text = plan_text(SavedPlan(plan, fusions), *self._plan_identity())
+            write_text(settings.save_plan, text)

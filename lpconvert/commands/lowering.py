@@ -17,7 +17,7 @@ from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.precisions.int8.scales_file import read_scales
 from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
-from lpconvert.precisions.plan_file import read_plan, replayable, structure_hash
+from lpconvert.precisions.plan_file import replayable
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
@@ -45,18 +45,17 @@ class Lowered:
 class LoweringStages:
     reference: ReferenceModel
     precision: Precision
-    target: Target | None
+    target: Target
     settings: Settings
     policy: Policy
     budget: Budget
     metrics: MetricSettings
     spare_cost: float
 
-    def lower(self, model: ir.Model) -> Lowered:
+    def lower(self, model: ir.Model, saved: Plan | None) -> Lowered:
         reference, settings, precision = self.reference, self.settings, self.precision
-        if self.target is None:
+        if precision is Precision.FP32:
             return Lowered(model, model)
-        saved = settings.plan and read_plan(settings.plan, *self.plan_identity())
         with open_executor(settings.jobs, settings.scheduler) as executor:
             fitting, held_out, groups = self._split(model, executor)
             policy, runtime, probes = self.policy, reference.runtime, reference.probes
@@ -102,6 +101,3 @@ class LoweringStages:
         options = settings.only(QuantizationOptions)
         saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
         return int8_recipe(model, context, options, saved, may_run=settings.verify)
-
-    def plan_identity(self) -> tuple[Precision, str, str]:
-        return self.precision, str(self.settings.target), structure_hash(self.reference.prepared)

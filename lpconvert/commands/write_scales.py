@@ -43,8 +43,7 @@ class WrittenScales:
 
 def write_scales(path: Path, config: Config) -> WrittenScales:
     settings, options = config.settings, config.settings.only(QuantizationOptions)
-    target = choose_target(settings.target, Precision.INT8)
-    assert target is not None
+    target = choose_target(settings.target, Precision.INT8, settings.runtime_ops)
     if settings.calib is None and settings.loader is None:
         raise ConfigError("calibrate needs samples: add --calib DATA.")
     check_int8_options(target, options, has_samples=True, may_run=True)
@@ -55,7 +54,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         check_destinations([destination], [*reference.file.files, *input_files(config)])
     reference.model = with_plain_products(reference, Policy())  # the file must serve any overrides
     rules = rules_for(Precision.INT8, target) if settings.fuse else []
-    model, _ = int8_form(fuse_checked(reference, rules, config.policy).model, target)
+    model, _ = int8_form(fuse_checked(reference, rules, config.policy, target).model, target)
     # The file must serve any target, so take the conventions that quantize the most values.
     graph = Int8Graph(model, config.policy, Int8Conventions(integer_results=True))
     values = _candidates(graph)

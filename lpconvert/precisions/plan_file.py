@@ -1,8 +1,9 @@
 """Plans on disk: a team reviews one, commits it, and replays it on a retrained model."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import xxhash
@@ -13,7 +14,7 @@ from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 _FORMAT = "lpconvert-plan"
 # The weights may have changed, so a saved plan cannot rule in what a fresh look rules out.
 _BINDING = {
@@ -33,6 +34,16 @@ _BINDING = {
     Reason.WEIGHTS_ONLY,
 }
 
+# Version 1 did not record its fusions. These are the kinds that its release applied.
+_FIRST_FUSIONS = ("cell", "linear", "batch_norm")
+_FIRST_INT8_FUSIONS = ("gelu", "hard_swish", "attention", "output_scale", "input_scale")
+
+
+class SavedPlan(NamedTuple):
+    plan: Plan
+    fusions: Sequence[str]
+    """The kinds of fusion that made the nodes which it names."""
+
 
 def structure_hash(model: ir.Model) -> str:
     """Covers the nodes, their wiring and their weights' shapes, and no weight's name or values."""
@@ -49,19 +60,20 @@ def structure_hash(model: ir.Model) -> str:
     return f"xxh3:{xxhash.xxh3_64_hexdigest(json.dumps(nodes).encode())}"
 
 
-def plan_text(plan: Plan, precision: Precision, target: str, structure: str) -> str:
+def plan_text(saved: SavedPlan, precision: Precision, target: str, structure: str) -> str:
     """JSON with one node to a line, so that a change reads well in a diff."""
     header = {"format": _FORMAT, "version": PLAN_VERSION}
     header |= {"precision": precision, "target": target, "structure": structure}
+    header["fusions"] = list(saved.fusions)
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     nodes = [
         f"    {json.dumps(name)}: {json.dumps({k: v for k, v in vars(decision).items() if v})}"
-        for name, decision in plan.decisions.items()
+        for name, decision in saved.plan.decisions.items()
     ]
     return "\n".join(["{", *lines, '  "nodes": {', ",\n".join(nodes), "  }", "}", ""])
 
 
-def read_plan(file: Path, precision: Precision, target: str, structure: str) -> Plan:
+def read_plan(file: Path, precision: Precision, target: str, structure: str) -> SavedPlan:
     content = read_json(file)
     if content.get("format") != _FORMAT or not isinstance(content.get("nodes"), dict):
         raise ConfigError(f"{file} is not a plan. Write one with --save-plan.")
@@ -74,7 +86,12 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
             f"{file} was made for a model with other nodes or shapes. "
             "Write a new one with --save-plan."
         )
-    return Plan({name: _decision(x, name, file, precision) for name, x in content["nodes"].items()})
+    first = [*_FIRST_FUSIONS, *(_FIRST_INT8_FUSIONS if precision is Precision.INT8 else ())]
+    fusions = content.get("fusions", first)
+    if not isinstance(fusions, list) or not all(isinstance(kind, str) for kind in fusions):
+        raise ConfigError(f"{file}: 'fusions' must be a list of names.")
+    nodes = {name: _decision(x, name, file, precision) for name, x in content["nodes"].items()}
+    return SavedPlan(Plan(nodes), fusions)
 
 
 def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]]:

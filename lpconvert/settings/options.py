@@ -34,7 +34,7 @@ _TARGETED = (*LOWERING, "calibrate")
 def _option(
     default: Any, kind: OptionType, commands: tuple[str, ...], group: str, text: str
 ) -> Any:
-    """A flag that defaults to true is switched off as `--no-NAME`."""
+    """A flag that defaults to true is switched off as `--no-NAME`. With None it has both forms."""
     metadata = {"kind": kind, "commands": commands, "group": group, "help": text}
     return field(default=default, metadata=metadata)
 
@@ -99,8 +99,11 @@ class BudgetOptions:
 class DecisionOptions:
     config: str | Path | None = _option(None, types.CONFIG, RUNNING, "Decisions",
         "A preset or a YAML file. Flags beat the file.")
-    target: str | None = _option(None, choice(*TARGETS), _TARGETED, "Decisions",
-        "The runtime you deploy on. Default: cuda for 16 bits, cpu for int8.")
+    target: str | None = _option(None, choice(*TARGETS), _SAMPLED, "Decisions",
+        "The runtime you deploy on. Default: cuda for 16 bits, else cpu.")
+    runtime_ops: bool | None = _option(None, FLAG, _SAMPLED, "Decisions",
+        "Write ONNX Runtime's own fused ops where the target runs them faster. Transformers gain "
+        "most. Default: only for int8 on cpu.")
     keep_io_types: bool = _option(True, FLAG, HALF, "Decisions",
         "Make inputs and outputs 16-bit too.")
     fuse: bool = _option(True, FLAG, _TARGETED, "Decisions",
@@ -184,7 +187,11 @@ class Settings(
 
 
 OPTIONS: dict[str, Field[Any]] = {option.name: option for option in fields(Settings)}
-_NEGATIONS = {f"no_{name}": name for name, option in OPTIONS.items() if option.default is True}
+_NEGATIONS = {
+    f"no_{name}": name
+    for name, option in OPTIONS.items()
+    if option.metadata["kind"] is FLAG and option.default is not False
+}
 
 
 def applies_to(name: str, command: str) -> bool:

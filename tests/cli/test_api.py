@@ -15,7 +15,8 @@ from tests.cli.project import ROOT, feeds, report_of
 def test_the_manual_names_every_command_flag_and_public_name():
     page = (ROOT / "docs/commands.md").read_text()
     options = [x for c in main.commands.values() for x in c.params if isinstance(x, click.Option)]
-    flags = {flag for option in options for flag in option.opts if flag.startswith("--")}
+    spellings = (flag for option in options for flag in (*option.opts, *option.secondary_opts))
+    flags = {flag for flag in spellings if flag.startswith("--")}
     assert set(re.findall(r"--[a-z][a-z0-9-]*", page)) == flags | {"--help", "--version"}
     assert [name for name in main.commands if f"lpconvert {name}" not in page] == []
     assert [name for name in lpconvert.__all__ if name not in page] == []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.walk import name_of
+from lpconvert.graph.walk import name_of, opset_of
 from lpconvert.passes.fusion.activations import GeluFusion, HardSwishFusion
 from lpconvert.passes.fusion.attention import AttentionFusion
 from lpconvert.passes.fusion.fold_affine import BatchNormFold, InputScaleFold, OutputScaleFold
@@ -27,7 +27,7 @@ RULES: tuple[type[Rule], ...] = (
     OutputScaleFold,
     InputScaleFold,
 )
-_EXCLUDED = Refusal("excluded", "It would absorb or change an excluded node.")
+_EXCLUDED = Refusal("excluded", "It would absorb or change a node that is excluded or denied.")
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,19 @@ class Fusion:
     """The same on every clone of the model, and for two rules that would do the same."""
 
 
-def rules_for(precision: Precision, target: Target | None) -> list[type[Rule]]:
-    listed = target.fusions if target else ()
-    helpful = (rule for rule in RULES if precision in rule.precisions)
-    return [rule for rule in helpful if rule.kind in listed or not rule.writes_runtime_ops]
+def rules_for(precision: Precision, target: Target) -> list[type[Rule]]:
+    def helps(rule: type[Rule]) -> bool:
+        if rule.writes_runtime_ops:
+            return target.runtime_ops and target.pays(rule.kind, precision)
+        return target.pays(rule.kind, precision) or not rule.needs_listing
+
+    return [rule for rule in RULES if precision in rule.precisions and helps(rule)]
+
+
+def has_match(model: ir.Model, rule: type[Rule], is_excluded: Callable[[ir.Node], bool]) -> bool:
+    finder = rule(Editor(model))
+    matches = (match for anchor in finder.anchors() for match in finder.matches(anchor))
+    return any(x.rewrite and not any(map(is_excluded, (*x.absorbed, *x.edited))) for x in matches)
 
 
 def apply_rules(
@@ -62,7 +71,7 @@ def apply_rules(
     def is_open(key: str) -> bool:
         return key not in fusions and admits(key)
 
-    for rule in rules:
+    for rule in (x for x in rules if x.opset <= opset_of(model)):
         while True:  # one fusion can reveal the next
             sweep = _sweep(rule(editor), is_excluded, is_open)
             if not any(fusion.applied for fusion in sweep):

@@ -48,7 +48,13 @@ class Rule(ABC):
     precisions: ClassVar[tuple[Precision, ...]] = tuple(Precision)
     """The conversions that it helps. fp32 stands for the `fuse` command."""
     writes_runtime_ops: ClassVar[bool] = False
-    """If so, it applies only for a target that lists it."""
+    """If so, it applies only with --runtime-ops, and for a target that lists it."""
+    needs_listing: ClassVar[bool] = False
+    """For standard ops that pay only on the targets that list it."""
+    opset: ClassVar[int] = 0
+    """The least that has the ops it writes."""
+    depends_on_shapes: ClassVar[bool] = False
+    """If so, it is also checked on other masks, batches and lengths than the samples have."""
     check_samples: ClassVar[int] = 2
     """Two show a slip in plain algebra."""
 

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from lpconvert.passes.fusion import RULES, apply_rules, rules_for
 from lpconvert.plan import Precision
-from lpconvert.target import all_targets, load_target
+from lpconvert.target import all_targets, choose_target
 from tests.cli.project import ROOT
 from tests.helpers import prepared, rewritten, run
 from tests.precisions.int8.support import kernel, normal_feeds
 
 
 def fusing(target="cpu", precision=Precision.INT8, excluded=()):
-    rules = rules_for(precision, load_target(target))
+    rules = rules_for(precision, choose_target(target, precision))
     return lambda model: apply_rules(model, rules, lambda node: node.name in excluded)
 
 
@@ -31,7 +31,7 @@ def test_every_kind_is_distinct_and_documented_and_targets_list_only_runtime_ops
     assert len(set(kinds)) == len(kinds)
     assert [kind for kind in kinds if f"`{kind}`" not in page] == []
     listed = {kind for target in all_targets() for kind in target.fusions}
-    assert listed == {rule.kind for rule in RULES if rule.writes_runtime_ops}
+    assert listed == {rule.kind for rule in RULES if rule.writes_runtime_ops or rule.needs_listing}
 
 
 def test_batch_norm_folds_unless_it_or_its_layer_is_excluded(rng):

@@ -10,6 +10,7 @@ from lpconvert.graph.serde import to_proto
 from lpconvert.graph.walk import all_nodes, all_values
 from lpconvert.passes.fusion import apply_rules, rules_for
 from lpconvert.plan import Precision
+from lpconvert.target import choose_target
 from tests.helpers import op_counts, prepared, run
 
 BATCH, FEATURES, HIDDEN = 2, 3, 5
@@ -38,7 +39,8 @@ class Outcome:
 
 
 def fuse_recurrent(model, skip=()):
-    return apply_rules(model, rules_for(Precision.FP32, None), admits=lambda key: key not in skip)
+    rules = rules_for(Precision.FP32, choose_target(None, Precision.FP32))
+    return apply_rules(model, rules, admits=lambda key: key not in skip)
 
 
 def fuse(model, skip=(), **feed):
