@@ -20,11 +20,12 @@ ops:
     Div, Dropout, Elu, Erf, GeGLU, Gelu, GlobalAveragePool, GridSample,
     HardSigmoid, HardSwish, LayerNormalization, LeakyRelu, Max, MaxRoiPool, Mean, Min, Mish, Mul,
     PRelu, RMSNormalization, Resize, RoiAlign, RotaryEmbedding, Scatter,
-    ScatterElements, ScatterND, Selu, Shrink, Sigmoid, Sin, Softmax, Softsign, Sub, Sum, SwiGLU,
-    Swish, Tanh, ThresholdedRelu, Upsample,
+    ScatterElements, ScatterND, Selu, Shrink, Sigmoid, SimplifiedLayerNormalization, Sin, Softmax,
+    Softsign, Sub, Sum, SwiGLU, Swish, Tanh, ThresholdedRelu, Upsample,
     com.microsoft.BiasAdd, com.microsoft.BiasGelu, com.microsoft.BiasSoftmax,
     com.microsoft.BiasSplitGelu, com.microsoft.FastGelu, com.microsoft.Gelu,
-    com.microsoft.QuickGelu, com.microsoft.RotaryEmbedding,
+    com.microsoft.QuickGelu, com.microsoft.RotaryEmbedding, com.microsoft.SkipLayerNormalization,
+    com.microsoft.SkipSimplifiedLayerNormalization,
   ]
 
   # No numeric effect, so each takes whichever side saves casts.
@@ -52,8 +53,7 @@ ops:
     # Normalisations whose kernels are free to accumulate in 16 bits.
     BatchNormalization, GroupNormalization, InstanceNormalization, LRN, LpNormalization,
     MeanVarianceNormalization, com.microsoft.EmbedLayerNormalization, com.microsoft.GroupNorm,
-    com.microsoft.SkipGroupNorm, com.microsoft.SkipLayerNormalization,
-    com.microsoft.SkipSimplifiedLayerNormalization,
+    com.microsoft.SkipGroupNorm,
     # Steps, positions and exact bit patterns.
     AffineGrid, BitCast, BlackmanWindow, Ceil, Floor, HammingWindow, HannWindow, MelWeightMatrix,
     Mod, NonMaxSuppression, Range, Round, Unique,

@@ -1,7 +1,7 @@
 """Stream samples through a model and reduce its inner tensors to statistics of fixed size."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -52,10 +52,14 @@ def observe(
 
 
 def observe_ranges(
-    model: ir.Model, samples: Samples, runtime: Runtime, executor: Executor
+    model: ir.Model,
+    samples: Samples,
+    runtime: Runtime,
+    executor: Executor,
+    names: Sequence[str] = (),
 ) -> dict[str, Range]:
-    """The range of every computed fp32 value. One that was never reached has a count of zero."""
-    watches = {name: (name, Range()) for name in _computed_floats(model)}
+    """The ranges of these or all computed fp32 values. One never reached has a count of zero."""
+    watches = {name: (name, Range()) for name in names or computed_floats(model)}
     return observe(model, samples, watches, runtime, executor, "Measuring ranges")
 
 
@@ -65,14 +69,14 @@ def observe_shapes(
     """The fp32 values' shapes on the first sample, or in branches that it skips, on the others."""
     shapes: dict[str, tuple[int, ...]] = {}
     for subset in (first_samples(samples, 1), samples):
-        watches = {x: (x, LargestShape()) for x in _computed_floats(model) if x not in shapes}
+        watches = {x: (x, LargestShape()) for x in computed_floats(model) if x not in shapes}
         if watches:
             seen = observe(model, subset, watches, runtime, SerialExecutor(), "Measuring shapes")
             shapes |= {name: x.shape for name, x in seen.items() if x.shape is not None}
     return shapes
 
 
-def _computed_floats(model: ir.Model) -> list[str]:
+def computed_floats(model: ir.Model) -> list[str]:
     return [name_of(x) for x in all_values(model.graph) if is_fp32(x) and not x.is_initializer()]
 
 

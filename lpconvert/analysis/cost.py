@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from lpconvert.graph.op_traits import RECURRENT
-from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, op_name
+from lpconvert.graph.op_traits import ATTENTIONS, RECURRENT
+from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shapes that values had on a sample, by name."""
@@ -46,10 +46,20 @@ def multiply_adds(node: ir.Node, shapes: Shapes) -> float:
         return math.prod(data) * math.prod(weight[1:])
     if is_op(node, *RECURRENT):
         return math.prod(data[:2]) * (math.prod(weight) + elements(input_at(node, 2), shapes))
-    if op_name(node) == "com.microsoft.MultiHeadAttention":
-        key_length = math.prod(weight[-2:-1])
-        return (math.prod(data) + elements(node.outputs[0], shapes)) * key_length
-    return 0.0
+    return _attention_multiply_adds(node, shapes) if is_op(node, *ATTENTIONS) else 0.0
+
+
+def _attention_multiply_adds(node: ir.Node, shapes: Shapes) -> int:
+    data, second = shape_of(input_at(node, 0), shapes), shape_of(input_at(node, 1), shapes)
+    queries, keys, projections = math.prod(data), second or data, 0
+    results = elements(node.outputs[0], shapes)
+    if is_op(node, "com.microsoft.Attention"):  # its second input is the weight of Q, K and V
+        rows, keys = math.prod(data[:-1]), data
+        projections = rows * math.prod(second)
+        queries = max(rows * math.prod(second[1:]) - results, 0) // 2
+    cache = node.outputs[1] if len(node.outputs) > 1 and node.outputs[1].name else None
+    key_length = math.prod((shape_of(cache, shapes)[-2:-1]) or keys[-2:-1])
+    return projections + (queries + results) * key_length
 
 
 def _summed_size(einsum: ir.Node, shapes: Shapes) -> int:

@@ -58,7 +58,7 @@ class GraphAnalysis:
                 return False
             return has_large_weight or any(x in from_floats for x in node.inputs)
 
-        layers = filter(is_layer, self.nodes_of(*PRODUCTS, "Gather"))
+        layers = filter(is_layer, self.nodes_of(*PRODUCTS, "Gather", "com.microsoft.Attention"))
         return self.flow.downstream(outputs_of(layers), lambda _: True)
 
     def peak(self, constant: ir.Value) -> float:

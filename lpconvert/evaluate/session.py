@@ -7,14 +7,17 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.norm_fusion import mixed_norms
 from lpconvert.errors import RunError
-from lpconvert.graph.walk import HALF_TYPES, all_values, is_tensor_of, producer_of
+from lpconvert.graph.edit import remove_unused
+from lpconvert.graph.op_traits import ATTENTIONS
+from lpconvert.graph.walk import HALF_TYPES, all_values, is_op, is_tensor_of, producer_of
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.passes.emulate_tf32 import emulate_tf32, tf32_operands
+from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.passes.spell_out_recurrent import plain_recurrent_nodes, spell_out_recurrent
 from lpconvert.runtime import Runtime, Session
 from lpconvert.target import Target
 
-_FP16, _BF16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_FP32, _FP16, _BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _BETWEEN_NODES = "16-bit rounding between nodes"
 _AT_EACH_STEP = "rounding at each step of a recurrent layer, doubled as a margin for its kernel"
 _IN_TF32 = "TF32 in fp32 products"
@@ -47,7 +50,7 @@ def emulated_rounding(model: ir.Model, runtime: Runtime, target: Target | None =
 def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = None) -> Session:
     """A session whose results show the real rounding of a prepared, typed model.
 
-    Without a target, kernels are taken to be exact inside, as the reference's are.
+    Without a target, products and recurrent kernels are taken to be exact inside.
     """
     if not (rounding := emulated_rounding(model, runtime, target)):
         return runtime.open(model)
@@ -56,7 +59,11 @@ def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = N
         model = model.clone()
         in_steps = spell_out_recurrent(model)
     if _IN_TF32 in rounding:
+        attentions = (x for x in fused_nodes(model, _FP32) if is_op(x, *ATTENTIONS))
+        model = with_inner_values(model, attentions).model
+        remove_unused(model)
         emulate_tf32(model)
+    model = with_inner_values(model, fused_nodes(model, *HALF_TYPES)).model
     # Plain rounding at each step costs 1 to 5 dB where cuDNN, on an H100, lost 3 to 8.5. With its
     # error doubled, the three recurrent models that were measured there lose as much or more.
     return runtime.open(emulate_half(model, coarse=in_steps), optimise=False)

@@ -20,6 +20,12 @@ ATTENTION_BIAS_SLOTS = {
 }
 """The input that is added to the scores."""
 ATTENTIONS = tuple(ATTENTION_BIAS_SLOTS)
+SKIP_NORMS = (
+    "com.microsoft.SkipLayerNormalization",
+    "com.microsoft.SkipSimplifiedLayerNormalization",
+)
+SUM, SCORES = "sum", "scores"
+"""Roles of the values that a fused op holds without giving them out."""
 ADDITIONS = ("Add", "Sub", "Sum")
 ARITHMETIC = (*ADDITIONS, "Clip", "Div", "Max", "Min", "Mul")
 CLAMPS = ("Clip", "Relu")

@@ -43,6 +43,7 @@ def tf32_operands(model: ir.Model) -> Iterator[tuple[ir.Node, int, ir.Value]]:
     lengths = length_values(GraphAnalysis(model))
     for node in (x for x in products if not any(value in lengths for value in x.outputs)):
         has_three = is_op(node, *RECURRENT, *ATTENTIONS, "Einsum")
+        has_three &= not is_op(node, "com.microsoft.Attention")  # whose third input is a bias
         for slot, value in enumerate(node.inputs[: 3 if has_three else 2]):
             cast = producer_of(value, "Cast")
             was_half = cast is not None and is_tensor_of(cast.inputs[0], *HALF_TYPES)

@@ -91,7 +91,8 @@ def check_version(content: Mapping[str, Any], file: Path, newest: int) -> None:
 @functools.cache
 def standard_ops() -> frozenset[str]:
     schemas = onnx.defs.get_all_schemas_with_history()
-    return frozenset(f"{s.domain}.{s.name}" if s.domain else s.name for s in schemas)
+    names = {f"{s.domain}.{s.name}" if s.domain else s.name for s in schemas}
+    return frozenset({*names, "SimplifiedLayerNormalization"})  # ONNX Runtime gives it no domain
 
 
 def _load(

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Container, Generator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 
 import onnx_ir as ir
@@ -12,11 +13,12 @@ from lpconvert.errors import RunError, SampleError
 from lpconvert.evaluate.op_precisions import Precisions, describe_nodes, precisions
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.formats import IntegerFormat
-from lpconvert.evaluate.per_node.pairing import Pair, pair_values
+from lpconvert.evaluate.per_node.pairing import Pair, pair_with_inner_values
 from lpconvert.evaluate.per_node.rescaling import beside_edited_constants, undone_downstream
 from lpconvert.evaluate.per_node.trace import Trace
 from lpconvert.evaluate.session import open_faithfully
-from lpconvert.graph.walk import all_nodes, name_of
+from lpconvert.graph.walk import HALF_TYPES, all_nodes, name_of
+from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.plan import Precision
 from lpconvert.results import Evidence
 from lpconvert.runtime import Runtime
@@ -48,14 +50,19 @@ def gather_evidence(
     reference: ir.Model, converted: ir.Model, samples: Samples, runtime: Runtime
 ) -> Findings:
     """Trace the first few samples through two prepared models, whichever tool made the second."""
+    originals = {name_of(node) for node in all_nodes(reference.graph)}
+    fused = fused_nodes(converted, *HALF_TYPES)
+    models = with_inner_values(reference, fused), with_inner_values(converted, fused)
+    reference, converted = (opened.model for opened in models)
     precision = precisions(converted)
-    pairs = pair_values(reference, converted, precision)
+    paired = partial(pair_with_inner_values, *models, precision)
+    pairs = paired(set())
     if not pairs or not len(samples):
         return Findings()
     is_quantized = any(x.is_quantized for x in precision.values())
     unlike = beside_edited_constants(pairs, precision) if is_quantized else set()
     if unlike:
-        pairs = pair_values(reference, converted, precision, unlike)
+        pairs = paired(unlike)
     trace = Trace(reference, converted, pairs, runtime)
     notes = []
     try:
@@ -63,7 +70,7 @@ def gather_evidence(
             first = next(feeds)
             trace.add([first])
             if is_quantized and (rescaled := undone_downstream(trace.stats)):
-                pairs = pair_values(reference, converted, precision, unlike | rescaled)
+                pairs = paired(unlike | rescaled)
                 trace = Trace(reference, converted, pairs, runtime)
                 trace.add([first])
             affordable = (_MOST_WORK - _weight_count(reference)) // max(trace.work, 1) - 1
@@ -72,10 +79,9 @@ def gather_evidence(
                 trace.add(more)
     except (RunError, SampleError) as error:  # evidence explains a verdict and never changes it
         notes.append(f"Per-node evidence is incomplete: {error}")
-    originals = {name_of(node) for node in all_nodes(reference.graph)}
     by_node = _by_node(trace.stats, originals, precision)
     worst = _worst_nodes(trace.stats, by_node, converted)
-    return Findings(by_node, _first_overflow(trace.stats), worst, notes)
+    return Findings(by_node, _first_overflow(trace.stats, models[1].inner), worst, notes)
 
 
 def _feeds(reference: ir.Model, samples: Samples, runtime: Runtime) -> Generator[Feed, None, None]:
@@ -103,7 +109,7 @@ def _own_db(value_stats: ValueStats) -> float:
 def _by_node(
     stats: Mapping[Pair, ValueStats], originals: set[str], precision: Precisions
 ) -> dict[str, Evidence]:
-    """A node with several outputs is shown by its worst."""
+    """A node with several outputs or inner values shows the worst error and the least headroom."""
     found: dict[str, Evidence] = {}
     for pair in sorted(stats, key=lambda x: (-stats[x].overflows, _own_db(stats[x]))):
         evidence, name = stats[pair].evidence(), name_of(pair.owner)
@@ -112,8 +118,12 @@ def _by_node(
             evidence = replace(evidence, original_node=source.name)
         if precision[pair.owner].is_quantized and not isinstance(pair.format, IntegerFormat):
             evidence = replace(evidence, headroom=None)  # its result is a float
-        if evidence.low is not None:
-            found.setdefault(name, evidence)
+        if evidence.low is None:
+            continue
+        worst = found.setdefault(name, evidence)
+        if not worst.overflows and (evidence.headroom or math.inf) < (worst.headroom or 0):
+            low, high, headroom = evidence.low, evidence.high, evidence.headroom
+            found[name] = replace(worst, low=low, high=high, headroom=headroom)
     return found
 
 
@@ -133,7 +143,7 @@ def _worst_nodes(
     return list(dict.fromkeys(names))[:_WORST_NODES]
 
 
-def _first_overflow(stats: Mapping[Pair, ValueStats]) -> str | None:
+def _first_overflow(stats: Mapping[Pair, ValueStats], fused: Container[str]) -> str | None:
     """A mask that becomes minus infinity is harmless, unless a NaN comes of it."""
     mask = None
     for pair, value_stats in stats.items():
@@ -144,4 +154,6 @@ def _first_overflow(stats: Mapping[Pair, ValueStats]) -> str | None:
             mask = name_of(pair.owner)
         if error.nans and mask is not None:
             return mask
+        if error.nans and pair.owner.name in fused and value_stats.own.is_broken:
+            return pair.owner.name  # in a value that the reference has no name for
     return None

@@ -1,7 +1,7 @@
 """Find which value of a converted model stands for which value of its reference."""
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -18,6 +18,7 @@ from lpconvert.graph.walk import (
     name_of,
     sole_consumer,
 )
+from lpconvert.passes.inner_values import Opened
 
 _ADAPTERS = (*QUANTIZERS, "Cast", "DynamicQuantizeLinear")
 # These pass numbers on, or pick among them, so they add no error to what they are given.
@@ -60,6 +61,16 @@ def pair_values(
                 if original is not None and is_fp32(wide):
                     pairs.append(Pair(original, value, node, format_of(value), is_adapter=True))
     return pairs
+
+
+def pair_with_inner_values(
+    reference: Opened, converted: Opened, precisions: Precisions, left_out: set[ir.Value]
+) -> list[Pair]:
+    """As `pair_values`. A fused node answers for its inner values, not for the steps between."""
+    nodes = {name_of(node): node for node in all_nodes(converted.model.graph)}
+    owners = {x: nodes[name] for name, roles in converted.inner.items() for x in roles.values()}
+    pairs = pair_values(reference.model, converted.model, precisions, left_out | reference.steps)
+    return [replace(pair, owner=owners.get(pair.converted, pair.owner)) for pair in pairs]
 
 
 def _match(

@@ -6,8 +6,8 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes, float_time, model_time
-from lpconvert.graph.op_traits import PRODUCTS
-from lpconvert.graph.walk import all_nodes, all_values, is_op, name_of
+from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
+from lpconvert.graph.walk import all_nodes, all_values, is_op, name_of, nodes_of
 from lpconvert.plan import Decision, FallbackGroup, Level, Plan, Precision, Reason
 from lpconvert.precisions.half.planner import PartialPlan
 
@@ -21,7 +21,7 @@ def half_fallback_groups(
     total_time = model_time(model, shapes)
     times = {name_of(x): float_time(x, shapes) / total_time for x in all_nodes(model.graph)}
     # However small it is, an fp32 product leaves the 16-bit kernels and adds Casts on both sides.
-    products = [name_of(node) for node in all_nodes(model.graph) if is_op(node, *PRODUCTS)]
+    products = [name_of(node) for node in nodes_of(model, *PRODUCTS, *ATTENTIONS)]
     for name in products:
         times[name] += 1 / len(products)
     tensors = (x.const_value for x in all_values(model.graph) if x.const_value is not None)

@@ -32,7 +32,8 @@ from lpconvert.graph.walk import (
 from lpconvert.model_io import ConvertedTensor
 from lpconvert.passes.guard_norms import guard_norms
 from lpconvert.plan import Plan
-from lpconvert.precisions.half.saturate_masks import MaskSaturation, clip_finite, saturate_masks
+from lpconvert.precisions.half.rules.masks import MaskSaturation
+from lpconvert.precisions.half.saturate_masks import clip_finite, saturate_masks
 from lpconvert.runtime import cast_array
 
 _FLOAT = ir.DataType.FLOAT

@@ -7,11 +7,12 @@ import onnx_ir as ir
 from lpconvert.analysis.cost import Shapes
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.left_out import listed
-from lpconvert.calibrate import observe_ranges, observe_shapes
+from lpconvert.calibrate import computed_floats, observe_ranges, observe_shapes
 from lpconvert.errors import RunError, SampleError
 from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
 from lpconvert.graph.walk import name_of, nodes_of
 from lpconvert.passes.emulate_half import runnable
+from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.base import Context
 from lpconvert.precisions.half.rules.observed_range import Observed, beyond_samples, unreached
@@ -70,10 +71,14 @@ def _observe_on(
     if samples is None:
         return None, []
     try:
-        ranges = observe_ranges(runnable(model), samples, context.runtime, context.executor)
+        opened, inner, _ = with_inner_values(model, fused_nodes(model, ir.DataType.FLOAT))
+        held = (name_of(value) for values in inner.values() for value in values.values())
+        names = [*computed_floats(model), *held]
+        ranges = observe_ranges(runnable(opened), samples, context.runtime, context.executor, names)
     except (RunError, SampleError) as error:
         if isinstance(error, SampleError) and not is_synthetic:
             raise
         where = " beyond the samples" if is_synthetic and context.samples else ""
         return None, [f"Overflow was not looked for{where}: {str(error).rstrip('.')}."]
-    return Observed(ranges, is_synthetic), []
+    by_role = {x: {role: ranges[name_of(y)] for role, y in inner[x].items()} for x in inner}
+    return Observed(ranges, is_synthetic, by_role), []

@@ -32,9 +32,14 @@ from lpconvert.precisions.half.cast_placement import settle
 from lpconvert.precisions.half.rules.accumulation import fine_arithmetic
 from lpconvert.precisions.half.rules.constant_range import ConstantRanges
 from lpconvert.precisions.half.rules.legality import illegal_nodes, ports_of
+from lpconvert.precisions.half.rules.masks import MaskSaturation
 from lpconvert.precisions.half.rules.normalisation import normalisations
-from lpconvert.precisions.half.rules.observed_range import Observed, out_of_range, range_constraints
-from lpconvert.precisions.half.saturate_masks import MaskSaturation
+from lpconvert.precisions.half.rules.observed_range import (
+    Observed,
+    inner_constraints,
+    out_of_range,
+    range_constraints,
+)
 from lpconvert.settings.policy import OpList, Override, Policy
 from lpconvert.target import Target
 
@@ -198,6 +203,7 @@ class Planner:
             self._constrain(fine_arithmetic(self.analysis))
         if self.policy.uses("observed_range"):
             self._constrain(range_constraints(self.analysis, self.unfit, self.masks.saturates))
+            self._constrain(inner_constraints(self.analysis, self.half, self.observations))
             self._constrain(self.masks.range_constraints(self.observations))
         if self.target.int8.needs_adjacent_dequantize:
             self._constrain(list(self._integer_kernels()))
@@ -244,11 +250,19 @@ class Planner:
             reads = (node.inputs[slot] for slot in self.analysis.slots[node].inputs)
             if any(x in after_fp32 and not self.masks.saturates(node, x) for x in reads):
                 decided[node] = _AFTER_FP32
-        sources = [*outputs_of(lowered), *inputs]
+        lookups = (x for x in nodes if x not in decided and self._reads_half_table(x))
+        sources = [*outputs_of([*lowered, *lookups]), *inputs]
         fed = flow.downstream(sources, is_open, lambda x: is_fp32(x) or is_quantized(x))
         follows = Decision(self.precision, Reason.FOLLOW, "A lowered node feeds it.")
         for node in followers:
             decided.setdefault(node, follows if any(x in fed for x in node.inputs) else _NOT_FED)
+
+    def _reads_half_table(self, node: ir.Node) -> bool:
+        """Such rows come in 16 bits whatever the lookup's own precision is."""
+        table = node.inputs[0] if is_op(node, "Gather") else None
+        if table is None or not is_large_weight(table) or table in self.indices.values:
+            return False
+        return self.constants.fits(node, 0, table)
 
     def _half_interface(self) -> frozenset[str]:
         model = self.analysis.model

@@ -5,8 +5,6 @@ An infinity stays one: a row of them must still give the NaN that a guard turns 
 """
 
 import functools
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -16,25 +14,10 @@ from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.walk import all_nodes, is_fp32, name_of, required_input, stored_tensor
 from lpconvert.model_io import ConvertedTensor
 from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.precisions.half.rules.masks import MaskSaturation
 
-FIRST_OPSET = 9
-"""From here on, there is a Where, and Max broadcasts."""
 _FLOAT = ir.DataType.FLOAT
 _IN_FP32 = Decision(Precision.FP32, Reason.ADAPTER, "")
-
-
-@dataclass(frozen=True)
-class MaskSaturation:
-    """Nodes and values go by name."""
-
-    floor: float
-    """The magnitude that a mask is limited to."""
-    signs: Mapping[str, Mapping[int, int]]
-    """By node: the slots that take a mask or masked scores, each with the mask's sign."""
-    moves: Container[str]
-    """Nodes that only pick elements of a mask, and may be repeated on its copy."""
-    infinite: Container[str]
-    """Values that may hold an infinity."""
 
 
 def saturate_masks(model: ir.Model, plan: Plan, masks: MaskSaturation) -> Plan:

@@ -1,5 +1,6 @@
 """Convert a small graph, and check on the way what must hold for every conversion."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from lpconvert.cluster import SerialExecutor
 from lpconvert.graph.serde import from_proto, to_proto
 from lpconvert.graph.walk import all_nodes, all_values
 from lpconvert.passes.emulate_half import emulate_half
+from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision
 from lpconvert.precisions.base import Context
@@ -39,11 +41,18 @@ def graph(body, inputs="float[4, 8] x", outputs="float[4, 8] y", opset=17, domai
     return parse(text, opset, domains, **WEIGHTS | constants)
 
 
+@functools.cache
+def default_config(precision):
+    """Reading it takes longer than converting a small graph."""
+    return resolve_config(precision, {})
+
+
 def recipe_for(proto, precision="fp16", samples=None, probes=None, **options):
     model = from_proto(onnx.ModelProto.FromString(proto.SerializeToString()))
     prepare(model)
     data = (feeds and open_samples(feeds, model, SampleOptions()) for feeds in (samples, probes))
-    config, half = resolve_config(precision, options), Precision(precision)
+    config = resolve_config(precision, options) if options else default_config(precision)
+    half = Precision(precision)
     target = choose_target(config.settings.target, half)
     context = Context(config.policy, target, Runtime(), SerialExecutor(), *data)
     return half_recipe(model, half, context, keep_io_types=config.settings.keep_io_types)
@@ -69,7 +78,8 @@ class Converted:
         return next(value for value in all_values(self.model.graph) if value.name == name)
 
     def run(self, **feed):
-        return Runtime().open(emulate_half(self.model), optimise=False).run(feed)
+        opened = with_inner_values(self.model, fused_nodes(self.model, FP16, BF16))
+        return Runtime().open(emulate_half(opened.model), optimise=False).run(feed)
 
     def sqnr(self, **feed):
         """Of the worst output, with real rounding."""

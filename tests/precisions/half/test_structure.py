@@ -155,7 +155,7 @@ def test_onnx_runtimes_own_ops():
         body, "float[1, 4, 8] x", "float[1, 4, 8] y", domains=["com.microsoft"], g=normal(8)
     )
     result = convert(model)
-    assert result.reasons("a", "b", "n", "y") == ["allow", "follow", "normalisation", "allow"]
+    assert result.reasons("a", "b", "n", "y") == ["allow", "follow", "follow", "allow"]
     assert result.sqnr(x=X[None]) > 55
     assert run(result.model, x=X[None])["y"].shape == (1, 4, 8)
 

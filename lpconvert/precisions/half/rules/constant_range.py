@@ -10,6 +10,8 @@ from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.op_traits import (
     MOVES,
     QUANTIZERS,
+    RECURRENT,
+    SKIP_NORMS,
 )
 from lpconvert.graph.walk import is_op, op_name, stored_tensor
 from lpconvert.plan import Precision, Reason
@@ -26,7 +28,13 @@ _DIVISOR_SLOTS = {
     "Reciprocal": 0,
     "Sqrt": 0,
 }
-_BIAS_SLOTS = {"Conv": 2, "ConvTranspose": 2, "GRU": 3, "Gemm": 2, "LSTM": 3, "RNN": 3}
+_BIAS_SLOTS = {
+    **dict.fromkeys(("com.microsoft.BiasGelu", "com.microsoft.FastGelu"), (1,)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "LayerNormalization"), (2,)),
+    **dict.fromkeys((*RECURRENT, "com.microsoft.MultiHeadAttention"), (3,)),
+    **dict.fromkeys(SKIP_NORMS, (3, 4)),
+    "com.microsoft.Attention": (2,),
+}
 
 
 class ConstantRanges:
@@ -71,7 +79,7 @@ class ConstantRanges:
             # An error of 2^-9 in the scale moves an int8 value by up to half a step.
             is_exact = not (np.ascontiguousarray(tensor.numpy()).view(np.uint32) & 0xFFFF).any()
             return None if is_exact else peak
-        if _BIAS_SLOTS.get(op) == slot:
+        if slot in _BIAS_SLOTS.get(op, ()):
             return None  # it is lost only where the result underflows too
         least = least_of(tensor) if _DIVISOR_SLOTS.get(op) == slot else peak
         return least if 0 < least < self._half.smallest else None

@@ -7,7 +7,8 @@ Softmax turns any very negative score into zero, so at the bar the mask may be r
 That holds only if nothing but a Softmax sees the masked scores. Otherwise all stays in fp32.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -23,21 +24,37 @@ from lpconvert.graph.op_traits import (
     ATTENTIONS,
     MOVES,
     PRODUCTS,
+    SCORES,
     SHAPE_READERS,
     VIEWS,
 )
 from lpconvert.graph.walk import input_at, is_fp32, is_op, name_of, op_name, opset_of, stored_tensor
 from lpconvert.plan import Reason
 from lpconvert.precisions.half.rules.observed_range import Observed
-from lpconvert.precisions.half.saturate_masks import FIRST_OPSET, MaskSaturation
 
 _MASK_ARITHMETIC = (*MOVES, *ARITHMETIC, "ReduceMax")
+_LAYERS = (*PRODUCTS, *ATTENTIONS)
 _SOFTMAXES = ("Softmax", "com.microsoft.BiasSoftmax")
 _SHOWS_MASK = ("Exp", "LogSoftmax", "ReduceLogSumExp")
 # Each element of the result is an element of a float input.
 _PICKS = (*VIEWS, "Concat", "Expand", "Gather", "Max", "Slice", "Tile", "Where")
 # Scores of a quarter of the floor neither overflow beside it nor outweigh it.
 _SCORES_IN_FLOOR = 4
+_HAS_WHERE = 9
+
+
+@dataclass(frozen=True)
+class MaskSaturation:
+    """Nodes and values go by name."""
+
+    floor: float
+    """The magnitude that a mask is limited to."""
+    signs: Mapping[str, Mapping[int, int]]
+    """By node: the slots that take a mask or masked scores, each with the mask's sign."""
+    moves: Container[str]
+    """Nodes that only pick elements of a mask, and may be repeated on its copy."""
+    infinite: Container[str]
+    """Values that may hold an infinity."""
 
 
 class Masks:
@@ -56,7 +73,7 @@ class Masks:
         )
         sources = flow.upstream(self._masked, _is_mask_arithmetic)
         self._bounds = mask_bounds(analysis.nodes, sources, self._masked, self._given)
-        counts = self._mask_counts() if opset_of(analysis.model) >= FIRST_OPSET else {}
+        counts = self._mask_counts() if opset_of(analysis.model) >= _HAS_WHERE else {}
         self._takers = self._hidden_by_softmax(counts)
         self._floor = half.mask_floor / max((counts[x] for x in self._takers), default=1)
         self.scores: Values = {x: None for x in outputs_of(self._takers) if x in self._masked}
@@ -107,7 +124,7 @@ class Masks:
                         yield Fp32Constraint(held, Reason.OVERFLOW, detail)
 
     def _score_peak(self, node: ir.Node, observed: Observed) -> float:
-        inner = observed.inner.get(name_of(node), {}).get("scores")
+        inner = observed.inner.get(name_of(node), {}).get(SCORES)
         peaks = [inner.peak if inner else 0.0]
         for slot, value in enumerate(node.inputs):
             if value in self._inputs(node) and (seen := observed.ranges.get(name_of(value))):
@@ -136,7 +153,7 @@ class Masks:
     def _given_masks(self, before: Values) -> Values:
         """A float input that is added to scores as it comes may hold any number at all."""
         analysis, flow = self._analysis, self._analysis.flow
-        products = flow.downstream(outputs_of(analysis.nodes_of(*PRODUCTS)), lambda _: True)
+        products = flow.downstream(outputs_of(analysis.nodes_of(*_LAYERS)), lambda _: True)
         sums = (x for x in analysis.nodes_of(*ADDITIONS) if x.outputs[0] in before)
         terms = [x for node in sums if node.outputs[0] in products for x in _score_inputs(node)]
         terms += (x for node in analysis.nodes_of(*ATTENTIONS) for x in self._ends[node])
@@ -148,7 +165,7 @@ class Masks:
     def _mask_counts(self) -> dict[ir.Node, int]:
         """The nodes that join masks to scores or pass those on, with the masks summed so far."""
         analysis = self._analysis
-        layers = [*outputs_of(analysis.nodes_of(*PRODUCTS, *ATTENTIONS)), *analysis.features]
+        layers = [*outputs_of(analysis.nodes_of(*_LAYERS)), *analysis.features]
         data = analysis.flow.downstream(layers, lambda _: True)
         counts: dict[ir.Node, int] = {}
         for node in analysis.nodes_of(*ADDITIONS, *_PICKS, *_SOFTMAXES, *ATTENTIONS):

@@ -21,7 +21,6 @@ _ONE_OP = (
     *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LRN"),
     *("LpNormalization", "MeanVarianceNormalization", "com.microsoft.EmbedLayerNormalization"),
     *("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm"),
-    *("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"),
 )
 _SUMS = (*AVERAGE_POOLS, "CumSum", "ReduceMean", "ReduceSum")
 _LENGTHS = ("GlobalLpPool", "LpPool", "ReduceL1", "ReduceL2")
