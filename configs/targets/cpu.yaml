@@ -5,7 +5,8 @@ provider: cpu
 default_for: [fp32, int8]
 half_ops: none
 fusions:
-  gelu: [int8]
+  runtime_rms_norm: [fp32]
+  gelu: [fp32, int8]
   attention: [int8]
 int8:
   symmetric: false

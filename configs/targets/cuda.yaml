@@ -9,7 +9,12 @@ rounds_each_step: true
 no_int8: >-
   ONNX Runtime's CUDA provider has no fast int8 path.
   For NVIDIA GPUs use --target tensorrt, or convert with lpconvert fp16.
-fusions: {}
+fusions:
+  runtime_rms_norm: [fp32, fp16, bf16]
+  gelu: [fp32, fp16, bf16]
+  silu: [fp32, fp16, bf16]
+  bias_gelu: [fp32, fp16, bf16]
+  joined_products: [fp32, fp16, bf16]
 
 # The CUDA kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.

@@ -60,6 +60,16 @@ class Builder:
     def join(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
 
+    def split_last_axis(self, value: ir.Value, sizes: Sequence[int]) -> Sequence[ir.Value]:
+        """Only from opset 11, which has negative axes."""
+        is_input, hint = self._opset >= _AXES_ARE_INPUTS, f"{name_of(self.anchor)}/Split"
+        inputs = [value, self.ints(sizes)] if is_input else [value]
+        attributes = {} if is_input else {"split": list(sizes)}
+        types = [value.dtype] * len(sizes)
+        node = self.editor.node("Split", inputs, hint, types, axis=-1, **attributes)
+        self.anchor.prepend(node)
+        return node.outputs
+
     def move_axis(self, value: ir.Value, source: int, destination: int) -> ir.Value:
         """Move one axis of a three-axis tensor."""
         order = [axis for axis in range(3) if axis != source]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.walk import all_graphs, all_nodes, all_values, bodies, name_of
+from lpconvert.graph.op_traits import SHAPE_READERS
+from lpconvert.graph.walk import all_graphs, all_nodes, all_values, bodies, is_op, name_of
 
 
 class Editor:
@@ -120,6 +121,13 @@ def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
     node.resize_inputs(len(inputs))
     for slot, value in enumerate(inputs):
         node.replace_input_with(slot, value)
+
+
+def move_shape_readers(old: ir.Value, new: ir.Value) -> None:
+    """Let the nodes that read only `old`'s shape read it from an earlier value of that shape."""
+    for node, slot in list(old.uses()):
+        if is_op(node, *SHAPE_READERS):
+            node.replace_input_with(slot, new)
 
 
 def remove_node(node: ir.Node) -> None:

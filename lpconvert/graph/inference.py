@@ -14,6 +14,9 @@ from lpconvert.graph.walk import all_values, name_of
 # Each round gets past one more Reshape whose shape is computed from an earlier one's result.
 _MAX_RANK_ROUNDS = 16
 _INVENTED = "unk__"
+_RUNTIME_RMS_NORM = Complaint(
+    "SimplifiedLayerNormalization", "No Op registered for SimplifiedLayerNormalization", ""
+)
 
 
 def infer_types(model: ir.Model) -> None:
@@ -46,9 +49,9 @@ def _infer_with_onnx(model: ir.Model) -> None:
 
 
 def check_valid(model: ir.Model, tolerated: Container[Complaint] = ()) -> None:
-    """Run onnx's full checker."""
+    """Run onnx's full checker, which objects to the one runtime op in the standard domain."""
     for complaint in complaints(model):
-        if complaint not in tolerated:
+        if complaint not in tolerated and complaint != _RUNTIME_RMS_NORM:
             raise ModelError(complaint.text)
 
 

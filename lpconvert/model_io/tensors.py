@@ -1,6 +1,6 @@
 """Tensors whose data is read, or computed, a chunk at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,31 @@ def raw_chunks(tensor: ir.TensorProtocol) -> Iterator[memoryview]:
         yield np.ascontiguousarray(chunk).view(np.uint8).data
 
 
+def read_rows(matrix: ir.TensorProtocol, count: int | None = None) -> Iterator[np.ndarray]:
+    """A matrix in blocks of `count` rows, or of about a chunk."""
+    width = matrix.shape.numpy()[1]
+    step = width * (count or _rows_in_chunk(matrix))
+    rest = np.empty(0, matrix.dtype.numpy())
+    for chunk in read_chunks(matrix):
+        rest = np.concatenate([rest, chunk]) if rest.size else chunk
+        while rest.size >= step:
+            yield rest[:step].reshape(-1, width)
+            rest = rest[step:]
+    if rest.size:
+        yield rest.reshape(-1, width)
+
+
+def _rows_in_chunk(matrix: ir.TensorProtocol) -> int:
+    return max(1, CHUNK_BYTES // (matrix.shape.numpy()[1] * matrix.dtype.numpy().itemsize))
+
+
 def _split(array: np.ndarray) -> Iterator[np.ndarray]:
     flat, step = array.reshape(-1), CHUNK_BYTES // array.itemsize
     return (flat[start : start + step] for start in range(0, flat.size, step))
 
 
 class _StreamedTensor(TensorBase):
-    """The part of onnx-ir's tensor protocol that follows from `chunks` and `numpy`."""
+    """The part of onnx-ir's tensor protocol that follows from `chunks`."""
 
     raw: Any = None
 
@@ -55,6 +73,16 @@ class _StreamedTensor(TensorBase):
 
     def chunks(self) -> Iterator[np.ndarray]:
         raise NotImplementedError
+
+    def numpy(self) -> np.ndarray:
+        result, filled = np.empty(self.size, self.dtype.numpy()), 0
+        for chunk in self.chunks():
+            result[filled : filled + chunk.size] = chunk
+            filled += chunk.size
+        return result.reshape(self.shape.numpy())
+
+    def tobytes(self) -> bytes:
+        return ir.Tensor(self.numpy(), self.dtype).tobytes()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -132,12 +160,21 @@ class ConvertedTensor(_StreamedTensor):
                 )
             yield converted
 
-    def numpy(self) -> np.ndarray:
-        result, filled = np.empty(self.size, self.dtype.numpy()), 0
-        for chunk in self.chunks():
-            result[filled : filled + chunk.size] = chunk
-            filled += chunk.size
-        return result.reshape(self.shape.numpy())
 
-    def tobytes(self) -> bytes:
-        return ir.Tensor(self.numpy(), self.dtype).tobytes()
+class RowwiseTensor(_StreamedTensor):
+    """Matrices side by side, after a `convert` that keeps the shape and type of a block of rows."""
+
+    def __init__(
+        self,
+        sources: Sequence[ir.TensorProtocol],
+        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> None:
+        super().__init__(sources[0], sources[0].dtype)
+        width = sum(x.shape.numpy()[1] for x in sources)
+        self._shape = ir.Shape([sources[0].shape.numpy()[0], width], frozen=True)
+        self._sources, self._convert = sources, convert
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        count = _rows_in_chunk(self)
+        for blocks in zip(*(read_rows(x, count) for x in self._sources), strict=True):
+            yield self._convert(np.hstack(blocks)).reshape(-1)

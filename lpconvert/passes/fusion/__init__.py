@@ -7,9 +7,18 @@ import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import name_of, opset_of
-from lpconvert.passes.fusion.activations import GeluFusion, HardSwishFusion
+from lpconvert.passes.fusion.activations import (
+    GeluFusion,
+    HardSwishFusion,
+    SiluFusion,
+    StandardGeluFusion,
+)
 from lpconvert.passes.fusion.attention import AttentionFusion
+from lpconvert.passes.fusion.bias_gelu import BiasGeluFusion
 from lpconvert.passes.fusion.fold_affine import BatchNormFold, InputScaleFold, OutputScaleFold
+from lpconvert.passes.fusion.join_products import ProductJoin
+from lpconvert.passes.fusion.norms import LayerNormFusion, RmsNormFusion, RuntimeRmsNormFusion
+from lpconvert.passes.fusion.product_scale import ProductScaleFold
 from lpconvert.passes.fusion.recurrent.fold_linear import LinearFold
 from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion
 from lpconvert.passes.fusion.rule import Refusal, Rule
@@ -20,12 +29,20 @@ from lpconvert.target import Target
 RULES: tuple[type[Rule], ...] = (
     CellFusion,
     LinearFold,
+    LayerNormFusion,
+    RmsNormFusion,
+    RuntimeRmsNormFusion,
+    StandardGeluFusion,
     GeluFusion,
+    SiluFusion,
     HardSwishFusion,
     AttentionFusion,
     BatchNormFold,
     OutputScaleFold,
     InputScaleFold,
+    ProductScaleFold,
+    BiasGeluFusion,
+    ProductJoin,
 )
 _EXCLUDED = Refusal("excluded", "It would absorb or change a node that is excluded or denied.")
 
