@@ -30,7 +30,7 @@ from lpconvert.graph.walk import (
     producer_of,
 )
 from lpconvert.model_io import ConvertedTensor
-from lpconvert.passes.guard_norms import guard_norms
+from lpconvert.passes.guard_fusions import guard_fusions
 from lpconvert.plan import Plan
 from lpconvert.precisions.half.rules.masks import MaskSaturation
 from lpconvert.precisions.half.saturate_masks import clip_finite, saturate_masks
@@ -67,7 +67,7 @@ def lower_half(model: ir.Model, plan: Plan, lowering: HalfLowering) -> ir.Model:
     """A new model. Nodes and their results keep their names."""
     model = model.clone()
     _HalfLowerer(model, saturate_masks(model, plan, lowering.masks), lowering).run()
-    guard_norms(model)
+    guard_fusions(model)
     return model
 
 

@@ -50,7 +50,7 @@ def norm(kind="layer", opset=17, lead="plain", quotient="div", affine="both", ro
 
 @pytest.fixture
 def unguarded(monkeypatch):
-    monkeypatch.setattr(lower, "guard_norms", lambda model: None)
+    monkeypatch.setattr(lower, "guard_fusions", lambda model: None)
 
 
 @pytest.mark.usefixtures("unguarded")

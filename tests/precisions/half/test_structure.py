@@ -226,3 +226,15 @@ def test_a_loop_still_runs_after_a_wrong_declared_shape_is_dropped():
         body = b (int64 i, bool go, float[4, 8] state) => (bool on, float[4, 8] new)
         <float[4, 9] mixed> { on = Identity(go) mixed = MatMul(state, W) new = Tanh(mixed) }>"""
     assert convert(graph(body, steps=3)).sqnr(x=X) > 55
+
+
+@pytest.mark.parametrize("excluded", [[], ["y"], ["t"]])
+@pytest.mark.parametrize("order", ["1, 0, 2", "1, 2, 0"])
+def test_a_transposed_batch_ahead_of_a_product_loads(order, excluded):
+    """Without the guard, ONNX Runtime crashes the process."""
+    body = f"a = MatMul(x, W) n = Softplus(a) t = Transpose<perm = [{order}]>(n) y = MatMul(t, V)"
+    model = graph(body, "float[m, n, 8] x", "float[?, ?, 8] y")
+    included = [] if "t" in excluded else ["t"]
+    result = convert(model, exclude_nodes=excluded, include_nodes=included)
+    assert result.value("t").consumers()[0].op_type == "Reshape"
+    assert run(result.model, x=normal(8, 3, 8))["y"].shape == (3, 8, 8)
