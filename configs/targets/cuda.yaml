@@ -13,6 +13,7 @@ fusions:
   runtime_rms_norm: [fp32, fp16, bf16]
   gelu: [fp32, fp16, bf16]
   silu: [fp32, fp16, bf16]
+  skip_norm: [fp32, fp16, bf16]
   bias_gelu: [fp32, fp16, bf16]
   joined_products: [fp32, fp16, bf16]
 

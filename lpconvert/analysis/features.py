@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.masks import holds_mask
+from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.op_traits import SHAPE_READERS
 from lpconvert.graph.walk import is_fp32, is_op, producer_of, rank_of, stored_tensor
 
@@ -26,8 +27,14 @@ class Biased(NamedTuple):
         return self.bias.const_value.numpy().reshape(-1)
 
 
-def width_of(value: ir.Value | None, steps: int = _MAX_STEPS_BACK) -> int | None:
-    """The size of the last axis. A weight or a bias gives it even where the rank is unknown."""
+def width_of(value: ir.Value, sizes: Sizes | None = None) -> int | None:
+    """The size of the last axis."""
+    shape = sizes.of(value) if sizes else None
+    return shape[-1] if shape and isinstance(shape[-1], int) else _width(value, _MAX_STEPS_BACK)
+
+
+def _width(value: ir.Value | None, steps: int) -> int | None:
+    """A weight or a bias gives it even where the rank is unknown."""
     if value is None:
         return None
     if value.shape and isinstance(size := value.shape[-1], int):
@@ -35,13 +42,13 @@ def width_of(value: ir.Value | None, steps: int = _MAX_STEPS_BACK) -> int | None
     if (node := value.producer()) is None or steps == 0:
         return None
     if is_op(node, "MatMul"):
-        return width_of(node.inputs[1], 0) if (rank_of(node.inputs[1]) or 0) > 1 else None
+        return _width(node.inputs[1], 0) if (rank_of(node.inputs[1]) or 0) > 1 else None
     if is_op(node, *_BROADCASTS):
-        return next((w for x in node.inputs if (w := width_of(x, steps - 1)) and w > 1), None)
-    return width_of(node.inputs[0], steps - 1) if is_op(node, *_KEEPS_SHAPE) else None
+        return next((w for x in node.inputs if (w := _width(x, steps - 1)) and w > 1), None)
+    return _width(node.inputs[0], steps - 1) if is_op(node, *_KEEPS_SHAPE) else None
 
 
-def as_biased(value: ir.Value) -> Biased | None:
+def as_biased(value: ir.Value, sizes: Sizes | None = None) -> Biased | None:
     """A value as the sum of another and a stored vector, with one number for each feature."""
     add = producer_of(value, "Add")
     if add is None or add.attributes or not is_fp32(value):  # before opset 7 it may name an axis
@@ -51,7 +58,7 @@ def as_biased(value: ir.Value) -> Biased | None:
             continue
         *leading, width = tensor.shape.numpy() or (0,)
         adds_axes = set(leading) - {1} or len(leading) >= (rank_of(data) or 1)
-        if width == width_of(data) and not adds_axes and not holds_mask(bias):
+        if width == width_of(data, sizes) and not adds_axes and not holds_mask(bias):
             return Biased(add, data, bias)
     return None
 

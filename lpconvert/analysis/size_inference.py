@@ -49,9 +49,10 @@ _SKIP_NORMS = tuple(f"com.microsoft.Skip{x}LayerNormalization" for x in ("", "Si
 class Sizes:
     """It infers on demand and remembers, so it also knows the values that a rewrite adds."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, trusts_names: bool = True) -> None:
         self._broadcasts = opset_of(model) >= _FIRST_BROADCASTING_OPSET
-        self._input_names = {str(x) for value in model.graph.inputs for x in value.shape or ()}
+        named = model.graph.inputs if trusts_names else ()
+        self._input_names = {str(x) for value in named for x in value.shape or ()}
         self._shapes: dict[ir.Value, Shape | None] = {}
         self._entries: dict[ir.Value, np.ndarray | None] = {}
 

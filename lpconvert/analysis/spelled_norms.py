@@ -17,13 +17,14 @@ import onnx_ir as ir
 from lpconvert.analysis import polynomials as poly
 from lpconvert.analysis.constants import constant_array, int_list, is_constant
 from lpconvert.analysis.features import before_copies, data_readers, unchanged_input, width_of
+from lpconvert.analysis.keras_norm import KerasNorm, as_keras_norm
 from lpconvert.analysis.polynomials import Powers, Terms
+from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.walk import input_at, is_fp32, is_op, op_name, rank_of
 
-ROOTS = ("Pow", "Sqrt")
 _MEANS = ("GlobalAveragePool", "ReduceMean")
 _REDUCTIONS = (*_MEANS, "ReduceSum", "ReduceSumSquare")
-_ARITHMETIC = ("Add", "Div", "Max", "Mul", "Neg", "Reciprocal", "Relu", "Sub", *ROOTS)
+_ARITHMETIC = ("Add", "Div", "Max", "Mul", "Neg", "Reciprocal", "Relu", "Sub", "Pow", "Sqrt")
 _OPS = (*_REDUCTIONS, *_ARITHMETIC, "Cast", "Identity", "Unsqueeze")
 _MAX_SOURCES, _MAX_VALUES, _MAX_TERMS = 12, 40, 8
 _ONE, _X, _MEAN_SQUARE = Powers(), Powers(x=1), Powers(mean_square=1)
@@ -63,11 +64,14 @@ class SpelledNorm:
     """Longest first."""
 
 
-def norm_with_root(root: ir.Node) -> SpelledNorm | None:
+def norm_with_root(root: ir.Node, sizes: Sizes) -> SpelledNorm | None:
     """A layer norm is also the RMS norm of its centred input, so it is preferred."""
+    if is_op(root, "BatchNormalization"):
+        found = as_keras_norm(root, sizes) if is_fp32(root.outputs[0]) else None
+        return found and _Expansion(found.source, root, sizes).continuing(found)
     if not is_fp32(root.outputs[0]) or (is_op(root, "Pow") and abs(_exponent(root) or 0) != 0.5):
         return None
-    norms = [norm for source in _sources(root) if (norm := _Expansion(source, root).norm())]
+    norms = [norm for x in _sources(root) if (norm := _Expansion(x, root, sizes).norm())]
     return max(norms, key=lambda norm: norm.is_centred, default=None)
 
 
@@ -92,13 +96,22 @@ def _reads_rows(node: ir.Node) -> bool:
 class _Expansion:
     """The formulas of the values that follow from one source."""
 
-    def __init__(self, source: ir.Value, root: ir.Node) -> None:
-        self._source, self._root, self._rank = source, root, rank_of(source)
+    def __init__(self, source: ir.Value, root: ir.Node, sizes: Sizes) -> None:
+        self._source, self._root, self._shape = source, root, sizes.of(source)
+        self._rank = None if self._shape is None else len(self._shape)
         self._known = {source: _Formula({_X: np.ones(())})}
         self._epsilon, self._is_centred = 0.0, False
+        self._head: list[ir.Node] = []
+
+    def continuing(self, found: KerasNorm) -> SpelledNorm | None:
+        """Take up the scale and bias after a norm that is known already."""
+        self._known[found.result] = _Formula({_SCALED: np.ones(()), _SHIFTED: -np.ones(())}, (-1,))
+        self._epsilon = self._root.attributes.get_float("epsilon", 1e-5)
+        self._is_centred, self._head = True, found.nodes[:-1]
+        return self.norm()
 
     def norm(self) -> SpelledNorm | None:
-        reached = [self._source]
+        reached = list(self._known)
         for value in reached:
             for node in value.consumers():
                 is_new = is_op(node, *_OPS) and node.outputs[0] not in self._known
@@ -111,7 +124,7 @@ class _Expansion:
                     reached.append(node.outputs[0])
         if not (results := [x for value in reversed(reached) if (x := self._result(value))]):
             return None
-        axes = self._known[self._root.outputs[0]].axes
+        axes = self._known[results[0].value].axes
         sizes = self._sizes(axes)
         return SpelledNorm(self._source, axes, sizes, self._epsilon, self._is_centred, results)
 
@@ -132,7 +145,8 @@ class _Expansion:
             x.is_graph_output() or {*(data_readers(x) if x in whole else x.consumers())} - {*nodes}
             for x in inner
         )
-        return Result(value, nodes[::-1], terms[_SCALED], terms.get(_ONE), whole, is_used)
+        nodes = [*self._head, *reversed(nodes)]
+        return Result(value, nodes, terms[_SCALED], terms.get(_ONE), whole, is_used)
 
     def _formula(self, node: ir.Node) -> _Formula | None:
         if is_op(node, "Cast", "Identity"):
@@ -227,8 +241,9 @@ class _Expansion:
         return tuple(sorted({axis if axis < 0 else axis - (self._rank or 0) for axis in axes}))
 
     def _sizes(self, axes: tuple[int, ...]) -> tuple[int, ...] | None:
-        shape = list(self._source.shape or [None])
-        sizes = [width_of(self._source) if x == -1 else shape[x:][0] for x in axes]
+        *leading, width = self._shape or [None]
+        shape = [*leading, width_of(self._source) or width]
+        sizes = [shape[axis:][0] for axis in axes]
         known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         return known if len(known) == len(axes) and len(shape) >= -min(axes) else None
 

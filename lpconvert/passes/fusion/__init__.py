@@ -21,7 +21,9 @@ from lpconvert.passes.fusion.norms import LayerNormFusion, RmsNormFusion, Runtim
 from lpconvert.passes.fusion.product_scale import ProductScaleFold
 from lpconvert.passes.fusion.recurrent.fold_linear import LinearFold
 from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion
+from lpconvert.passes.fusion.repeats import RepeatRemoval
 from lpconvert.passes.fusion.rule import Refusal, Rule
+from lpconvert.passes.fusion.skip_norm import SkipNormFusion
 from lpconvert.plan import Precision
 from lpconvert.target import Target
 
@@ -41,8 +43,10 @@ RULES: tuple[type[Rule], ...] = (
     OutputScaleFold,
     InputScaleFold,
     ProductScaleFold,
+    SkipNormFusion,
     BiasGeluFusion,
     ProductJoin,
+    RepeatRemoval,
 )
 _EXCLUDED = Refusal("excluded", "It would absorb or change a node that is excluded or denied.")
 
@@ -102,7 +106,7 @@ def apply_rules(
 def _sweep(
     rule: Rule, is_excluded: Callable[[ir.Node], bool], is_open: Callable[[str], bool]
 ) -> list[Fusion]:
-    fusions, written = [], []
+    fusions, written, rule.is_excluded = [], [], is_excluded
     for anchor in rule.anchors():
         for match in rule.matches(anchor):
             if not is_open(key := f"{match.variant}:{anchor.name}:{match.node}"):

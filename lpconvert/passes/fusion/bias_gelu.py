@@ -21,7 +21,7 @@ class BiasGeluFusion(Rule):
 
     def matches(self, anchor: ir.Node) -> Iterator[Match]:
         source = required_input(anchor, 0)
-        if input_at(anchor, 1) is not None or (biased := as_biased(source)) is None:
+        if input_at(anchor, 1) is not None or (biased := as_biased(source, self.sizes)) is None:
             return
         name, absorbed = f"{anchor.name}/Bias", [biased.add, anchor]
         if sole_data_reader(source) is None:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.spelled_norms import ROOTS, Result, SpelledNorm, norm_with_root
+from lpconvert.analysis.spelled_norms import Result, SpelledNorm, norm_with_root
 from lpconvert.graph.edit import move_shape_readers
 from lpconvert.graph.walk import is_fp32, stored_tensor
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
@@ -23,12 +23,12 @@ _ADDS_WEIGHTS = Refusal("adds_weights", "The op would need a large scale that th
 
 
 class _NormFusion(Rule):
-    anchor_ops = ROOTS
+    anchor_ops = ("BatchNormalization", "Pow", "Sqrt")
     op: ClassVar[str]
     is_centred: ClassVar[bool] = False
 
     def matches(self, anchor: ir.Node) -> Iterator[Match]:
-        norm = norm_with_root(anchor)
+        norm = norm_with_root(anchor, self.sizes)
         if norm is None or norm.is_centred != self.is_centred:
             return
         result = next((x for x in norm.results if not _refusal(norm, x)), norm.results[-1])

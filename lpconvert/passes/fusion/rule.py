@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import onnx_ir as ir
 
+from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.walk import nodes_of
 from lpconvert.plan import Precision
@@ -60,6 +62,12 @@ class Rule(ABC):
 
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
+        self.is_excluded: Callable[[ir.Node], bool] = lambda _: False
+        """For a rule that can work round such a node. The driver refuses a match that holds one."""
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.editor.model)
 
     def anchors(self) -> Iterable[ir.Node]:
         return nodes_of(self.editor.model, *self.anchor_ops)

@@ -177,3 +177,27 @@ def test_a_large_offset_and_an_empty_batch_give_what_they_gave():
 def test_other_types_are_left():
     text = f"g(double[2,4] x, double eps) => (double[2,4] y) {{ {_CENTRED} {_ROOT} y = Div(d, r) }}"
     assert fused(prepared(text)).reasons == []
+
+
+_KERAS = """shape = Shape(x) t = Reshape(x, rows) m = ReduceMean<axes=[0,2,3]>(t) d = Sub(t, m)
+    s = ReduceSumSquare<axes=[0,2,3], keepdims=0>(d) v = Div(s, four) f = Reshape(m, last)
+    count = Shape(f) ones = Expand(one, count) zeros = Expand(zero, count)
+    n = BatchNormalization<epsilon=0.1>(t, ones, zeros, f, v) r = Reshape(n, shape)
+    a = Mul(r, gain) y = Add(a, bias)"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rows"),
+    [
+        ("Div(s, four)", "Div(s, two)", 4),
+        ("Div(s, four)", "Div(s, two)", 2),
+        ("Sub(t, m)", "Sub(t, one)", 4),
+        ("Expand(one,", "Expand(two,", 4),
+        ("Expand(zero,", "Expand(two,", 4),
+        ("shape = Shape(x)", "u = Transpose<perm=[1,0,2]>(x) shape = Shape(u)", 4),
+    ],
+)
+def test_keras_2s_batch_norm_of_rows_is_a_layer_norm_and_its_likes_are_not(old, new, rows):
+    assert fused(_model(_KERAS, rows=[1, -1, 4, 1]), _FEED).ops == {"LayerNormalization": 1}
+    model = _model(_KERAS.replace(old, new), rows=[1, -1, rows, 1])
+    assert fused(model, _FEED, only=["layer_norm"]).reasons == []
