@@ -7,7 +7,8 @@ half_ops: none
 fusions:
   runtime_rms_norm: [fp32]
   gelu: [fp32, int8]
-  attention: [int8]
+  rotary: [fp32, int8]
+  attention: [fp32, int8]
 int8:
   symmetric: false
   integer_results: true

@@ -14,6 +14,10 @@ fusions:
   gelu: [fp32, fp16, bf16]
   silu: [fp32, fp16, bf16]
   skip_norm: [fp32, fp16, bf16]
+  rotary: [fp32, fp16, bf16]
+  packed_attention: [fp32, fp16, bf16]
+  grouped_attention: [fp32, fp16, bf16]
+  attention: [fp32, fp16, bf16]
   bias_gelu: [fp32, fp16, bf16]
   joined_products: [fp32, fp16, bf16]
 

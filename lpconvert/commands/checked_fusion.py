@@ -106,7 +106,8 @@ def _at_needed_opset(
     model: ir.Model, rules: Sequence[type[Rule]], policy: Policy, target: Target
 ) -> ir.Model:
     opset = opset_of(model)
-    newer = (rule for rule in rules if 0 < opset < rule.opset <= _PORTABLE_OPSET)
+    allowed = (rule for rule in rules if rule.opset <= _PORTABLE_OPSET or rule.writes_runtime_ops)
+    newer = (rule for rule in allowed if 0 < opset < rule.opset)
     wanted = {rule.opset for rule in newer if has_match(model, rule, policy.keeps_as_it_is)}
     try:
         return raise_opset(model, target.highest_safe_opset(op_names(model), opset, wanted))

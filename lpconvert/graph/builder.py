@@ -22,8 +22,14 @@ class Builder:
 
     def op(self, op: str, data: ir.Value, *others: ir.Value | None, **attributes: Any) -> ir.Value:
         dtype = ir.DataType.INT64 if op == "Shape" else data.dtype
-        hint = f"{name_of(self.anchor)}/{op}"
-        node = self.editor.node(op, [data, *others], hint, [dtype], **attributes)
+        return self.typed(dtype, op, data, *others, **attributes)
+
+    def typed(
+        self, dtype: ir.DataType | None, op: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> ir.Value:
+        """For an op whose result has another type than its first input."""
+        hint = f"{name_of(self.anchor)}/{op.rpartition('.')[2]}"
+        node = self.editor.node(op, inputs, hint, [dtype], **attributes)
         self.anchor.prepend(node)
         return node.outputs[0]
 

@@ -21,7 +21,7 @@ _END_ROWS = (1, 2, 3, 0, -1, 4, 5, -2)
 _MAX_SETTINGS = 8
 
 
-class _Sizes(NamedTuple):
+class _SizeGuess(NamedTuple):
     """One guess at the dynamic dimensions."""
 
     length: int
@@ -33,13 +33,13 @@ class _Sizes(NamedTuple):
 
 
 _GUESSES = (
-    _Sizes(32, 64, 512),
-    _Sizes(32, 48, 576),
-    _Sizes(128, 224, 16000),
-    _Sizes(16, 32, 16),
-    _Sizes(77, 256, 256),
-    _Sizes(3000, 640, 1536),
-    _Sizes(1, 1, 1),
+    _SizeGuess(32, 64, 512),
+    _SizeGuess(32, 48, 576),
+    _SizeGuess(128, 224, 16000),
+    _SizeGuess(16, 32, 16),
+    _SizeGuess(77, 256, 256),
+    _SizeGuess(3000, 640, 1536),
+    _SizeGuess(1, 1, 1),
 )
 
 
@@ -106,7 +106,7 @@ def _is_switch(value: ir.Value, role: Role) -> bool:
 
 
 def _shapes(
-    roles: dict[ir.Value, Role], sizes: _Sizes, side_inputs_are_state: bool
+    roles: dict[ir.Value, Role], sizes: _SizeGuess, side_inputs_are_state: bool
 ) -> dict[ir.Value, tuple[int, ...]]:
     named: dict[str, int] = {}
     shapes = {}
@@ -127,7 +127,7 @@ def _shapes(
     return shapes
 
 
-def _guess(label: str, axis: int, rank: int, is_signal: bool, sizes: _Sizes) -> int:
+def _guess(label: str, axis: int, rank: int, is_signal: bool, sizes: _SizeGuess) -> int:
     label = label.lower()
     if "past" in label and "+" not in label:
         return 0  # an empty cache agrees with any mask length

@@ -13,7 +13,13 @@ from lpconvert.passes.fusion.activations import (
     SiluFusion,
     StandardGeluFusion,
 )
-from lpconvert.passes.fusion.attention import AttentionFusion
+from lpconvert.passes.fusion.attention.forms import (
+    AttentionFusion,
+    GroupedAttentionFusion,
+    PackedAttentionFusion,
+)
+from lpconvert.passes.fusion.attention.plain_masks import MaskFusion
+from lpconvert.passes.fusion.attention.rotary import RotaryFusion
 from lpconvert.passes.fusion.bias_gelu import BiasGeluFusion
 from lpconvert.passes.fusion.fold_affine import BatchNormFold, InputScaleFold, OutputScaleFold
 from lpconvert.passes.fusion.join_products import ProductJoin
@@ -38,7 +44,11 @@ RULES: tuple[type[Rule], ...] = (
     GeluFusion,
     SiluFusion,
     HardSwishFusion,
+    RotaryFusion,
+    PackedAttentionFusion,
+    GroupedAttentionFusion,
     AttentionFusion,
+    MaskFusion,
     BatchNormFold,
     OutputScaleFold,
     InputScaleFold,

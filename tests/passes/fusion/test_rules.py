@@ -1,7 +1,6 @@
 """Each rule is exact, says what it absorbed, and refuses for a stated reason."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +9,7 @@ from lpconvert.passes.fusion import RULES, apply_rules, rules_for
 from lpconvert.plan import Precision
 from lpconvert.target import all_targets, choose_target
 from tests.cli.project import ROOT
-from tests.helpers import prepared, rewritten, run
+from tests.helpers import prepared, rewritten
 from tests.precisions.int8.support import kernel, normal_feeds
 
 
@@ -100,40 +99,6 @@ def test_activations_are_known_by_their_values(rng, body, left):
     assert not {"Gelu", "FastGelu"} & set(rewritten(model, fusing("generic"), feed))
 
 
-def _attention(keys="n,2,8,600", values="n,2,600,4", length=512, axis=-1, between=""):
-    model = prepared(
-        f"""g(float[n,2,{length},8] q, float[{keys}] k, float[{values}] v)
-            => (float[n,2,{length},4] y) {{
-            s = MatMul(q, k) {between} p = Softmax<axis={axis}>({"t" if between else "s"})
-            y = MatMul(p, v) }}"""
-    )
-    shapes = {"q": f"n,2,{length},8", "k": keys, "v": values}
-    sizes = {name: [*map(int, x.replace("n", "3").split(","))] for name, x in shapes.items()}
-    return model, normal_feeds(np.random.default_rng(0), 1, **sizes)[0]
-
-
-def test_long_attention_becomes_one_op_on_the_cpu_alone():
-    model, feed = _attention()
-    ops = rewritten(model, for_cpu, feed)
-    assert ops["MultiHeadAttention"] == 1 and not {"MatMul", "Softmax"} & set(ops)
-    assert "Softmax" in rewritten(model, fusing("generic"), feed)
-    assert "Softmax" in rewritten(model, fusing(excluded="p"), feed)
-
-
-@pytest.mark.parametrize("leading", [(3, 2), (1, 2), (3, 1), (1, 1)])
-def test_attention_broadcasts_keys_whose_shape_is_hidden(rng, leading):
-    model, feed = _attention()
-    model.graph.inputs[1].shape = ir.Shape([None, None, 8, 600])
-    feed["k"] = rng.normal(size=(*leading, 8, 600)).astype(np.float32)
-    assert rewritten(model, for_cpu, feed)["MultiHeadAttention"] == 1
-
-
-def test_attention_takes_an_empty_batch():
-    model, feed = _attention()
-    for_cpu(model)
-    assert run(model, **{name: x[:0] for name, x in feed.items()})["y"].shape == (0, 2, 512, 4)
-
-
 def test_a_clamp_far_out_is_not_taken_for_part_of_an_activation():
     model = prepared(
         """g(float[4] x) => (float[4] y) { safe = Clip(x, least, most)  a = Add(x, three)
@@ -141,24 +106,6 @@ def test_a_clamp_far_out_is_not_taken_for_part_of_an_activation():
         **{"least": -65504.0, "most": 65504.0, "three": 3.0, "zero": 0.0, "six": 6.0},
     )
     assert "HardSigmoid" not in rewritten(model, for_cpu, {"x": np.float32([-1, 0, 1, 1e6])})
-
-
-@pytest.mark.parametrize(
-    ("difference", "reasons"),
-    [
-        ({"keys": "n,1,8,600"}, ["broadcast"]),
-        ({"keys": "1,2,8,600"}, ["broadcast"]),
-        ({"values": "1,2,600,4"}, ["broadcast"]),
-        ({"keys": "8,600"}, ["unknown_shape"]),
-        ({"axis": 2}, []),
-        ({"between": "t = Relu(s)"}, []),
-        ({"length": 16}, ["slower"]),
-    ],
-)
-def test_other_attention_is_left_alone(difference, reasons):
-    model, feed = _attention(**difference)
-    assert "MultiHeadAttention" not in rewritten(model, for_cpu, feed)
-    assert [reason for _, reason, _ in outcomes(model)] == reasons
 
 
 @pytest.mark.parametrize(

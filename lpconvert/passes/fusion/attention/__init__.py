@@ -1,0 +1,1 @@
+"""Attention, found by following its data, in whichever order an exporter arranged it."""
