@@ -12,6 +12,7 @@ SQNR is that of the worst output, pooled over all samples and positions, padding
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -33,6 +34,7 @@ HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 BYTES = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4}
 HEAVY_OPS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
 TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
+OWN_OUTPUT_TYPE = ("QuantizeLinear", "QLinear", "QGemm", "Range", "GatherND")
 QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeLSTM"}
 KERNELS = Path(__file__).resolve().parent.parent / "configs" / "targets"
 TYPE_NAMES = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
@@ -65,25 +67,59 @@ def element_types(graph):
     return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
 
 
+@contextlib.contextmanager
+def readable_by_onnx(model):
+    """ONNX Runtime puts two norms in the standard domain where onnx has none. Move them aside."""
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    unknown = {"SimplifiedLayerNormalization", *["LayerNormalization"] * (opset < 17)}
+    moved = [
+        n for g in graphs(model.graph) for n in g.node if not n.domain and n.op_type in unknown
+    ]
+    for node in moved:
+        node.domain = "com.microsoft"
+    if moved and all(o.domain != "com.microsoft" for o in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    try:
+        yield
+    finally:
+        for node in moved:
+            node.domain = ""
+
+
 def with_types(model):
-    """Inline functions and infer types. A com.microsoft op is given its first input's type."""
+    """Inline functions and infer types. A com.microsoft op gets its first float input's type."""
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     while True:
-        model = onnx.shape_inference.infer_shapes(model)
-        types = element_types(model.graph)
-        untyped = [
-            node
-            for node in model.graph.node
-            if node.domain == "com.microsoft"
-            and node.output[0]
-            and not types.get(node.output[0])
-            and types.get(node.input[0]) in HALVES | {TensorProto.FLOAT}
-        ]
-        if not untyped:
+        with readable_by_onnx(model):
+            inferred = onnx.shape_inference.infer_shapes(model)
+            types, found = {}, []
+            for graph in graphs(inferred.graph):
+                types |= element_types(graph)
+            for graph, original in zip(graphs(inferred.graph), graphs(model.graph), strict=True):
+                del original.value_info[:]
+                original.value_info.extend(
+                    info for info in graph.value_info if info.type.ByteSize()
+                )
+                for ours, theirs in zip(original.output, graph.output, strict=True):
+                    ours.type.CopyFrom(theirs.type)
+                found += [(original, n) for n in original.node if n.domain == "com.microsoft"]
+        added = 0
+        for graph, node in found:
+            kinds = [types[x] for x in node.input if types.get(x) in HALVES | {TensorProto.FLOAT}]
+            if (
+                not kinds
+                or node.op_type.startswith(OWN_OUTPUT_TYPE)
+                or not types.get(node.input[0])
+            ):
+                continue
+            for slot, name in enumerate(node.output):
+                is_index = (node.op_type, slot) == ("EmbedLayerNormalization", 1)
+                if name and not types.get(name):
+                    kind = TensorProto.INT32 if is_index else kinds[0]
+                    graph.value_info.append(helper.make_tensor_value_info(name, kind, None))
+                    added += 1
+        if not added:
             return model
-        for node in untyped:
-            info = helper.make_tensor_value_info(node.output[0], types[node.input[0]], None)
-            model.graph.value_info.append(info)
 
 
 def widen_type(kind):
@@ -131,6 +167,14 @@ def session(model, optimise):
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def faithful(path):
+    """A session that shows the model's real rounding."""
+    typed = with_types(onnx.load(path))
+    if {kind for g in graphs(typed.graph) for kind in element_types(g).values()} & HALVES:
+        return session(emulate(typed).SerializeToString(), optimise=False)
+    return session(str(path), optimise=True)
+
+
 def interface(run):
     return [
         [(arg.name, arg.type) for arg in side] for side in (run.get_inputs(), run.get_outputs())
@@ -165,6 +209,7 @@ def missing_on_cuda(typed):
         for graph in graphs(typed.graph)
         for node in graph.node
         if not node.domain and node.input and types.get(node.input[0]) in HALVES
+        if onnx.defs.has(node.op_type, opset)
     }
 
     missing = set()
