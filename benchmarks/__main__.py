@@ -2,21 +2,21 @@
 
 import argparse
 import compileall
+import functools
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import conversions, cost, tables
-from benchmarks.corpus import FUSABLE, MODELS, CorpusModel
+from benchmarks import conversions, cost, gpu, tables
+from benchmarks.corpus import FUSABLE, MODELS, TRANSFORMERS, CorpusModel
 from benchmarks.plot import plot_int8
 from benchmarks.process import ROOT
 from benchmarks.results import Results
 
 PAGE = ROOT / "docs" / "benchmarks.md"
-TABLES = {
-    x.__name__: x for x in (tables.int8, tables.fp16, tables.fusion, tables.bf16, tables.cost)
-}
-SECTIONS = (*TABLES, "docs")
+MEASURED = ("int8", "fp16", "transformers", "gpu", "fusion", "bf16", "cost")
+SECTIONS = (*MEASURED, "docs")
+SUBSETS = {"transformers": TRANSFORMERS, "gpu": TRANSFORMERS, "fusion": FUSABLE}
 
 
 def main() -> None:
@@ -33,11 +33,15 @@ def main() -> None:
             cost.measure(results)
         elif section == "bf16":
             results.ensure("digits", "openvino", _run_openvino)
+        elif section == "gpu" and not gpu.is_present():
+            print("gpu: skipped, as ONNX Runtime cannot start its CUDA provider here")
         else:
-            for name in args.models:
-                if section != "fusion" or name in FUSABLE:
-                    model = CorpusModel(corpus, name)
-                    conversions.measure(section, model, results, compare=args.compare)
+            for name in (x for x in args.models if x in SUBSETS.get(section, MODELS)):
+                model = CorpusModel(corpus, name)
+                if section == "gpu":
+                    results.ensure(name, "cuda", functools.partial(gpu.measure, model))
+                else:
+                    conversions.measure(section, model, results, args.tools, compare=args.compare)
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -45,6 +49,8 @@ def _parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
     add("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME", help="%(choices)s")
+    tools = sorted({tool for section in conversions.TOOLS.values() for tool in section})
+    add("--tools", nargs="+", choices=tools, default=(), metavar="NAME", help="%(choices)s")
     add("--cache", type=Path, default="~/.cache/lpconvert-bench", help="default: %(default)s")
     add("--corpus", type=Path, help="where the models are, or are built (default: CACHE/corpus)")
     add("--compare", action="store_true", help="also check `lpconvert compare` against the judge")
@@ -64,13 +70,13 @@ def _run_openvino() -> dict[str, str]:
 def _publish(folder: Path) -> None:
     """Rewrite the page between each section's markers. One without results stays as it is."""
     page = PAGE.read_text(encoding="utf-8")
-    for section, write in TABLES.items():
+    for section in MEASURED:
         results = Results(folder / section)
         if not (machines := results.machines()):
             continue
         if section == "int8":
             plot_int8(results, PAGE.parent / "images" / "int8.png")
-        blocks = [*write(results), *(f"Measured on {x}." for x in machines)]
+        blocks = [*getattr(tables, section)(results), *(f"Measured on {x}." for x in machines)]
         start, end = f"<!-- {section}:start -->", f"<!-- {section}:end -->"
         page = "\n\n".join([page.partition(start)[0] + start, *blocks, end + page.split(end)[1]])
     PAGE.write_text(page, encoding="utf-8")

@@ -347,11 +347,47 @@ def magika(folder, rng):
     return samples[: len(samples) // 3], samples[len(samples) // 3 :]
 
 
+def dinov2_small(folder, rng):
+    from transformers import AutoModel
+
+    def sample(photos):
+        crop = photo_crop(rng, photos, 224)
+        return {"pixel_values": to_nchw(crop, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+
+    calib = [sample(CALIB_PHOTOS) for _ in range(24)]
+    export_model(
+        folder,
+        AutoModel.from_pretrained("facebook/dinov2-small"),
+        calib[0],
+        "last_hidden_state",
+        [0],
+    )
+    return calib, [sample(EVAL_PHOTOS) for _ in range(16)]
+
+
+def yolox(folder, rng):
+    """A SiLU detector that finds characters. Boxes and scores share its one output."""
+    unpack_model(folder, "ddddocr==1.6.1", "ddddocr/common_det.onnx")
+    samples = []
+    for index in range(48):
+        page = photo_crop(rng, CALIB_PHOTOS if index < 24 else EVAL_PHOTOS, 416)
+        for row in range(3):
+            line = text_image(
+                rng,
+                " ".join(rng.choice(list("ABDEFHKMNRSTW2345678"), 3)),
+                int(rng.integers(60, 110)),
+            )
+            page.paste(line, (int(rng.integers(120)), 135 * row + int(rng.integers(25))))
+        samples.append({"images": 255 * to_nchw(page)})
+    return samples[:24], samples[24:]
+
+
 MODELS = {
     build.__name__.replace("_", "-"): build
     for build in (
         minilm, silero_vad, silero_vad_cell, ddddocr, rapidocr_rec, magika,
         resnet50, distilbert_sst2, t5_small_encoder, whisper_tiny_encoder, digits_lstm,
+        dinov2_small, yolox,
     )
 }  # fmt: skip
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from benchmarks.results import Result
+from benchmarks import kernels, masks
+from benchmarks.results import Result, invalid
 from tests import judge
 
 # Each model, with the SQNR that lpconvert is asked to keep in int8.
@@ -20,7 +21,9 @@ INT8_BUDGETS = {
     "distilbert-sst2": 30,
     "t5-small-encoder": 30,
     "whisper-tiny-encoder": 28,
+    "dinov2-small": 25,
     "resnet50": 30,
+    "yolox": 25,
     "magika": 25,
     "rapidocr-rec": 20,
     "ddddocr": 26,
@@ -29,7 +32,14 @@ INT8_BUDGETS = {
     "silero-vad-cell": 25,
 }
 MODELS = tuple(INT8_BUDGETS)
-TRANSFORMERS = ("minilm", "distilbert-sst2", "t5-small-encoder", "whisper-tiny-encoder")
+# Each transformer, with the model type that ONNX Runtime's optimizer is given.
+TRANSFORMERS = {
+    "minilm": "bert",
+    "distilbert-sst2": "bert",
+    "t5-small-encoder": "t5",
+    "whisper-tiny-encoder": "bart",
+    "dinov2-small": "vit",
+}
 FUSABLE = ("digits-lstm", "silero-vad-cell")
 _TIMING_SECONDS = 2.0
 
@@ -58,23 +68,27 @@ class CorpusModel:
 
     def score(self, converted: Path, *, timed: bool) -> Result:
         """The steps of `judge.judge`, with the fp32 outputs shared by every tool."""
-        reference, feeds = self._reference, self._feeds
+        reference, feeds = self._reference, self.feeds
         try:
-            onnx.checker.check_model(converted, full_check=True)
-            typed = judge.with_types(onnx.load(converted))
-            scores = judge.census(typed)
+            model = onnx.load(converted)
+            with judge.readable_by_onnx(model):
+                onnx.checker.check_model(model, full_check=True)
+            typed = judge.with_types(model)
+            scores = judge.census(typed) | kernels.count_nodes(typed)
             faithful = native = judge.session(str(converted), optimise=True)
             if judge.interface(native) != judge.interface(reference.session):
                 raise ValueError("input or output names or types changed")
             types = {t for g in judge.graphs(typed.graph) for t in judge.element_types(g).values()}
             if types & judge.HALVES:
                 faithful = judge.session(judge.emulate(typed).SerializeToString(), optimise=False)
+                scores |= masks.score(reference.session, faithful, feeds)
             candidate = _Recorded(faithful)
             scores |= judge.accuracy(reference, candidate, feeds)
             if timed:
                 scores["speedup"] = judge.speedup(reference.session, native, feeds, _TIMING_SECONDS)
+                scores["outside"] = kernels.share_outside_integer_kernels(converted, feeds[0])
         except Exception as error:  # onnx's and ONNX Runtime's errors share no base class
-            return {"invalid": " ".join(str(error).split())[:200]}
+            return invalid(error)
         scores["size_ratio"] = judge.stored_bytes(converted) / judge.stored_bytes(self.path)
         if (labels := self.folder / "labels.json").exists():
             truth = json.loads(labels.read_text())
@@ -83,7 +97,7 @@ class CorpusModel:
         return scores
 
     @functools.cached_property
-    def _feeds(self) -> list[dict[str, np.ndarray]]:
+    def feeds(self) -> list[dict[str, np.ndarray]]:
         return [dict(np.load(path)) for path in sorted(self.eval.glob("*.npz"))]
 
     @functools.cached_property
@@ -91,7 +105,7 @@ class CorpusModel:
         return _Recorded(judge.session(str(self.path), optimise=True))
 
     def _share_read_right(self, model: _Recorded, truth: dict[str, list[str]]) -> float:
-        texts = (_decode(model.run(None, feed)[0], truth["charset"]) for feed in self._feeds)
+        texts = (_decode(model.run(None, feed)[0], truth["charset"]) for feed in self.feeds)
         return float(np.mean([a == b for a, b in zip(texts, truth["eval"], strict=True)]))
 
 

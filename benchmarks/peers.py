@@ -8,6 +8,7 @@ Each runs in a process of its own and imports only its own tool, so that its cos
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,7 +22,24 @@ def ort_dynamic(source: str, output: str) -> None:
     quantization.quantize_dynamic(onnx.load(source), output)
 
 
+def ort_fused_dynamic(source: str, output: str, model_type: str) -> None:
+    from onnxruntime import quantization
+
+    _optimized(source, model_type).save_model_to_file(output)
+    # ONNX's shape inference cannot type what a fused op gives.
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(onnx.load(output), output, extra_options=options)
+
+
 def ort_static(source: str, output: str, calib: str, method: str = "MinMax") -> None:
+    _static(source, output, calib, method, op_types_to_quantize=["Conv", "MatMul", "Gemm"])
+
+
+def ort_every_op(source: str, output: str, calib: str) -> None:
+    _static(source, output, calib, "MinMax", reduce_range=True)
+
+
+def _static(source: str, output: str, calib: str, method: str, **options: object) -> None:
     from onnxruntime import quantization
 
     feeds = _feeds(calib)
@@ -35,9 +53,9 @@ def ort_static(source: str, output: str, calib: str, method: str = "MinMax") -> 
         output,
         Reader(),
         per_channel=True,
-        op_types_to_quantize=["Conv", "MatMul", "Gemm"],
         activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
+        **options,
     )
 
 
@@ -74,6 +92,30 @@ def ort_fp16(source: str, output: str, *denied_ops: str) -> None:
     onnx_model.OnnxModel(converted).save_model_to_file(output, is_external)
 
 
+def ort_fused_fp16(source: str, output: str, model_type: str) -> None:
+    _save_in_fp16(_optimized(source, model_type), output)
+
+
+def onnxscript_fp16(source: str, output: str) -> None:
+    import onnx_ir
+    from onnxruntime.transformers import onnx_model
+    from onnxscript.rewriter import ort_fusions
+
+    fused, _counts = ort_fusions.optimize_for_ort(onnx_ir.load(source))
+    _save_in_fp16(onnx_model.OnnxModel(onnx_ir.to_proto(fused)), output)
+
+
+def _optimized(source: str, model_type: str) -> Any:
+    from onnxruntime.transformers import optimizer
+
+    return optimizer.optimize_model(source, model_type, opt_level=0)
+
+
+def _save_in_fp16(model: Any, output: str) -> None:
+    model.convert_float_to_float16(keep_io_types=True)
+    model.save_model_to_file(output)
+
+
 def _feeds(folder: str) -> Iterator[dict[str, np.ndarray]]:
     return (dict(np.load(path)) for path in sorted(Path(folder).glob("*.npz")))
 
@@ -89,5 +131,4 @@ def _at_per_channel_opset(source: str) -> onnx.ModelProto:
 if __name__ == "__main__":
     # Some peers import PyTorch wherever it is installed. It is here only to build the corpus.
     sys.modules["torch"] = None
-    peers = (ort_dynamic, ort_static, nncf_static, common_fp16, ort_fp16)
-    {peer.__name__: peer for peer in peers}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -10,11 +10,13 @@ from benchmarks.corpus import INT8_BUDGETS, MODELS
 from benchmarks.results import Results
 from benchmarks.tables import TITLES, is_unchanged
 
-_COLUMNS = 4
+_COLUMNS = 5
 _STYLES = {
     "lpconvert": {"marker": "*", "color": "#d55e00", "markersize": 15, "zorder": 3},
     "ort-dynamic": {"marker": "o", "color": "#0072b2", "markersize": 8},
+    "ort-optimizer": {"marker": "P", "color": "#56b4e9", "markersize": 8},
     "ort-static": {"marker": "s", "color": "#009e73", "markersize": 7},
+    "ort-every-op": {"marker": "D", "color": "#cc79a7", "markersize": 6},
     "nncf": {"marker": "^", "color": "#555555", "markersize": 8},
 }
 
@@ -22,7 +24,7 @@ _STYLES = {
 def plot_int8(results: Results, path: Path) -> None:
     names = [name for name in MODELS if any(results.get(name, tool) for tool in _STYLES)]
     rows = math.ceil(len(names) / _COLUMNS)
-    figure = Figure(figsize=(11, 2.5 * rows + 0.8), layout="constrained")
+    figure = Figure(figsize=(12, 2.5 * rows + 0.8), layout="constrained")
     for place, name in enumerate(names, start=1):
         panel = figure.add_subplot(rows, _COLUMNS, place, title=name)
         panel.axvline(1, color="0.75", linewidth=1)

@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -44,6 +46,16 @@ class Results:
 
     def _path(self, row: str, column: str) -> Path:
         return self.folder / row / f"{column}.json"
+
+
+def invalid(error: Exception) -> Result:
+    return {"invalid": " ".join(str(error).split())[:200]}
+
+
+def describe_gpu() -> str:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"]
+    name = shutil.which(query[0]) and subprocess.run(query, capture_output=True, text=True).stdout
+    return (name or "unknown").strip()
 
 
 def describe_machine() -> str:

@@ -2,22 +2,29 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.conversions import TOOLS
+from benchmarks.conversions import TOOLS, applies
 from benchmarks.corpus import INT8_BUDGETS, MODELS
 from benchmarks.cost import METHODS, NODE_COUNTS, SAMPLE_COUNTS
+from benchmarks.masks import MASKS
 from benchmarks.results import Result, Results
 from tests.judge import EXACT_DB
 
 TITLES = {
     "lpconvert": "lpconvert",
+    "runtime-ops": "lpconvert `--runtime-ops`",
     "ort-dynamic": "ORT dynamic",
+    "ort-optimizer": "ORT's optimizer",
     "ort-static": "ORT static",
+    "ort-every-op": "ORT every op",
+    "onnxscript": "onnxscript",
     "nncf": "NNCF",
     "onnxconverter-common": "onnxconverter-common",
     "ort": "ORT's converter",
 }
 _AGREEMENT_DB = 0.2
 _ABSENT = "not run"
+_INAPPLICABLE = {"error": "-"}
+_ACCURACY = ("SQNR", "Left padding", "Holes")
 
 
 def int8(results: Results) -> Iterator[str]:
@@ -29,6 +36,11 @@ def int8(results: Results) -> Iterator[str]:
         ([name, f"{INT8_BUDGETS[name]} dB", *map(_int8_scores, row)] for name, row in rows.items()),
     )
     yield "![SQNR against speed-up, for each model and tool](images/int8.png)"
+    yield "Share of the time that is spent outside integer kernels:"
+    yield _table(
+        ["Model", "lpconvert", "The fastest peer"],
+        ([name, _outside(row[0]), _fastest_peer(row, titles)] for name, row in rows.items()),
+    )
     yield "CPU time to quantize:"
     yield _table(
         ["Model", *titles, "lpconvert / NNCF"],
@@ -56,6 +68,30 @@ def fp16(results: Results) -> Iterator[str]:
         ([name, *map(_scores, row)] for name, row in rows.items()),
     )
     yield from _agreement(rows)
+
+
+def transformers(results: Results) -> Iterator[str]:
+    yield _table(
+        ["Model", "Tool", "Float nodes", "Attentions fused", *_ACCURACY],
+        (
+            [name, TITLES[tool], *_nodes(result), *_accuracy(result)]
+            for name, row in _by_model(results, "transformers").items()
+            for tool, result in zip(TOOLS["transformers"], row, strict=True)
+        ),
+    )
+
+
+def gpu(results: Results) -> Iterator[str]:
+    runs = {name: run for name in MODELS if (run := results.get(name, "cuda"))}
+    yield _table(
+        ["Model", "Tool", "One sample", "A batch", *_ACCURACY],
+        (
+            [name, TITLES.get(tool, tool), *_times(result, run["batch"]), *_accuracy(result)]
+            for name, run in runs.items()
+            for tool, result in run["tools"].items()
+        ),
+    )
+    yield f"GPU: {', '.join(sorted({run['gpu'] for run in runs.values()}))}."
 
 
 def fusion(results: Results) -> Iterator[str]:
@@ -117,8 +153,12 @@ def is_unchanged(result: Result) -> bool:
 
 
 def _by_model(results: Results, section: str) -> dict[str, list[Result | None]]:
-    rows = {name: [results.get(name, tool) for tool in TOOLS[section]] for name in MODELS}
-    return {name: row for name, row in rows.items() if any(row)}
+    tools = TOOLS[section]
+    return {
+        name: [results.get(name, x) if applies(x, name) else _INAPPLICABLE for x in tools]
+        for name in MODELS
+        if any(results.get(name, x) for x in tools)
+    }
 
 
 def _agreement(rows: dict[str, list[Result | None]]) -> Iterator[str]:
@@ -144,6 +184,43 @@ def _scores(result: Result | None) -> str:
         return _failure(result)
     speed = f" at {result['speedup']:.2f}x" if "speedup" in result else ""
     return f"{result['sqnr_db']:.1f} dB{speed}, {result['size_ratio']:.2f}"
+
+
+def _outside(result: Result | None) -> str:
+    if result is None or "sqnr_db" not in result:
+        return _failure(result)
+    return f"{result['outside']:.0%}" if "outside" in result else _ABSENT
+
+
+def _fastest_peer(row: list[Result | None], titles: list[str]) -> str:
+    peers = [
+        (x["speedup"], f"{_outside(x)} ({title})")
+        for x, title in zip(row[1:], titles[1:], strict=True)
+        if x and "speedup" in x and not is_unchanged(x)
+    ]
+    return max(peers)[1] if peers else "-"
+
+
+def _nodes(result: Result | None) -> list[str]:
+    if result is None or "float_nodes" not in result:
+        return ["-", "-"]
+    fused = result["attentions"]
+    return [str(result["float_nodes"]), f"{fused} of {fused + result['softmaxes']}"]
+
+
+def _times(result: Result, batch: int) -> list[str]:
+    if "ms" not in result:
+        return ["-", "-"]
+    return [f"{result['ms'][0]:.2f} ms", f"{result['ms'][1]:.2f} ms for {batch}"]
+
+
+def _accuracy(result: Result | None) -> list[str]:
+    if result is None or "sqnr_db" not in result:
+        return [_failure(result), "-", "-"]
+    return [
+        "-" if key not in result else "invalid" if result[key] is None else f"{result[key]:.1f} dB"
+        for key in ("sqnr_db", *MASKS)
+    ]
 
 
 def _read_right(result: Result | None) -> str:
