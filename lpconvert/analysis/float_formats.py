@@ -22,6 +22,11 @@ class HalfFormat:
     def largest(self) -> float:
         return float(ml_dtypes.finfo(self.dtype.numpy()).max)
 
+    @property
+    def largest_score(self) -> float:
+        """Such scores neither overflow beside the floor nor outweigh it."""
+        return self.mask_floor / 4
+
     @cached_property
     def smallest(self) -> float:
         """Below this, numbers lose precision on their way to zero."""

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import is_constant
 from lpconvert.evaluate.op_precisions import Precisions
 from lpconvert.evaluate.per_node.formats import NumberFormat, format_of
-from lpconvert.graph.op_traits import CLAMPS, QUANTIZERS, SELECTIONS
+from lpconvert.graph.flow import Flow
+from lpconvert.graph.op_traits import ADDITIONS, CLAMPS, QUANTIZERS, SELECTIONS, VIEWS
 from lpconvert.graph.walk import (
     HALF_TYPES,
     all_nodes,
@@ -16,6 +17,7 @@ from lpconvert.graph.walk import (
     is_op,
     is_tensor_of,
     name_of,
+    nodes_of,
     sole_consumer,
 )
 from lpconvert.passes.inner_values import Opened
@@ -37,6 +39,8 @@ class Pair:
     """Whether the owner only selects among computed values."""
     is_adapter: bool = False
     """A narrowing Cast of another pair's value or of an input. It is watched only for range."""
+    feeds_softmax: bool = False
+    """Whether it is scores with their mask, of which any very negative number means the same."""
 
 
 def pair_values(
@@ -49,13 +53,14 @@ def pair_values(
     found = _match(reference, converted, precisions)
     matches = {value: original for value, original in found.items() if original not in left_out}
     inputs = {name_of(value): value for value in reference.graph.inputs if is_fp32(value)}
-    pairs = []
+    scores, pairs = _masked_scores(reference), []
     for node in all_nodes(converted.graph):
         for value in node.outputs:
             if (original := matches.get(value)) is not None:
                 owner = _owner(list(_stretch(value, matches)), original, precisions)
                 selects = owner.op_type in _EXACT and not is_constant(owner.inputs[0])
-                pairs.append(Pair(original, value, owner, format_of(value), selects))
+                pair = Pair(original, value, owner, format_of(value), selects)
+                pairs.append(replace(pair, feeds_softmax=original in scores))
             elif is_op(node, "Cast") and value.dtype in HALF_TYPES and (wide := node.inputs[0]):
                 original = matches.get(wide) or inputs.get(name_of(wide))
                 if original is not None and is_fp32(wide):
@@ -71,6 +76,13 @@ def pair_with_inner_values(
     owners = {x: nodes[name] for name, roles in converted.inner.items() for x in roles.values()}
     pairs = pair_values(reference.model, converted.model, precisions, left_out | reference.steps)
     return [replace(pair, owner=owners.get(pair.converted, pair.owner)) for pair in pairs]
+
+
+def _masked_scores(model: ir.Model) -> Container[ir.Value]:
+    inputs = (x for node in nodes_of(model, "Softmax") for x in node.inputs if x is not None)
+    return Flow(model.graph).upstream(
+        inputs, lambda _: True, lambda x: is_op(x.producer(), *ADDITIONS, *VIEWS, "Max", "Where")
+    )
 
 
 def _match(

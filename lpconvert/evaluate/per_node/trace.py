@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.float_formats import HALF_FORMATS
+from lpconvert.analysis.masks import MASK
 from lpconvert.errors import RunError
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.pairing import Pair
@@ -19,10 +21,12 @@ from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import all_graphs, all_nodes, bodies, is_op, name_of
 from lpconvert.passes.emulate_half import emulate_half, has_half
 from lpconvert.passes.expose_values import ExposedValue, expose_values
+from lpconvert.plan import Precision
 from lpconvert.progress import advance
 from lpconvert.runtime import Runtime
 
 _LABEL = "Tracing error"
+_MASKED = -HALF_FORMATS[Precision.FP16].largest_score
 # A batch aims at this many elements from each model, going by the largest tensor so far.
 _BATCH_ELEMENTS = 1 << 24
 _FIRST_BATCH, _LARGEST_BATCH = 4, 256
@@ -110,12 +114,19 @@ class Trace:
         finally:
             advance(_LABEL, len(self._units), len(self._units))
 
+    def _exact(self, pair: Pair, exact: Values) -> list[Any]:
+        """A mask that was raised to fp16's floor has no error, however mild it was."""
+        values = self._reference.read(pair, exact)
+        if not (pair.feeds_softmax and pair.converted.dtype == ir.DataType.FLOAT16):
+            return values
+        return [np.where(x < _MASKED, np.minimum(x, -MASK), x) for x in values]
+
     def _add_exact(self, batch: list[Pair], exact: Values) -> Values:
         """Record the reference's values, and return them as the isolated model's inputs."""
         fed = {}
         for pair in batch:
             rounded = np.zeros(0, np.float32)  # for a branch that does not run
-            for value in self._reference.read(pair, exact):
+            for value in self._exact(pair, exact):
                 rounded = self.stats[pair].add_reference(value) if _is_fp32(value) else value
                 self._largest = max(self._largest, np.size(value) if _is_fp32(value) else 0)
                 self.work += max(value.size if _is_fp32(value) else 0, _LEAST_ELEMENTS)
@@ -128,7 +139,7 @@ class Trace:
     ) -> None:
         value_stats = self.stats[pair]
         alone = self._isolated.read(pair, own)
-        wanted, found = self._reference.read(pair, exact), self._converted.read(pair, results)
+        wanted, found = self._exact(pair, exact), self._converted.read(pair, results)
         for expected, result in zip(wanted, found, strict=False):
             seen = []
             if _is_comparable(expected, result):

@@ -7,8 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lpconvert.evaluate.per_node import gather_evidence
 from lpconvert.graph.serde import to_proto
 from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.runtime import Runtime
+from lpconvert.samples import open_samples
+from lpconvert.settings.options import SampleOptions
 from tests.helpers import op_counts, run
 from tests.precisions.half.support import X, convert, graph, lowered, normal, recipe_for
 
@@ -91,6 +95,13 @@ def test_layers_that_each_cut_one_mask_share_its_limit_and_its_cast():
     assert op_counts(result.model)["Max"] == 1
     assert result.casts == 4  # of x, keep, the mask and y
     assert result.sqnr(**FEED) > 50
+
+
+def test_a_mask_at_the_floor_is_not_blamed_for_any_error():
+    result = convert(masked(f"{masking('chosen')} y = Softmax(s)", -1e6))
+    samples = open_samples([FEED], result.recipe.model, SampleOptions())
+    seen = gather_evidence(result.recipe.model, result.model, samples, Runtime()).by_node["s"]
+    assert seen.accumulated_sqnr_db > 55 and seen.headroom > 1000
 
 
 def test_raised_scores_get_the_exact_mask_back():

@@ -38,8 +38,6 @@ _SOFTMAXES = ("Softmax", "com.microsoft.BiasSoftmax")
 _SHOWS_MASK = ("Exp", "LogSoftmax", "ReduceLogSumExp")
 # Each element of the result is an element of a float input.
 _PICKS = (*VIEWS, "Concat", "Expand", "Gather", "Max", "Slice", "Tile", "Where")
-# Scores of a quarter of the floor neither overflow beside it nor outweigh it.
-_SCORES_IN_FLOOR = 4
 _HAS_WHERE = 9
 
 
@@ -75,7 +73,8 @@ class Masks:
         self._bounds = mask_bounds(analysis.nodes, sources, self._masked, self._given)
         counts = self._mask_counts() if opset_of(analysis.model) >= _HAS_WHERE else {}
         self._takers = self._hidden_by_softmax(counts)
-        self._floor = half.mask_floor / max((counts[x] for x in self._takers), default=1)
+        most = max((counts[x] for x in self._takers), default=1)
+        self._floor, self._largest_score = half.mask_floor / most, half.largest_score / most
         self.scores: Values = {x: None for x in outputs_of(self._takers) if x in self._masked}
         """Scores that hold a saturated mask, so that their fp32 range says nothing."""
 
@@ -108,7 +107,7 @@ class Masks:
 
     def range_constraints(self, observations: Sequence[Observed]) -> Iterator[Fp32Constraint]:
         """Scores that come near the floor keep their mask in fp32, up to the Softmax."""
-        flow, limit = self._analysis.flow, self._floor / _SCORES_IN_FLOOR
+        flow, limit = self._analysis.flow, self._largest_score
         for observed in observations:
             for node in self._takers:
                 if (peak := self._score_peak(node, observed)) * observed.headroom <= limit:
