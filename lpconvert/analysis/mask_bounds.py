@@ -82,6 +82,8 @@ def _of_result(node: ir.Node, operands: list[Bounds]) -> Bounds | None:
     lows, highs = zip(*operands, *[_ZERO] * is_op(node, "Pad", "Trilu"), strict=True)
     if is_op(node, "Add", "Sub", "Sum"):
         return Bounds(sum(lows), sum(highs))
-    if is_op(node, *MOVES, "Clip", "Max", "Min"):
+    if is_op(node, "Max"):
+        return Bounds(max(lows), max(highs))
+    if is_op(node, *MOVES, "Clip", "Min"):
         return Bounds(min(lows), max(highs))
     return None

@@ -33,13 +33,14 @@ MASKINGS = {
     "given": "{s} = Add({a}, fed)",
     "given and summed": "{s}m = Add(fed, table) {s} = Add({a}, {s}m)",
     "with a bias": "{s}w = Where(keep, zero, low) {s}m = Add({s}w, bias) {s} = Add({a}, {s}m)",
+    "floored": "{s}w = Where(keep, zero, endless) {s}m = Max({s}w, low) {s} = Add({a}, {s}m)",
     "bounded": "{s}m = Add({a}, table) {s} = Max({s}m, low)",
 }
 
 
 def masked(body, low=LOWEST, outputs="float[4, 8] y", **options):
     numbers = {"zero": 0.0, "one": 1.0, "low": low, "high": -low, "last": [-1], "first": [0]}
-    arrays = {"table": np.where(KEEP, 0, low), "bias": normal(4, 8, seed=5)}
+    arrays = {"table": np.where(KEEP, 0, low), "bias": normal(4, 8, seed=5), "endless": -np.inf}
     return graph(f"a = MatMul(x, W) {body}", INPUTS, outputs, **numbers, **arrays, **options)
 
 

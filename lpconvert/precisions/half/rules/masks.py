@@ -37,7 +37,8 @@ _LAYERS = (*PRODUCTS, *ATTENTIONS)
 _SOFTMAXES = ("Softmax", "com.microsoft.BiasSoftmax")
 _SHOWS_MASK = ("Exp", "LogSoftmax", "ReduceLogSumExp")
 # Each element of the result is an element of a float input.
-_PICKS = (*VIEWS, "Concat", "Expand", "Gather", "Max", "Slice", "Tile", "Where")
+_CARRIERS = (*VIEWS, "Concat", "Expand", "Gather", "Slice", "Tile", "Where")
+_PICKS = (*_CARRIERS, "Max")
 _HAS_WHERE = 9
 
 
@@ -59,11 +60,13 @@ class Masks:
     def __init__(
         self, analysis: GraphAnalysis, half: HalfFormat, is_bound: Callable[[ir.Node, int], bool]
     ) -> None:
-        """`is_bound` tells the constants that limit a value, and so are no masks."""
+        """`is_bound` tells the constants that limit a value. On scores, they are no masks."""
         self._analysis, flow = analysis, analysis.flow
         ends = analysis.nodes_of(*_SOFTMAXES, *_SHOWS_MASK, *ATTENTIONS)
         self._ends = {node: _score_inputs(node) for node in ends}
         before = flow.upstream((x for xs in self._ends.values() for x in xs), _is_mask_arithmetic)
+        layers = [*outputs_of(analysis.nodes_of(*_LAYERS)), *analysis.features]
+        self._data = flow.downstream(layers, lambda _: True)
         self._given = self._given_masks(before)
         fills = [x for x in before if self._is_fill(x, before, is_bound)]
         self._masked = flow.downstream(
@@ -93,7 +96,7 @@ class Masks:
             for node in self._takers
         }
         makers = (x.producer() for x in self._masked if x not in self.scores)
-        moves = (x for x in makers if x and is_op(x, *_PICKS) and x not in kept)
+        moves = (x for x in makers if x and is_op(x, *_CARRIERS) and x not in kept)
         infinite = (x for x, bounds in self._bounds.items() if bounds.may_be_infinite)
         return MaskSaturation(
             self._floor, signs, frozenset(map(name_of, moves)), frozenset(map(name_of, infinite))
@@ -141,7 +144,9 @@ class Masks:
         if stored_tensor(value) is not None:
             uses = (x for x in value.uses() if x.node in self._ends or x.node.outputs[0] in before)
             is_large = self._analysis.peak(value) >= MASK_BEFORE_SOFTMAX
-            return is_large and not all(is_bound(*use) for use in uses)
+            return is_large and not all(
+                is_bound(*x) and x.node.outputs[0] in self._data for x in uses
+            )
         if (node := value.producer()) is None:
             return False
         if is_op(node, "Pad"):
@@ -163,9 +168,7 @@ class Masks:
 
     def _mask_counts(self) -> dict[ir.Node, int]:
         """The nodes that join masks to scores or pass those on, with the masks summed so far."""
-        analysis = self._analysis
-        layers = [*outputs_of(analysis.nodes_of(*_LAYERS)), *analysis.features]
-        data = analysis.flow.downstream(layers, lambda _: True)
+        analysis, data = self._analysis, self._data
         counts: dict[ir.Node, int] = {}
         for node in analysis.nodes_of(*ADDITIONS, *_PICKS, *_SOFTMAXES, *ATTENTIONS):
             inputs = self._inputs(node)
