@@ -9,6 +9,7 @@ fusions:
   gelu: [fp32, int8]
   rotary: [fp32, int8]
   attention: [fp32, int8]
+  residual_sum: [fp32]
 int8:
   symmetric: false
   integer_results: true

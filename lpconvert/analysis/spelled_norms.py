@@ -31,7 +31,7 @@ _ONE, _X, _MEAN_SQUARE = Powers(), Powers(x=1), Powers(mean_square=1)
 _SQUARED_MEAN, _SCALED, _SHIFTED = Powers(mean=2), Powers(x=1, root=-1), Powers(mean=1, root=-1)
 
 
-class _Formula(NamedTuple):
+class _Expanded(NamedTuple):
     terms: Terms
     axes: tuple[int, ...] = ()
     """What its means are taken over, counted from the end."""
@@ -99,13 +99,13 @@ class _Expansion:
     def __init__(self, source: ir.Value, root: ir.Node, sizes: Sizes) -> None:
         self._source, self._root, self._shape = source, root, sizes.of(source)
         self._rank = None if self._shape is None else len(self._shape)
-        self._known = {source: _Formula({_X: np.ones(())})}
+        self._known = {source: _Expanded({_X: np.ones(())})}
         self._epsilon, self._is_centred = 0.0, False
         self._head: list[ir.Node] = []
 
     def continuing(self, found: KerasNorm) -> SpelledNorm | None:
         """Take up the scale and bias after a norm that is known already."""
-        self._known[found.result] = _Formula({_SCALED: np.ones(()), _SHIFTED: -np.ones(())}, (-1,))
+        self._known[found.result] = _Expanded({_SCALED: np.ones(()), _SHIFTED: -np.ones(())}, (-1,))
         self._epsilon = self._root.attributes.get_float("epsilon", 1e-5)
         self._is_centred, self._head = True, found.nodes[:-1]
         return self.norm()
@@ -148,7 +148,7 @@ class _Expansion:
         nodes = [*self._head, *reversed(nodes)]
         return Result(value, nodes, terms[_SCALED], terms.get(_ONE), whole, is_used)
 
-    def _formula(self, node: ir.Node) -> _Formula | None:
+    def _formula(self, node: ir.Node) -> _Expanded | None:
         if is_op(node, "Cast", "Identity"):
             return self._operand(unchanged_input(node))
         if is_op(node, *_REDUCTIONS, "Unsqueeze"):
@@ -167,16 +167,16 @@ class _Expansion:
         if keeps == {False} and any(rank_of(x) for x in node.inputs if x not in self._known):
             return None  # the constant would line up with other axes
         terms = self._arithmetic(node, *(x.terms for x in operands))
-        return None if terms is None else _Formula(terms, max(axes, default=()), keeps.pop())
+        return None if terms is None else _Expanded(terms, max(axes, default=()), keeps.pop())
 
-    def _operand(self, value: ir.Value | None) -> _Formula | None:
+    def _operand(self, value: ir.Value | None) -> _Expanded | None:
         if value is None or value in self._known:
             return None if value is None else self._known[value]
         if value.shape is None or not value.shape.is_static() or not self._adds_no_axis(value):
             return None
         is_small = math.prod(value.shape.numpy()) <= poly.MAX_COEFFICIENT_SIZE
         array = constant_array(value) if is_small else None
-        return None if array is None else _Formula({_ONE: array.astype(np.float64)})
+        return None if array is None else _Expanded({_ONE: array.astype(np.float64)})
 
     def _adds_no_axis(self, constant: ir.Value | None) -> bool:
         return (rank := rank_of(constant)) is not None and rank <= (self._rank or 1)
@@ -215,7 +215,7 @@ class _Expansion:
         self._is_centred = _SQUARED_MEAN in terms
         return {Powers(root=power): np.array(factor ** (power / 2))}
 
-    def _reduced(self, node: ir.Node, operand: _Formula) -> _Formula | None:
+    def _reduced(self, node: ir.Node, operand: _Expanded) -> _Expanded | None:
         axes, terms = self._axes(node), operand.terms
         summed = poly.multiply(terms, terms) if is_op(node, "ReduceSumSquare") else terms
         if (
@@ -227,9 +227,9 @@ class _Expansion:
         if (sizes := (1,) if is_op(node, *_MEANS) else self._sizes(axes)) is None:
             return None
         keeps_axes = bool(node.attributes.get_int("keepdims", 1))
-        return _Formula(poly.times(means, math.prod(sizes)), axes, keeps_axes)
+        return _Expanded(poly.times(means, math.prod(sizes)), axes, keeps_axes)
 
-    def _unsqueezed(self, node: ir.Node, operand: _Formula) -> _Formula | None:
+    def _unsqueezed(self, node: ir.Node, operand: _Expanded) -> _Expanded | None:
         restores = not operand.keeps_axes and self._axes(node) == operand.axes
         return operand._replace(keeps_axes=True) if restores else None
 

@@ -29,7 +29,7 @@ from lpconvert.passes.fusion.recurrent.fold_linear import LinearFold
 from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion
 from lpconvert.passes.fusion.repeats import RepeatRemoval
 from lpconvert.passes.fusion.rule import Refusal, Rule
-from lpconvert.passes.fusion.skip_norm import SkipNormFusion
+from lpconvert.passes.fusion.skip_norm import ResidualSum, SkipNormFusion
 from lpconvert.plan import Precision
 from lpconvert.target import Target
 
@@ -54,6 +54,7 @@ RULES: tuple[type[Rule], ...] = (
     InputScaleFold,
     ProductScaleFold,
     SkipNormFusion,
+    ResidualSum,
     BiasGeluFusion,
     ProductJoin,
     RepeatRemoval,

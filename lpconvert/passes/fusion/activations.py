@@ -92,7 +92,7 @@ class _ActivationFusion(Rule):
         """The node that takes the place of `last`."""
 
 
-class _GeluFusion(_ActivationFusion):
+class _AnyGeluFusion(_ActivationFusion):
     title = "Gelu"
     anchor_ops = ("Erf", "Tanh")
 
@@ -100,7 +100,7 @@ class _GeluFusion(_ActivationFusion):
         return _GELUS[spelling.anchor.op_type]
 
 
-class StandardGeluFusion(_GeluFusion):
+class StandardGeluFusion(_AnyGeluFusion):
     kind = "standard_gelu"
     opset = 20
 
@@ -110,7 +110,7 @@ class StandardGeluFusion(_GeluFusion):
         return self.editor.node("Gelu", inputs, name, [ir.DataType.FLOAT], approximate=form)
 
 
-class GeluFusion(_GeluFusion):
+class GeluFusion(_AnyGeluFusion):
     kind = "gelu"
     writes_runtime_ops = True
 
@@ -150,8 +150,10 @@ class HardSwishFusion(_ActivationFusion):
 
 
 def _alpha(spelling: _Spelling) -> float:
-    """The slope of the Sigmoid's argument, if that is a straight line."""
-    return float(spelling.values[required_input(spelling.anchor, 0)][0] / _POINTS[0])
+    """The Sigmoid's argument as a multiple of the source, or NaN, which no value equals."""
+    argument = spelling.values[required_input(spelling.anchor, 0)]
+    alpha = float(argument[0] / _POINTS[0])
+    return alpha if np.allclose(argument, alpha * _POINTS, rtol=1e-6) else math.nan
 
 
 def _is_pointwise(node: ir.Node) -> bool:

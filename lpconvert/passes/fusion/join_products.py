@@ -56,7 +56,8 @@ class ProductJoin(Rule):
     def _join(self, anchor: ir.Node, biases: _Biases, name: str) -> ir.Node:
         weights = [x for x in map(weight_matrix, biases) if x is not None]
         widths = [x.shape.numpy()[1] for x in weights]
-        weight = self.editor.constant(f"{name}/weight", RowwiseTensor(weights), anchor.graph)
+        scope = required_input(anchor, 1).graph
+        weight = self.editor.constant(f"{name}/weight", RowwiseTensor(weights), scope)
         matmul = self.editor.node("MatMul", [anchor.inputs[0], weight], name, [ir.DataType.FLOAT])
         anchor.prepend(matmul)
         build, joined = Builder(self.editor, anchor), matmul.outputs[0]

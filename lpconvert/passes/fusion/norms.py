@@ -13,7 +13,8 @@ from lpconvert.graph.edit import move_shape_readers
 from lpconvert.graph.walk import is_fp32, stored_tensor
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
 
-# The op needs a whole scale. This many numbers hold the widest model's, but not an image.
+# The op needs a whole scale. One is made up for features, as many as the widest models have, but
+# not for the several axes of an image.
 _MAX_NEW_SCALE = 1 << 15
 _OTHER_AXES = Refusal("other_axes", "It normalises other axes than the last ones.")
 _UNKNOWN_SHAPE = Refusal("unknown_shape", "The size of a normalised axis is not fixed.")
@@ -96,7 +97,8 @@ def _refusal(norm: SpelledNorm, result: Result) -> Refusal | None:
         return _USED_ELSEWHERE
     if not all(_fits(x, norm.sizes) for x in (result.scale, result.bias) if x is not None):
         return _BROADCAST
-    return _ADDS_WEIGHTS if math.prod(norm.sizes) > max(_MAX_NEW_SCALE, result.scale.size) else None
+    allowed = max(result.scale.size, _MAX_NEW_SCALE if len(norm.axes) == 1 else 0)
+    return _ADDS_WEIGHTS if math.prod(norm.sizes) > allowed else None
 
 
 def _fits(array: np.ndarray, sizes: tuple[int, ...]) -> bool:

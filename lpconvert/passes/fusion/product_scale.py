@@ -68,8 +68,8 @@ class ProductScaleFold(Rule):
     def _fold(self, node: ir.Node, product: _Product, scale: np.ndarray) -> ir.Node:
         matmul, editor = product.matmul, self.editor
         weight = RowwiseTensor([product.weight], partial(np.multiply, scale.astype(np.float32)))
-        hint = f"{name_of(required_input(matmul, 1))}/scaled"
-        matmul.replace_input_with(1, editor.constant(hint, weight, matmul.graph))
+        old = required_input(matmul, 1)
+        matmul.replace_input_with(1, editor.constant(f"{old.name}/scaled", weight, old.graph))
         if (biased := product.biased) is not None:
             bias = (biased.vector() * scale).astype(np.float32)
             value = editor.constant(f"{name_of(biased.bias)}/scaled", bias, biased.add.graph)

@@ -12,7 +12,15 @@ import onnx_ir as ir
 from lpconvert.analysis.features import Biased, as_biased, data_readers, sole_data_reader
 from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.edit import move_shape_readers
-from lpconvert.graph.walk import is_fp32, is_op, producer_of, required_input, stored_tensor
+from lpconvert.graph.walk import (
+    is_fp32,
+    is_op,
+    name_of,
+    producer_of,
+    required_input,
+    sole_consumer,
+    stored_tensor,
+)
 from lpconvert.passes.fusion.biases import take_bias
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
 
@@ -89,6 +97,27 @@ class SkipNormFusion(Rule):
         if gives_sum:
             self.editor.substitute(total, fused.outputs[3])
         return fused
+
+
+class ResidualSum(Rule):
+    """Where the Skip kernel is the slower, keep ONNX Runtime from making one as it loads."""
+
+    kind = "residual_sum"
+    anchor_ops = ("LayerNormalization",)
+    opset = 8  # the first whose Sum broadcasts
+    writes_runtime_ops = True  # Sum is standard, but it would cost other runtimes their fusion
+
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        total = required_input(anchor, 0)
+        add = producer_of(total, "Add")
+        if add is not None and sole_consumer(total) and _as_residual(total, self.sizes):
+            detail = "As a Sum, the residual Add stays out of a slower fused kernel."
+            yield Match(name_of(add), [add], detail, partial(_as_sum, add))
+
+
+def _as_sum(add: ir.Node) -> ir.Node:
+    add.op_type = "Sum"
+    return add
 
 
 def _as_residual(total: ir.Value, sizes: Sizes) -> _Residual | None:

@@ -30,13 +30,13 @@ def fused(
     fusions = apply_rules(copy, rules, lambda node: node.name in excluded)
     infer_types(copy)
     check_valid(copy)
-    before, after = (Runtime().open(x, threads=1) for x in (model, copy))
-    for feed in feeds:
+    sessions = [Runtime().open(x, threads=1) for x in (model, copy) if feeds and fusions]
+    for feed in feeds if fusions else ():
         arrays = {
             name: np.float32(rng.normal(1, 2, x)) if isinstance(x, tuple) else x
             for name, x in feed.items()
         }
-        expected, actual = before.run(arrays), after.run(arrays)
+        expected, actual = (session.run(arrays) for session in sessions)
         assert list(expected) == list(actual)
         assert min(sqnr_db(expected[name], actual[name]) for name in expected) > 100
     return Fused(copy, op_counts(copy), [(x.kind, x.reason) for x in fusions])

@@ -22,7 +22,7 @@ _FEED = {"x": (2, 4, 4)}
 
 def _model(body, start="h = Add(bias, x)", x="n,4,4", outputs="", opset=17, bias=(4,)):
     constants = {"root2": 2**0.5, "one": 1.0, "two": 2.0, "half": 0.5, "cubic": 0.044715}
-    constants |= {"slope": (2 / np.pi) ** 0.5, "clip": 1.702}
+    constants |= {"slope": (2 / np.pi) ** 0.5, "clip": 1.702, "steep": 1e3}
     text = f"g(float[{x}] x) => (float[p,4,4] y {outputs}) {{ {start} {body} }}"
     return prepared(text, opset, bias=np.random.default_rng(0).normal(size=bias), **constants)
 
@@ -35,7 +35,7 @@ def test_a_gelu_takes_its_bias_with_runtime_ops_and_is_standard_without(body, op
     model = _model(body, opset=opset, bias=(1, 1, 4))
     assert fused(model, _FEED, {"x": (0, 4, 4)}).ops == {op: 1}
     portable = fused(model, _FEED, runtime_ops=False)
-    assert portable.reasons == [("standard_gelu", "fused")] * (opset == 20)
+    assert portable.ops["Gelu"] == (opset == 20)
     assert set(portable.model.opset_imports) == {""}
 
 
@@ -70,6 +70,7 @@ def test_only_a_vector_that_nothing_else_needs_is_taken_for_the_bias(model, reas
         ("s = Sigmoid(h) a = Mul(h, s) y = Add(a, s)", ["used_elsewhere"]),
         ("s = Sigmoid(h) y = Mul(x, s)", []),
         ("a = Add(h, one) s = Sigmoid(a) y = Mul(s, h)", []),
+        ("m = Mul(h, steep) a = Add(m, one) s = Sigmoid(a) y = Mul(s, h)", []),
         ("a = Mul(h, bias) s = Sigmoid(a) y = Mul(s, h)", []),
         ("a = Cast<to=10>(h) b = Cast<to=1>(a) s = Sigmoid(b) y = Mul(s, h)", []),
     ],

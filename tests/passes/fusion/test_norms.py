@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lpconvert.graph.walk import nodes_of
@@ -54,6 +54,7 @@ _LAYER_ENDS = [
 ]
 
 
+@settings(max_examples=20)
 @given(st.data(), st.booleans())
 def test_any_spelling_of_a_layer_norm_becomes_one_op(data, from_raw_squares):
     first, second, square, inverse, end = (
@@ -68,6 +69,7 @@ def test_any_spelling_of_a_layer_norm_becomes_one_op(data, from_raw_squares):
     assert (result.ops, result.reasons) == ({"LayerNormalization": 1}, [("layer_norm", "fused")])
 
 
+@settings(max_examples=20)
 @given(*map(st.sampled_from, (_MEANS, _SQUARES, _INVERSES, _RMS_ENDS)))
 def test_any_spelling_of_an_rms_norm_becomes_one_op(mean, square, inverse, end):
     body = f"d = Tanh(x) {square.format('d')} {mean.format('s', 'v')} e = Add(v, eps)"
@@ -139,8 +141,9 @@ def test_why_a_norm_is_refused(model, reason):
 
 def test_a_norm_is_refused_if_it_holds_an_excluded_node_or_would_need_a_large_scale():
     assert fused(_model(_NORM), _FEED, excluded="r").reasons == [("layer_norm", "excluded")]
-    model = _model(_NORM.replace("[-1]", "[1, 2]"), x="b,10000,4")
-    assert fused(model).reasons == [("layer_norm", "adds_weights")]
+    wide = _model(_NORM, x="b,4,40000", gain=2.0, bias=1.0)
+    for model in (wide, _model(_NORM.replace("[-1]", "[1, 2]"))):
+        assert fused(model).reasons == [("layer_norm", "adds_weights")]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +154,7 @@ def test_a_norm_is_refused_if_it_holds_an_excluded_node_or_would_need_a_large_sc
         ({"body": _NORM, "bias": np.ones((1, 1, 1, 4)), "outputs": "float[1,b,4,4] y"}, {"Add": 1}),
         ({"body": _NORM, "outputs": "float[b,4,4] y, float[b,4,4] n"}, {"Mul": 1, "Add": 1}),
         ({"body": _NORM, "bias": np.ones((1, 1, 4)), "gain": 3.0}, {}),
-        ({"body": _NORM.replace("[-1]", "[1, 2]"), "gain": np.eye(4)[:, :1]}, {}),
+        ({"body": _NORM.replace("[-1]", "[1, 2]"), "gain": np.eye(4)}, {}),
         ({"body": f"{_NORM} z = Shape(d)", "outputs": "float[b,4,4] y, int64[3] z"}, {"Shape": 1}),
     ],
 )

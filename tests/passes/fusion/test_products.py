@@ -94,3 +94,13 @@ def test_joined_weights_stream_in_chunks_of_any_size(rows, widths, elements):
         joined = tensors.RowwiseTensor([ir.Tensor(x) for x in arrays], np.negative)
         assert np.array_equal(joined.numpy(), -np.hstack(arrays))
         assert max(x.size for x in joined.chunks()) <= max(elements, sum(widths))
+
+
+def test_products_in_a_branch_keep_their_weights_outside_and_ignore_the_other_branch():
+    body = f"""t0 = ReduceSum<keepdims=0>(x) c = Greater(t0, half) o = MatMul(x, w4) y = If(c) <
+        then_branch = f() => (float[n,4,12] z) {{ {_THREE.replace("y =", "z =")} }},
+        else_branch = e() => (float[n,4,4] u) {{ u = Mul(o, s) }} >"""
+    feeds = ({"x": np.full((2, 4, 4), x, np.float32)} for x in (-1, 1))
+    result = fused(_model(body, w4=np.eye(4)), *feeds)
+    assert result.reasons == [("product_scale", "used_elsewhere"), ("joined_products", "fused")]
+    assert "p/joined/weight" in result.model.graph.initializers

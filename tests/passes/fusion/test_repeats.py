@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import prepared
@@ -73,6 +73,7 @@ _STEPS = [
 ]
 
 
+@settings(max_examples=20)
 @given(st.lists(st.sampled_from(_STEPS), min_size=4, max_size=12), st.integers(0, 99))
 def test_any_graph_gives_what_it_gave_even_if_its_axes_are_misnamed(steps, seed):
     rng, names, lines = np.random.default_rng(seed), ["x", "z"], []

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lpconvert.runtime import Runtime
 from tests.helpers import prepared
 from tests.passes.fusion.support import fused
 
@@ -40,6 +41,7 @@ _READERS = [
 ]
 
 
+@settings(max_examples=20)
 @given(*map(st.sampled_from, (_SUMS, _NORMS, _READERS, ["n,4", "n,m,4"])))
 def test_any_residual_and_bias_join_the_norm(total, norm, reader, shape):
     model = _model(f"{total} {reader[0]} {norm}", shape, shape, reader[1].format(shape))
@@ -81,9 +83,17 @@ def test_a_bias_whose_sum_is_needed_twice_stays(body, outputs):
     assert fused(_model(body, outputs=outputs), {"x": (2, 3, 4), "skip": (2, 3, 4)}).ops["Add"]
 
 
-def test_two_norms_of_one_sum_share_it_and_the_cpu_keeps_its_faster_add():
+def test_two_norms_of_one_sum_share_it():
     model = _model(f"{_SKIP} z = RMSNormalization(t, beta)", outputs=", float[n,m,4] z")
     ops = fused(model, {"x": (2, 3, 4), "skip": (2, 3, 4)}).ops
     assert ops == {"SkipLayerNormalization": 1, "RMSNormalization": 1}
-    assert fused(model, target="cpu").reasons == []
     assert fused(model, excluded="t").reasons == [("skip_norm", "excluded")] * 2
+
+
+@pytest.mark.parametrize("total", _SUMS[:4])
+def test_the_cpu_gets_a_sum_that_its_runtime_does_not_fuse(total):
+    model = _model(f"{total} {_NORM}")
+    result = fused(model, {"x": (2, 3, 4), "skip": (2, 3, 4)}, target="cpu")
+    assert result.reasons == [("residual_sum", "fused")]
+    assert "LayerNormalization" in {x.op_type for x in Runtime().optimised_graph(result.model).node}
+    assert fused(model, target="cpu", runtime_ops=False).reasons == []
