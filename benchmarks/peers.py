@@ -3,8 +3,10 @@
 Usage: python -m benchmarks.peers NAME MODEL OUTPUT [ARGUMENT ...]
 
 Each runs in a process of its own and imports only its own tool, so that its cost is its own.
+Paths are absolute.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -131,4 +133,6 @@ def _at_per_channel_opset(source: str) -> onnx.ModelProto:
 if __name__ == "__main__":
     # Some peers import PyTorch wherever it is installed. It is here only to build the corpus.
     sys.modules["torch"] = None
+    # ONNX Runtime's shape inference leaves a copy of the model in the working directory.
+    os.chdir(Path(sys.argv[3]).parent)
     globals()[sys.argv[1]](*sys.argv[2:])
