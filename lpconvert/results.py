@@ -161,6 +161,9 @@ class Report:
     outputs: list[OutputResult] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    """Options that would make the result faster."""
+    min_onnxruntime: str | None = None
     ops: dict[str, dict[str, int]]
     fusions: list[FusionResult] = field(default_factory=list)
     search: SearchResult | None = None

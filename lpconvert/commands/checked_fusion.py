@@ -15,7 +15,7 @@ from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import nodes_of, op_names, opset_of
-from lpconvert.passes.fusion import Fusion, apply_rules, has_match
+from lpconvert.passes.fusion import Fusion, apply_rules, fusable
 from lpconvert.passes.fusion.rule import Rule
 from lpconvert.passes.prepare import prepare
 from lpconvert.passes.raise_opset import raise_opset
@@ -108,7 +108,7 @@ def _at_needed_opset(
     opset = opset_of(model)
     allowed = (rule for rule in rules if rule.opset <= _PORTABLE_OPSET or rule.writes_runtime_ops)
     newer = (rule for rule in allowed if 0 < opset < rule.opset)
-    wanted = {rule.opset for rule in newer if has_match(model, rule, policy.keeps_as_it_is)}
+    wanted = {rule.opset for rule in newer if any(fusable(model, rule, policy.keeps_as_it_is))}
     try:
         return raise_opset(model, target.highest_safe_opset(op_names(model), opset, wanted))
     except ModelError:

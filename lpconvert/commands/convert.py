@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
+from lpconvert.analysis.runtime_versions import oldest_runtime
 from lpconvert.commands.checked_fusion import Fused, fuse_checked
 from lpconvert.commands.destinations import (
     Destination,
@@ -26,7 +27,7 @@ from lpconvert.commands.final_check import (
     metrics_for,
     not_measured,
 )
-from lpconvert.commands.fusion_choice import choose_rules
+from lpconvert.commands.fusion_choice import choose_rules, protecting, runtime_ops_hints
 from lpconvert.commands.lowering import Lowered, LoweringStages
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.commands.tf32_check import judge_on_target
@@ -100,7 +101,8 @@ class _Pipeline:
         file = self.settings.plan
         saved = read_plan(file, *self._plan_identity()) if file else None
         rules, notes = choose_rules(self.command.precision, self.target, self.settings, saved)
-        fused = fuse_checked(self.reference, rules, self.config.policy, self.target)
+        policy = protecting(self.config.policy, saved)
+        fused = fuse_checked(self.reference, rules, policy, self.target)
         fused = replace(fused, notes=[*notes, *fused.notes])
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
@@ -248,6 +250,14 @@ class _Pipeline:
                 size_ratio=ratio,
                 target=settings.target,
                 warnings=warnings,
+                hints=runtime_ops_hints(
+                    self.reference.model,
+                    self.command.precision,
+                    self.target,
+                    settings,
+                    self.config.policy,
+                ),
+                min_onnxruntime=oldest_runtime(lowered.model, self.target.provider),
                 ops=count_ops(lowered.model),
                 fusions=fused.results,
                 search=lowered.search,

@@ -1,7 +1,7 @@
 """Plans on disk: a team reviews one, commits it, and replays it on a retrained model."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +34,8 @@ _BINDING = {
     Reason.WEIGHTS_ONLY,
 }
 
-# Version 1 did not record its fusions. These are the kinds that its release applied.
-_FIRST_FUSIONS = ("cell", "linear", "batch_norm")
-_FIRST_INT8_FUSIONS = ("gelu", "hard_swish", "attention", "output_scale", "input_scale")
+# A later release may fuse such nodes away, and the plan still means the same.
+_NO_CHOICE = (Reason.NOT_FLOAT, Reason.NO_INTEGER_FORM, Reason.NOT_FED)
 
 
 class SavedPlan(NamedTuple):
@@ -86,12 +85,20 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
             f"{file} was made for a model with other nodes or shapes. "
             "Write a new one with --save-plan."
         )
-    first = [*_FIRST_FUSIONS, *(_FIRST_INT8_FUSIONS if precision is Precision.INT8 else ())]
-    fusions = content.get("fusions", first)
+    fusions = content.get("fusions", _fusions_of_version_1(precision, content["nodes"]))
     if not isinstance(fusions, list) or not all(isinstance(kind, str) for kind in fusions):
         raise ConfigError(f"{file}: 'fusions' must be a list of names.")
     nodes = {name: _decision(x, name, file, precision) for name, x in content["nodes"].items()}
     return SavedPlan(Plan(nodes), fusions)
+
+
+def _fusions_of_version_1(precision: Precision, nodes: Iterable[str]) -> list[str]:
+    """It did not record them. Its release fused attention only over long sequences."""
+    kinds = ["cell", "linear", "batch_norm"]
+    if precision is Precision.INT8:
+        kinds += ["gelu", "hard_swish", "output_scale", "input_scale"]
+        kinds += ["attention"] * any(name.endswith("/Attention") for name in nodes)
+    return kinds
 
 
 def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]]:
@@ -112,7 +119,8 @@ def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]
         shown = ", ".join(refused[:3])
         warnings.append(f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}.")
     # Not an error: new weights, or --no-fuse, can change which nodes survive simplification.
-    if unknown := [name for name in saved.decisions if name not in fresh.decisions]:
+    decided = (name for name, x in saved.decisions.items() if x.reason not in _NO_CHOICE)
+    if unknown := [name for name in decided if name not in fresh.decisions]:
         shown, hint = ", ".join(unknown[:3]), suggestion(unknown[0], fresh.decisions)
         warnings.append(f"The plan names {len(unknown)} nodes that the model lacks: {shown}.{hint}")
     return choices, warnings

@@ -13,7 +13,12 @@ from lpconvert.report.text import NOTHING, counted, exclude_flag, plain
 from lpconvert.results import Report
 
 _TONES = {"good": "bold green", "bad": "bold red", "neutral": "bold yellow"}
-_LABEL_STYLES = {"Missed": "bold red", "Overflow": "bold red", "Warning": "bold yellow"}
+_LABEL_STYLES = {
+    "Faster": "bold reverse cyan",
+    "Missed": "bold red",
+    "Overflow": "bold red",
+    "Warning": "bold yellow",
+}
 # How much fits on one screen. With `verbose` nothing is left out.
 _OP_ROWS, _OUTPUT_ROWS, _REASON_ROWS, _WORST_ROWS, _FACT_LINES = 14, 5, 6, 3, 4
 

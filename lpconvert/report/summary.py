@@ -123,10 +123,12 @@ def _output_cells(output: OutputResult) -> dict[str, str]:
 
 def facts(report: Report) -> list[Fact]:
     found = [
+        Fact("Faster", report.hints),
         Fact("Size", [_size(report)]),
         Fact("Accuracy", _accuracy(report)),
         Fact("Budget", _budget(report)),
         Fact("Speed", _speed(report)),
+        Fact("Needs", [f"ONNX Runtime {x} or newer" for x in [report.min_onnxruntime] if x]),
         Fact("Fusions", _fusions(report)),
         Fact("Search", _search(report)),
     ]

@@ -4,7 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import onnx
+import pytest
+
+import lpconvert
 from tests.cli.project import precisions, report_of
+from tests.passes.fusion.exports.feeds import EXPORTS, MASKS, make_feed
 
 HERE = Path(__file__).parent
 
@@ -37,3 +42,23 @@ def test_a_version_1_plan():
     report = report_of("fp16 --eval eval --plan", HERE / "version_1.plan.json")
     assert precisions(report) == {"first": "fp32", "last": "fp16"}
     assert report["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("convert", "option", "file", "precision", "products"),
+    [
+        (lpconvert.to_fp16, "plan", "fp16.plan", "fp16", 16),
+        (lpconvert.to_int8, "plan", "int8.plan", "int8", 16),
+        (lpconvert.to_int8, "scales", "scales", "int8", 12),
+    ],
+)
+def test_files_from_before_transformers_were_fused(convert, option, file, precision, products):
+    options = {option: HERE / f"version_1.bert.{file}.json", "ignore_speed": True}
+    if precision == "fp16":
+        del options["ignore_speed"]
+    feeds = [make_feed("dynamo_bert", 2, 9, mask=mask, seed=len(mask)) for mask in MASKS]
+    report = convert(EXPORTS["dynamo_bert"], calib=feeds, dry_run=True, **options)
+    assert report.passed and not [x for x in report.warnings if "plan" in x]
+    lowered = {node.name for node in report.nodes if node.precision == precision}
+    model = onnx.load(EXPORTS["dynamo_bert"])
+    assert sum(x.op_type == "MatMul" and x.name in lowered for x in model.graph.node) == products

@@ -1,6 +1,6 @@
 """Exact fp32 rewrites that replace several nodes by fewer: the list of rules, and their driver."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -85,10 +85,15 @@ def rules_for(precision: Precision, target: Target) -> list[type[Rule]]:
     return [rule for rule in RULES if precision in rule.precisions and helps(rule)]
 
 
-def has_match(model: ir.Model, rule: type[Rule], is_excluded: Callable[[ir.Node], bool]) -> bool:
+def fusable(
+    model: ir.Model, rule: type[Rule], is_excluded: Callable[[ir.Node], bool]
+) -> Iterator[ir.Node]:
+    """The anchors at which a rule would apply."""
     finder = rule(Editor(model))
-    matches = (match for anchor in finder.anchors() for match in finder.matches(anchor))
-    return any(x.rewrite and not any(map(is_excluded, (*x.absorbed, *x.edited))) for x in matches)
+    for anchor in finder.anchors():
+        matches = (x for x in finder.matches(anchor) if x.rewrite)
+        if any(not any(map(is_excluded, (*x.absorbed, *x.edited))) for x in matches):
+            yield anchor
 
 
 def apply_rules(
