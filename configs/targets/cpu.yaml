@@ -5,7 +5,7 @@ provider: cpu
 default_for: [fp32, int8]
 half_ops: none
 fusions:
-  runtime_rms_norm: [fp32]
+  runtime_rms_norm: [fp32, int8]
   gelu: [fp32, int8]
   rotary: [fp32, int8]
   attention: [fp32, int8]

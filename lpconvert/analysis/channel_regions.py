@@ -7,15 +7,19 @@ everything that reads it can multiply by s, then rescaling it adds no node.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import int_list, is_constant
+from lpconvert.analysis.features import data_readers, sole_data_reader
 from lpconvert.analysis.layers import Layer, as_layer
+from lpconvert.analysis.value_mixing import mixing_behind, mixing_of
 from lpconvert.graph.op_traits import AVERAGE_POOLS, RESHAPES, SHAPE_READERS
 from lpconvert.graph.walk import input_at, is_op, producer_of, rank_of, required_input
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "Identity")
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _POOLS = (*AVERAGE_POOLS, "MaxPool", "GlobalMaxPool")
 
 
@@ -26,6 +30,13 @@ class Operand:
     node: ir.Node
     slot: int
     axes_after: int
+
+
+class FreeOffset(NamedTuple):
+    source: Operand
+    """The shift is taken from this."""
+    restoring: list[Operand]
+    """And given back to each of these."""
 
 
 @dataclass
@@ -57,6 +68,8 @@ def find_region(value: ir.Value, channels: int, axes_after: int) -> Region:
                 region.is_closed = False
             elif node in crossed or is_op(node, *SHAPE_READERS):
                 continue
+            elif not axes_after and (other := _across_attention(value, slot, channels)):
+                pending.append((other, 0))
             elif (joined := _cross(node, slot, axes_after, region)) is not None:
                 crossed.add(node)
                 pending += joined
@@ -69,17 +82,43 @@ def axes_after_channels(layer: Layer) -> int:
     return len(layer.layout.shape) - 2
 
 
-def free_offset(readers: Sequence[Layer]) -> Operand | None:
-    """A constant that can take a shift of the readers' input without anyone else noticing."""
-    first = readers[0]
-    others = [node for node in first.data.consumers() if not is_op(node, "Shape")]
-    if len(others) != len(readers) or first.data.is_graph_output():
+def free_offset(readers: Sequence[Layer]) -> FreeOffset | None:
+    """Constants that can take a shift of the readers' input without anyone else noticing."""
+    value, layers = readers[0].data, {layer.node for layer in readers}
+    channels, axes_after = readers[0].input_channels, axes_after_channels(readers[0])
+    source = None if value.is_graph_output() else _addend(value, channels, axes_after)
+    others = [node for node in data_readers(value) if node not in layers]
+    if source is None or (others and not is_op(source.node, "LayerNormalization")):
         return None
-    channels, axes_after = first.input_channels, axes_after_channels(first)
-    if (norm := producer_of(first.data, "LayerNormalization")) and axes_after == 0:
-        return Operand(norm, 2, 0) if _is_vector(input_at(norm, 2), channels, 0) else None
-    add = producer_of(first.data, "Add")
-    return None if add is None else _constant_operand(add, channels, axes_after)
+    # After a norm the value is also the residual, and what is added to that makes the shift good.
+    restoring = []
+    for node in others:
+        partners = [x for x in node.inputs if x is not None and x is not value]
+        if not is_op(node, "Add") or len(partners) != 1:
+            return None
+        if (addend := _private_addend(partners[0], channels, axes_after)) is None:
+            return None
+        restoring.append(addend)
+    return FreeOffset(source, restoring)
+
+
+def _addend(value: ir.Value, channels: int, axes_after: int) -> Operand | None:
+    """A constant that reaches `value` as one term of a sum, and reaches nothing else before it."""
+    if (add := producer_of(value, "Add")) is not None:
+        terms = [x for x in add.inputs if x is not None and add.inputs.count(x) == 1]
+        deeper = (_private_addend(x, channels, axes_after) for x in terms if not axes_after)
+        return _constant_operand(add, channels, axes_after) or next(filter(None, deeper), None)
+    if axes_after:
+        return None
+    if (norm := producer_of(value, "LayerNormalization")) is not None:
+        is_result = value is norm.outputs[0] and _is_vector(input_at(norm, 2), channels, 0)
+        return Operand(norm, 2, 0) if is_result else None
+    mixing = mixing_behind(value, channels)
+    return _addend(mixing.values, channels, 0) if mixing and mixing.is_average else None
+
+
+def _private_addend(value: ir.Value, channels: int, axes_after: int) -> Operand | None:
+    return _addend(value, channels, axes_after) if sole_data_reader(value) else None
 
 
 def _has_other_width(value: ir.Value, channels: int, axes_after: int) -> bool:
@@ -138,13 +177,19 @@ def _cross(
     return [(x, rank - 2) for x, rank in zip(sides, ranks, strict=True)] if keeps_channels else None
 
 
+def _across_attention(value: ir.Value, slot: int | None, channels: int) -> ir.Value | None:
+    """Its values for its result, where there is no slot, and else its result for its values."""
+    mixing = (mixing_behind if slot is None else mixing_of)(value, channels)
+    return mixing and (mixing.values if slot is None else mixing.result)
+
+
 def _end_at(node: ir.Node, slot: int | None, axes_after: int, region: Region) -> bool:
     """Record an op that can absorb the scale, and say whether this is one."""
     channels, is_source = region.channels, slot is None
     if is_op(node, "Mul") and (operand := _constant_operand(node, channels, axes_after)):
         (region.divided if is_source else region.multiplied).append(operand)
         return True
-    if is_op(node, "LayerNormalization") and is_source and axes_after == 0:
+    if is_op(node, *_NORMS) and is_source and axes_after == 0:
         slots = [index for index in (1, 2) if input_at(node, index) is not None]
         region.divided += [Operand(node, index, 0) for index in slots]
         are_vectors = all(_is_vector(node.inputs[index], channels, 0) for index in slots)

@@ -55,8 +55,10 @@ def rescale_result(layer: Layer, result: ir.Value, scale: np.ndarray, editor: Ed
 def shift_input(readers: Sequence[Layer], shift: np.ndarray, editor: Editor) -> None:
     for layer in readers:
         set_bias(layer, bias_or_zeros(layer) + response_to(layer, shift), editor)
-    if (operand := free_offset(readers)) is not None:
-        _update(operand, np.subtract, shift, editor)
+    if (offset := free_offset(readers)) is not None:
+        _update(offset.source, np.subtract, shift, editor)
+        for operand in offset.restoring:
+            _update(operand, np.add, shift, editor)
     else:
         _insert_before(readers, "Add", -shift, "centre", editor)
 

@@ -34,8 +34,8 @@ _BINDING = {
     Reason.WEIGHTS_ONLY,
 }
 
-# A later release may fuse such nodes away, and the plan still means the same.
-_NO_CHOICE = (Reason.NOT_FLOAT, Reason.NO_INTEGER_FORM, Reason.NOT_FED)
+# A later release may fuse or smooth such nodes away, and the plan still means the same.
+_NO_CHOICE = (Reason.NOT_FLOAT, Reason.NO_INTEGER_FORM, Reason.NOT_FED, Reason.UNLIKE_RANGES)
 
 
 class SavedPlan(NamedTuple):

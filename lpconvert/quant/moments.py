@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from lpconvert.quant.idle import is_idle
 
 _ROWS_PER_SAMPLE = 512
 _ROWS_PER_UPDATE = 1024
+_EXCERPTS_PER_HALF, _ROWS_PER_EXCERPT = 16, 16
 _MIN_DAMPING = 0.005
 # On DINOv2, fitted to four photos, a damping of 0.1 did about 1 dB better on other photos.
 _DAMPING_FOR_ONE_SOURCE = 0.4
@@ -26,6 +27,14 @@ def channel_rows(array: np.ndarray, axis: int) -> np.ndarray:
     return _finite(array).reshape(-1, array.shape[axis], math.prod(array.shape[axis:][1:]))
 
 
+class Excerpt(NamedTuple):
+    """One sample's extremes in each channel, and a few of its rows."""
+
+    lows: np.ndarray
+    highs: np.ndarray
+    rows: np.ndarray
+
+
 @dataclass
 class ChannelStats:
     """Two halves of the samples are kept apart, so that each can test the other."""
@@ -34,6 +43,9 @@ class ChannelStats:
     channels: int
     halves: Sequence[int] = ()
     """Each sample's half. By default they take turns."""
+    keeps_excerpts: bool = False
+    """It needs `halves`, and channels on the last axis."""
+    _excerpts: dict[int, Excerpt] = field(default_factory=dict)
     rows: np.ndarray = field(init=False)
     lows: np.ndarray = field(init=False)
     highs: np.ndarray = field(init=False)
@@ -51,8 +63,12 @@ class ChannelStats:
             return
         rows = channel_rows(array, self.axis)
         half, axes = self.halves[sample] if self.halves else sample % 2, (0, 2)
-        self.lows[half] = np.minimum(self.lows[half], rows.min(axes))
-        self.highs[half] = np.maximum(self.highs[half], rows.max(axes))
+        lows, highs = rows.min(axes), rows.max(axes)
+        self.lows[half] = np.minimum(self.lows[half], lows)
+        self.highs[half] = np.maximum(self.highs[half], highs)
+        if self.keeps_excerpts and self.halves[:sample].count(half) < _EXCERPTS_PER_HALF:
+            chosen = _choose(len(rows), _ROWS_PER_EXCERPT, np.random.default_rng(sample))
+            self._excerpts[sample] = Excerpt(lows, highs, rows[chosen, :, 0])
         with np.errstate(over="ignore"):
             self.sums[half] += [
                 rows.sum(axes),
@@ -67,12 +83,15 @@ class ChannelStats:
             np.maximum(self.highs, other.highs),
         )
         self.sums += other.sums
+        self._excerpts |= other._excerpts
         self.rows += other.rows
 
     def masked(self, is_kept: np.ndarray) -> "ChannelStats":
         """As though the other channels had always been zero."""
-        masked = ChannelStats(self.axis, self.channels)
+        masked = ChannelStats(self.axis, self.channels, self.halves)
         masked.rows = self.rows
+        for sample, excerpt in self._excerpts.items():
+            masked._excerpts[sample] = Excerpt(*(x * is_kept for x in excerpt))
         masked.lows, masked.highs, masked.sums = (
             x * is_kept for x in (self.lows, self.highs, self.sums)
         )
@@ -96,6 +115,9 @@ class ChannelStats:
 
     def extremes(self, halves: list[int]) -> tuple[np.ndarray, np.ndarray]:
         return self.lows[halves].min(axis=0), self.highs[halves].max(axis=0)
+
+    def excerpts(self, half: int) -> list[Excerpt]:
+        return [x for sample, x in self._excerpts.items() if self.halves[sample] == half]
 
     def squares_about(self, centre: np.ndarray, half: int) -> np.ndarray:
         """The sum of one half's squared distances from `centre`."""

@@ -8,12 +8,13 @@ readers' outputs. Each is fitted on half of the samples and scored on the other 
 scale that fits every channel's observed range tightly clips the next sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from lpconvert.quant.dynamic_ranges import Ranging, least_peak, typical_width
 from lpconvert.quant.idle import is_idle
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.ranges import CLIPPING_WEIGHT
@@ -93,30 +94,50 @@ class Smoothing:
     headroom: float
     """How much wider than the observed range the quantization range should be."""
     error: float
+    """It includes the price of `ranging`."""
+    ranging: Ranging
+    least_peak: float
+    """For `Ranging.PER_ROW`."""
 
 
 def best_smoothing(
-    readers: Sequence[Reader], *, scale: bool, shift: bool, symmetric: bool
+    readers: Sequence[Reader],
+    *,
+    scale: bool,
+    shift: bool,
+    symmetric: bool,
+    prices_db: Mapping[Ranging, float] | None = None,
 ) -> Smoothing:
-    """With neither `scale` nor `shift`, this scores leaving the channels as they are."""
-    best: tuple[float, float, _Formula] | None = None
+    """With neither `scale` nor `shift`, this scores leaving the channels as they are.
+
+    `prices_db` offers ranges that are found at run time, each with what it must gain.
+    """
+    dynamic = list(prices_db or {})
+    choices = [*((Ranging.STATIC, x) for x in _HEADROOMS.tolist()), *((x, 1.0) for x in dynamic)]
+    penalties = 10 ** (np.array([(prices_db or {}).get(x, 0.0) for x, _ in choices]) / 10)
+    best: tuple[float, int, _Formula] | None = None
     by_half = [_expected_extremes(readers, [half]) for half in (0, 1)]
     for formula in [_UNSCALED, *(_FORMULAS if scale else [])]:
-        errors = np.zeros(len(_HEADROOMS))
+        errors = np.zeros(len(choices))
         for half, expected in enumerate(by_half):
             trial = _transform(readers, [half], expected, formula, shift)
             for reader, extremes in zip(readers, expected, strict=True):
-                errors += _activation_error(reader, extremes, 1 - half, *trial, symmetric) / 2
+                static = _activation_error(reader, extremes, 1 - half, *trial, symmetric)
+                others = [_dynamic_error(reader, x, 1 - half, *trial) for x in dynamic]
+                errors += np.append(static, others) / 2
         errors += sum(_weight_error(reader, trial[0]) for reader in readers)
-        candidate = float(errors.min()), float(_HEADROOMS[errors.argmin()]), formula
+        errors *= penalties
+        candidate = float(errors.min()), int(errors.argmin()), formula
         best = min(best or candidate, candidate)
     assert best is not None
-    error, headroom, formula = best
+    error, choice, formula = best
+    ranging, headroom = choices[choice]
     scales, shifts = _transform(
         readers, [0, 1], _expected_extremes(readers, [0, 1]), formula, shift
     )
+    floor = least_peak(*((x - shifts) / scales for x in readers[0].stats.extremes([0, 1])))
     # All the samples reach further than half of them did, so less headroom is left to add.
-    return Smoothing(scales, shifts if shift else None, headroom**0.75, error)
+    return Smoothing(scales, shifts if shift else None, headroom**0.75, error, ranging, floor)
 
 
 def widest_channels(readers: Sequence[Reader], count: int) -> np.ndarray:
@@ -189,12 +210,26 @@ def _activation_error(
     if symmetric:
         bottom, top = min(bottom, -top), max(top, -bottom)
     gains, headrooms = reader.gains * scale**2, _HEADROOMS[:, None]
-    rounded = stats.nonzero_share if not shift.any() else 1.0  # an exact zero has no error
-    rounding = ((top - bottom) * _HEADROOMS / 255) ** 2 / 12 * np.sum(gains * rounded)
+    rounding = ((top - bottom) * _HEADROOMS) ** 2 * _rounding_noise(reader, scale, shift)
     above, below = np.maximum(other_high, 0), np.maximum(-other_low, 0)
     counts = stats.squares_about(shift, other) / scale**2 / (above**2 + below**2 + 1e-30)
     beyond = _clipped(above, top * headrooms, counts) + _clipped(below, -bottom * headrooms, counts)
     return (rounding + CLIPPING_WEIGHT * beyond @ gains / stats.rows[other]) / reader.signal
+
+
+def _dynamic_error(
+    reader: Reader, ranging: Ranging, other: int, scale: np.ndarray, shift: np.ndarray
+) -> float:
+    """Rounding noise on the other half, since such a range clips nothing."""
+    width = typical_width(ranging, reader.stats.excerpts(other), scale, shift)
+    noise = _rounding_noise(reader, scale, shift)
+    return width**2 * noise / reader.signal if noise else 0.0
+
+
+def _rounding_noise(reader: Reader, scale: np.ndarray, shift: np.ndarray) -> float:
+    """At the reader's output, from a range of width 1."""
+    rounded = reader.stats.nonzero_share if not shift.any() else 1.0  # an exact zero has no error
+    return float(np.sum(reader.gains * scale**2 * rounded)) / 255**2 / 12
 
 
 def _clipped(peaks: np.ndarray, limit: np.ndarray, counts: np.ndarray) -> np.ndarray:

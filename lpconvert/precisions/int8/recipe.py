@@ -58,7 +58,7 @@ class Int8Recipe:
             if not plan[name].stores(Precision.INT8):
                 continue
             entry = described.setdefault(name, {})
-            if plan[name].is_lowered and layer.data_slots:
+            if plan[name].is_lowered and layer.data_slots and name not in self.lowering.dynamic:
                 given = existing_qparams(layer.data) or calibration.activations.get(
                     name_of(layer.data)
                 )

@@ -17,6 +17,7 @@ from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
 from lpconvert.precisions.int8.lower.qdq import Adapters
+from lpconvert.precisions.int8.lower.standard_products import INTEGER_PRODUCT, spell_out_products
 from lpconvert.precisions.int8.lower.uint8_weights import store_weights_as_uint8
 from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
 from lpconvert.quant.quantized_weight import CalibrationResult
@@ -24,7 +25,6 @@ from lpconvert.target import Int8Conventions
 
 _FLOAT = ir.DataType.FLOAT
 _LSTM_FLOAT_INPUTS = 8
-_INTEGER_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Int8Lowering:
     uint8_weights: frozenset[str] = frozenset()
     sums: frozenset[str] = frozenset()
     """Adds to write as Sum while they are in float."""
+    dynamic: frozenset[str] = frozenset()
+    """Dense layers whose input's range is found at run time."""
 
 
 def lower_int8(
@@ -51,6 +53,8 @@ def lower_int8(
     forget_written_ops(lowered)
     if saturating := {name for name in lowering.uint8_weights if plan[name].is_lowered}:
         store_weights_as_uint8(lowered, saturating)
+    if not lowering.conventions.microsoft_ops:
+        spell_out_products(lowered, lowering.integer_ops | lowering.dynamic)
     infer_types(lowered)
     return lowered
 
@@ -61,6 +65,7 @@ class _Int8Lowerer:
     ) -> None:
         self.plan, self.calibration = plan, calibration
         self.conventions, self.integer_ops = lowering.conventions, lowering.integer_ops
+        self.dynamic = lowering.dynamic
         self.layers, self.editor = find_layers(model), Editor(model)
         self.adapters = Adapters(self.editor, calibration)
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
@@ -82,7 +87,8 @@ class _Int8Lowerer:
         correction = self.calibration.bias_corrections.get(layer.name)
         if storage is Precision.INT8 and correction is not None:
             set_bias(layer, bias_or_zeros(layer) + correction, self.editor)
-        is_explicit = layer.name in self.integer_ops or layer.kind is LayerKind.BATCHED
+        is_stack = layer.kind is LayerKind.BATCHED and self.conventions.microsoft_ops
+        is_explicit = is_stack or layer.name in self.integer_ops or layer.name in self.dynamic
         if layer.kind is LayerKind.TABLE:
             self._gather_narrow_rows(layer, storage)
         elif not decision.is_lowered:
@@ -94,7 +100,7 @@ class _Int8Lowerer:
             self._write_integer_lstm(layer)
         elif is_explicit and layer.kind is LayerKind.CONV:
             self._write_im2col(layer)
-        elif self.conventions.microsoft_ops and is_explicit:
+        elif is_explicit:
             self._write_integer_product(layer)
         else:
             self._write_pattern(layer)
@@ -159,16 +165,20 @@ class _Int8Lowerer:
             stack = [weight.layout.shape[axis] for axis in order[1:-1]]
             rows = np.tile(self.calibration.weights[weight.key].scales.reshape(-1), (*stack, 1, 1))
             scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
-        scale, zero_point = adapters.qparam_constants(layer.data)
-        inputs: list[ir.Value | None] = [adapters.quantized(layer.data, node), integers]
-        inputs += [scale, scales, zero_point]
-        if layer.is_linear and (found := layer.bias_slot()) is not None:
+        if layer.name in self.dynamic:
+            data, scale, zero_point = adapters.dynamically_quantized(layer.data, node)
+        else:
+            scale, zero_point = adapters.qparam_constants(layer.data)
+            data = adapters.quantized(layer.data, node)
+        inputs: list[ir.Value | None] = [data, integers, scale, scales, zero_point]
+        found = layer.bias_slot() if layer.is_linear else None
+        if found is not None and (self.conventions.microsoft_ops or found[0] is node):
             reader, slot = found
             inputs += [None, reader.inputs[slot]]
             if reader is not node:
                 self.editor.substitute(reader.outputs[0], node.outputs[0])
                 remove_node(reader)
-        self._replace(node, _INTEGER_PRODUCT, inputs)
+        self._replace(node, INTEGER_PRODUCT, inputs)
 
     def _write_im2col(self, layer: Layer) -> None:
         node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor
@@ -177,7 +187,7 @@ class _Int8Lowerer:
         inputs = [rows, adapters.int8_matrices(weight, (weight.layout.k, -1)), scale]
         inputs += [adapters.weight_scales(weight, (-1,)), zero_point]
         bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []
-        product = editor.node(_INTEGER_PRODUCT, [*inputs, *bias], layer.name, [_FLOAT])
+        product = editor.node(INTEGER_PRODUCT, [*inputs, *bias], layer.name, [_FLOAT])
         channels_first(layer, product, editor)
         product.name = node.name
         remove_node(node)

@@ -15,6 +15,7 @@ from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Plan
 from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.quant.dynamic_ranges import Ranging
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.observers import Observe
 from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, widest_channels
@@ -35,7 +36,7 @@ class Placement(Enum):
     BEFORE_READERS = auto()
     AFTER_PRODUCER = auto()
     NOWHERE = auto()
-    """The step only shifts."""
+    """The step only shifts, or leaves the range to run time."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def choose_smoothing(
     frozen: Collection[str],
     observe: Observe,
     groups: Sequence[int],
+    *,
+    allows_dynamic: bool,
 ) -> list[SmoothingStep]:
     """Steps to apply in order. The weights of `frozen` layers must not change.
 
@@ -103,13 +106,17 @@ def choose_smoothing(
             region = find_region(site.value, site.channels, site.axes_after)
             regions |= dict.fromkeys(region.axes_after, region)
     halves = _halves(groups)
-    watches = {
-        name: (name, ChannelStats(-1 - regions[x].axes_after[x], regions[x].channels, halves))
-        for name, x in quantized.items()
-        if x in regions
-    }
+    # Only near-duplicates show that the sources are few, and so that ranges may not carry over.
+    allows_dynamic &= bool(halves)
+
+    def empty_stats(value: ir.Value) -> ChannelStats:
+        channels, axis = regions[value].channels, -1 - regions[value].axes_after[value]
+        return ChannelStats(axis, channels, halves, allows_dynamic and axis == -1)
+
+    watches = {name: (name, empty_stats(x)) for name, x in quantized.items() if x in regions}
     stats = {name: x for name, x in observe(watches, "Measuring channels").items() if x.is_usable}
-    chooser, steps, done = _Chooser(graph, plan, shapes, stats), [], set[ir.Value]()
+    chooser = _Chooser(graph, plan, shapes, stats, allows_dynamic)
+    steps, done = [], set[ir.Value]()
     for site in sites:
         if site.value.name not in stats or site.value in done:
             continue
@@ -152,13 +159,15 @@ def _sites(
             yield _Site(value, channels, axes_after_channels(producer), [], producer)
 
 
+@dataclass
 class _Chooser:
-    def __init__(
-        self, graph: Int8Graph, plan: Plan, shapes: Shapes, stats: Mapping[str, ChannelStats]
-    ) -> None:
-        self.graph, self.plan, self.shapes, self.stats = graph, plan, shapes, stats
-        self._output_factors: dict[str, np.ndarray] = {}
-        """By layer: what the steps so far will multiply its output channels by."""
+    graph: Int8Graph
+    plan: Plan
+    shapes: Shapes
+    stats: Mapping[str, ChannelStats]
+    allows_dynamic: bool
+    _output_factors: dict[str, np.ndarray] = field(default_factory=dict)
+    """By layer: what the steps so far will multiply its output channels by."""
 
     def in_region(self, region: Region, site: _Site) -> SmoothingStep:
         values = [value for value in region.axes_after if value.name in self.stats]
@@ -169,19 +178,18 @@ class _Chooser:
         gains = gains if readers else np.ones(region.channels)
         others = [x for x in values if all(x is not layer.data for layer in layers)]
         readers += [Reader(self.stats[name_of(x)], gains) for x in others]
-        best = self._best(readers, scale=True, shift=False)
-        if values == [site.value] and len(layers) == len(site.readers):
-            best = self._perhaps_shifted(best, readers, site, scale=True, is_folded=True)
+        is_alone = values == [site.value] and len(layers) == len(site.readers)
+        best = self._best(readers, site if is_alone else None, scale=True, shift=False)
+        if is_alone:
+            best = self._perhaps_shifted(best, readers, site, scale=True)
         self._output_factors |= {layer.name: 1 / best.scale for layer in region.producers}
         return replace(site.step(Placement.FOLDED, best), quantized=set(map(name_of, values)))
 
     def at_readers(self, site: _Site) -> SmoothingStep | None:
-        if (producer := site.value.producer()) is not None and self._is_integer(producer):
-            layer = self.graph.layers.get(name_of(producer))
-            if layer is None or self.graph.has_quantized_result(layer):
-                return None  # an added op would break an integer chain
+        if self._is_in_chain(site.value):
+            return None
         readers = list(map(self._reader, site.readers))
-        plain = self._best(readers, scale=False, shift=False)
+        plain = self._best(readers, site, scale=False, shift=False)
         offers = [self._offer(site, readers, count) for count in self._outlier_counts(site)]
         offer = max(offers, key=lambda x: _gain_db(plain, x.smoothing) - x.price)
         # Without a scale or outliers there is only a shift, which may come for nothing.
@@ -189,8 +197,9 @@ class _Chooser:
         if needs_mul and _gain_db(plain, offer.smoothing) > offer.price:
             step = site.step(Placement.BEFORE_READERS, offer.smoothing)
             return replace(step, outliers=offer.outliers)
-        best = self._perhaps_shifted(plain, readers, site, scale=False, is_folded=True)
-        return None if best.shift is None else site.step(Placement.NOWHERE, best)
+        best = self._perhaps_shifted(plain, readers, site, scale=False)
+        is_idle = best.shift is None and best.ranging is Ranging.STATIC
+        return None if is_idle else site.step(Placement.NOWHERE, best)
 
     def at_result(self, site: _Site) -> SmoothingStep | None:
         layer, value = site.producer, site.value
@@ -199,7 +208,7 @@ class _Chooser:
         if any(map(self._is_integer, value.consumers())):
             return None
         readers = [Reader(self.stats[name_of(value)], np.ones(site.channels))]
-        plain, scaled = (self._best(readers, scale=scale, shift=False) for scale in (False, True))
+        plain, scaled = (self._best(readers, None, scale=x, shift=False) for x in (False, True))
         pays = _gain_db(plain, scaled) > self._price(value, [layer])
         return site.step(Placement.AFTER_PRODUCER, scaled) if pays else None
 
@@ -221,33 +230,57 @@ class _Chooser:
     def _offer(self, site: _Site, readers: Sequence[Reader], count: int) -> _Offer:
         outliers, layers = widest_channels(readers, count), site.readers
         readers = [reader.without(outliers) for reader in readers]
-        scaled = self._best(readers, scale=site.may_scale, shift=False)
+        scaled = self._best(readers, site, scale=site.may_scale, shift=False)
         # Scaling and shifting together can pay where neither does alone.
-        both = self._perhaps_shifted(scaled, readers, site, scale=site.may_scale, is_folded=False)
-        price = self._price(site.value, layers) * (1 if both.shift is None else 2)
+        both = self._perhaps_shifted(scaled, readers, site, scale=site.may_scale)
+        passes = 1 if both.shift is None or free_offset(layers) else 2
+        price = passes * self._price(site.value, layers)
         if count:
             picked = elements(site.value, self.shapes) / site.channels * count
             results = sum(elements(layer.node.outputs[0], self.shapes) for layer in layers)
             time = _GATHER_COST * picked + (2 * ELEMENT_COST + count) * results
-            price += _MIN_GAIN_DB + _DB_PER_DOUBLING * time / self._work(layers)
+            price += self._time_price(time, layers)
         return _Offer(both, outliers, price)
 
     def _perhaps_shifted(
-        self, plain: Smoothing, readers: list[Reader], site: _Site, *, scale: bool, is_folded: bool
+        self, plain: Smoothing, readers: list[Reader], site: _Site, *, scale: bool
     ) -> Smoothing:
         layers = site.readers
         if not layers or site.producer is not None or any(layer.is_padded for layer in layers):
             return plain
-        price = 0.0 if is_folded and free_offset(layers) else self._price(site.value, layers)
+        price = 0.0 if free_offset(layers) else self._price(site.value, layers)
         for layer in layers:
             if layer.lacks_bias_slot:
                 price += self._price(layer.node.outputs[0], layers)
-        shifted = self._best(readers, scale=scale, shift=True)
+        shifted = self._best(readers, site, scale=scale, shift=True)
         return shifted if _gain_db(plain, shifted) > price else plain
 
-    def _best(self, readers: Sequence[Reader], *, scale: bool, shift: bool) -> Smoothing:
-        symmetric = self.graph.conventions.symmetric
-        return best_smoothing(readers, scale=scale, shift=shift, symmetric=symmetric)
+    def _best(
+        self, readers: Sequence[Reader], site: _Site | None, *, scale: bool, shift: bool
+    ) -> Smoothing:
+        """With a `site`, its range may be found at run time."""
+        symmetric, prices = self.graph.conventions.symmetric, self._ranging_prices(site)
+        return best_smoothing(
+            readers, scale=scale, shift=shift, symmetric=symmetric, prices_db=prices
+        )
+
+    def _ranging_prices(self, site: _Site | None) -> dict[Ranging, float]:
+        if site is None or not self.allows_dynamic or site.producer is not None:
+            return {}
+        layers, size = site.readers, elements(site.value, self.shapes)
+        if layers[0].kind is not LayerKind.DENSE or self._is_in_chain(site.value):
+            return {}
+        results = sum(elements(layer.node.outputs[0], self.shapes) for layer in layers)
+        # Finding a peak writes nothing, and takes half as long as other passes.
+        passed = {Ranging.PER_TENSOR: size / 2, Ranging.PER_ROW: 1.5 * size + 2 * results}
+        return {x: self._time_price(ELEMENT_COST * n, layers) for x, n in passed.items()}
+
+    def _is_in_chain(self, value: ir.Value) -> bool:
+        """Whether it is made in 8 bits, so that an added op would break an integer chain."""
+        if (producer := value.producer()) is None or not self._is_integer(producer):
+            return False
+        layer = self.graph.layers.get(name_of(producer))
+        return layer is None or self.graph.has_quantized_result(layer)
 
     def _is_integer(self, node: ir.Node) -> bool:
         return self.plan[name_of(node)].is_lowered and not is_op(node, "Gather", "LSTM")
@@ -256,6 +289,9 @@ class _Chooser:
         """The gain in dB that justifies one more pass over `value`."""
         share = ELEMENT_COST * elements(value, self.shapes) / self._work(layers)
         return _MIN_GAIN_DB + _DB_PER_DOUBLING * min(share, 0.25)
+
+    def _time_price(self, time: float, layers: Sequence[Layer]) -> float:
+        return _MIN_GAIN_DB + _DB_PER_DOUBLING * time / self._work(layers)
 
     def _work(self, layers: Sequence[Layer]) -> float:
         """Their time on integer kernels."""

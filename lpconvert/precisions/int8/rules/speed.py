@@ -88,7 +88,8 @@ def products_to_join_with_bias(graph: Int8Graph, plan: Plan, shapes: Shapes) -> 
     return {
         name
         for name, layer in graph.layers.items()
-        if layer.kind is LayerKind.DENSE
+        if graph.conventions.microsoft_ops
+        and layer.kind is LayerKind.DENSE
         and is_op(layer.node, "MatMul")
         and plan[name].is_lowered
         and (found := layer.bias_slot()) is not None
