@@ -155,10 +155,19 @@ class SharedBiases:
             near = [core.queries.value] * 3 + [core.keys.value]
             term = build.op("Expand", term, build.vector([1, 1, *lengths], *near))
         needs_guard = core.chain.guard and not stays_finite([x.step for x in masks], self._sizes)
+        if needs_guard and self._zeroes_dead_rows(masks):
+            return Bias(term)
         term, live_rows = guarded(build, term) if needs_guard else Bias(term)
         if self._floor is not None:
             term = build.op("Max", term, _number(build, self._floor))
         return Bias(term, live_rows and build.op("Transpose", live_rows, perm=[0, 2, 1, 3]))
+
+    def _zeroes_dead_rows(self, masks: list[Mask]) -> bool:
+        """An op with a floor gives zeros for a row below it, and so is its own NaN guard."""
+        steps = [mask.step for mask in masks]
+        found = [levels(x.mask, self._sizes) if x.fill is None else {x.fill} for x in steps]
+        is_plain = all(x and x <= {0.0, -math.inf} for x in found)
+        return self._floor is not None and is_plain and all(x.factor > 0 for x in steps)
 
     def _by_role(self, mask: Mask, core: Core, build: Shaper) -> ir.Value:
         """The mask, ready to broadcast against [batch, heads, queries, keys]."""

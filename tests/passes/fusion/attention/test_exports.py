@@ -57,6 +57,11 @@ def test_standard_ops_lose_the_nan_guard_and_share_one_mask(name):
     assert_same(_export(name), fused, _feeds(name))
 
 
+def test_the_standard_op_is_its_own_nan_guard():
+    fused, _ = fuse(_export("optimum_llama"), opset=23)
+    assert "ReduceMax" not in op_counts(fused)
+
+
 @pytest.mark.parametrize("name", ["optimum_gpt2", "optimum_llama"])
 def test_the_cache_and_the_mask_are_taken_in(name):
     fused, _ = fuse(_export(name), opset=23 if "llama" in name else 0)
