@@ -80,8 +80,18 @@ class Sizes:
         return None if found is None else list(found.reshape(-1))
 
     def assume(self, value: ir.Value, shape: Shape) -> None:
-        """Before anything that is computed from `value` has been asked for."""
-        self._shapes[value] = shape
+        if self._shapes.get(value) != shape:
+            self.forget(value)
+            self._shapes[value] = shape
+
+    def forget(self, value: ir.Value) -> None:
+        """With all that was inferred from it."""
+        pending = [value]
+        while pending:
+            if (value := pending.pop()) in self._shapes:
+                del self._shapes[value]
+                self._entries.pop(value, None)
+                pending += (x for node in value.consumers() for x in node.outputs)
 
     def _infer(self, value: ir.Value) -> None:
         node, declared = value.producer(), self._declared(value)
@@ -161,10 +171,16 @@ class Sizes:
                 sizes[axis] = None if source is None else source[axis]
             elif not is_length(size):
                 sizes[axis] = None
-        if source is not None and sizes.count(None) == 1:
-            rest = product(size for size in sizes if size is not None)
-            sizes[sizes.index(None)] = quotient(product(source), rest)
-        return sizes
+        return sizes if source is None else _holding(product(source), sizes)
+
+
+def _holding(count: Size, sizes: list[Size | None]) -> _Found:
+    """A Reshape keeps the number of elements, so the other axes settle one that is in doubt."""
+    doubtful = [i for i, size in enumerate(sizes) if size is None or not quotient(count, size)]
+    if len(doubtful) == 1:
+        rest = product(x for i, x in enumerate(sizes) if x is not None and i not in doubtful)
+        sizes[doubtful[0]] = quotient(count, rest) or sizes[doubtful[0]]
+    return sizes
 
 
 def _better(inferred: Size | None, declared: Size | None, key: object) -> Size:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.size_algebra import Dynamic, is_length, product, quotient, total
+from lpconvert.analysis.size_algebra import Dynamic, is_length, product, quotient, total, unknown
 from lpconvert.graph.op_traits import RESHAPES
 from lpconvert.graph.walk import op_name
 
@@ -87,8 +86,13 @@ def _equal(left: Any, right: Any) -> bool:
     raise _Unknown
 
 
-def _extreme(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *entries: reduce(lambda a, b: a if a == b else choose(a, b), entries)
+def _extreme(choose: Callable[[set[Any]], Any]) -> Callable[..., Any]:
+    def extreme(*entries: Any) -> Any:
+        if len(set(entries)) > 1 and all(isinstance(x, Dynamic) and is_length(x) for x in entries):
+            return unknown((choose, frozenset(entries)))
+        return choose(set(entries))
+
+    return extreme
 
 
 _ENTRYWISE: dict[str, Callable[..., Any]] = {

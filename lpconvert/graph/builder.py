@@ -33,7 +33,7 @@ class Builder:
         self.anchor.prepend(node)
         return node.outputs[0]
 
-    def constant(self, role: str, data: np.ndarray) -> ir.Value:
+    def constant(self, role: str, data: np.ndarray | ir.TensorProtocol) -> ir.Value:
         return self.editor.constant(f"{name_of(self.anchor)}/{role}", data, self.anchor.graph)
 
     def floats(self, role: str, data: np.ndarray) -> ir.Value:

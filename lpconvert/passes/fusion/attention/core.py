@@ -116,17 +116,21 @@ def objection(chain: Chain) -> Refusal | None:
     return _SCALED_MASK if any(chain.scale_after(x) < 1 for x in fills) else None
 
 
-def readings(chain: Chain, sizes: Sizes, model: ir.Model) -> Iterator[Core | Refusal]:
-    """Every way to tell queries from keys, and the batch from the heads. All are equally exact."""
+def readings(chain: Chain, sizes: Sizes, model: ir.Model) -> list[Core] | Refusal:
+    """Every way to tell the batch from the heads. All are equally exact."""
     if (labels := _labels(chain.first, sizes)) is None:
-        return
+        return UNKNOWN_SHAPE
+    reader, refusal = _AxisReader(chain, sizes, model), UNKNOWN_SHAPE
     for slot in (0, 1):
         shape = dict(zip(labels[slot], sizes.of(chain.first.inputs[slot]) or (), strict=True))
         shared = [x for x in labels[2] if x in labels[0] and x in labels[1]]
-        for split in _batch_and_heads([shape[x] for x in shared]):
-            axes = dict(zip(shared, split, strict=True))
-            if reading := _AxisReader(chain, sizes, model).read(labels, slot, axes):
-                yield reading
+        splits = _batch_and_heads([shape[x] for x in shared])
+        found = [reader.read(labels, slot, dict(zip(shared, x, strict=True))) for x in splits]
+        if cores := [x for x in found if isinstance(x, Core)]:
+            return cores
+        refusal = _BROADCAST if _BROADCAST in found else refusal
+        sizes.forget(chain.first.outputs[0])
+    return refusal
 
 
 def _labels(node: ir.Node, sizes: Sizes) -> tuple[str, str, str] | None:

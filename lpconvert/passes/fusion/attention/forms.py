@@ -9,6 +9,8 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.features import data_readers
 from lpconvert.graph.edit import Editor
+from lpconvert.graph.walk import stored_tensor
+from lpconvert.model_io.tensors import RowwiseTensor
 from lpconvert.passes.fusion.attention.core import Core
 from lpconvert.passes.fusion.attention.fuse import Absorption, AttentionRule, Call
 from lpconvert.passes.fusion.attention.layout import AxisRole, roles, size_of
@@ -54,7 +56,7 @@ class PackedAttentionFusion(AttentionRule):
         data = build.arranged(source.value, source.layout, source.by_token)
         key = build.anchor.graph, *((x.weight, x.is_transposed, x.columns.tobytes()) for x in found)
         if key not in self._weights:  # layers may share their weights, as ALBERT's do
-            packed = np.concatenate([_columns_of(x) for x in found], axis=1)
+            packed = RowwiseTensor([_columns_of(x) for x in found])
             self._weights[key] = build.constant("qkv_weight", packed)
         shift = build.floats("qkv_bias", np.concatenate([x.bias for x in found]))
         attributes: dict[str, object] = {"num_heads": absorption.core.parts[AxisRole.HEAD].size}
@@ -174,7 +176,11 @@ def _is_same_input(of_queries: Source, other: Source) -> bool:
     return of_queries.value is other.value and is_alike and as_keys == roles(other.layout)
 
 
-def _columns_of(found: Projection) -> np.ndarray:
+def _columns_of(found: Projection) -> ir.TensorProtocol:
+    """A weight that is used whole stays on disk."""
+    stored = None if found.is_transposed else stored_tensor(found.weight)
+    if stored is not None and np.array_equal(found.columns, np.arange(stored.shape.numpy()[1])):
+        return stored
     weight = constant_array(found.weight)
     assert weight is not None
-    return (weight.T if found.is_transposed else weight)[:, found.columns]
+    return ir.Tensor(np.take(weight.T if found.is_transposed else weight, found.columns, axis=1))

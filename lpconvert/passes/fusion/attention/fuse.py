@@ -80,11 +80,9 @@ class AttentionRule(Rule):
         if (chain := find_chain(anchor, sizes)) is None:
             return
         name = f"{name_of(chain.last)}/Attention"
-        found = [*readings(chain, sizes, self.editor.model)]
-        cores = [x for x in found if isinstance(x, Core)]
-        if (refusal := objection(chain)) or not cores:
-            refusals = (x for x in (refusal, *found) if isinstance(x, Refusal))
-            yield next(refusals, UNKNOWN_SHAPE).of(name, chain.nodes)
+        cores = readings(chain, sizes, self.editor.model)  # even if refused: later layers need it
+        if isinstance(cores := objection(chain) or cores, Refusal):
+            yield cores.of(name, chain.nodes)
             return
         core = min(cores, key=lambda x: min(y.copies() for y in sources(x.queries, sizes)))
         traces = [sources(core.queries, sizes), sources(core.keys, sizes)]
@@ -95,33 +93,41 @@ class AttentionRule(Rule):
         for index, absorption in enumerate(self.absorptions(core, traces)):
             earlier = (node for source in absorption.operands for node in reversed(source.nodes))
             absorbed = list(dict.fromkeys([*earlier, *chain.nodes, *end.nodes]))
-            if self._can_read_sizes(absorption, absorbed):
-                rewrite = partial(self._write, name, absorption, absorbed, _Ending(end.value, axes))
+            finder = SizeFinder(sizes, set(absorbed))
+            if self._can_read_sizes(absorption, absorbed, finder):
+                ending = _Ending(end.value, axes)
+                rewrite = partial(self._write, name, absorption, absorbed, ending, finder)
                 yield Match(name, absorbed, detail, rewrite, variant=f"{self.kind}{index}")
             else:
                 yield UNKNOWN_SHAPE.of(name, chain.nodes)
 
-    def _can_read_sizes(self, absorption: Absorption, absorbed: list[ir.Node]) -> bool:
-        core, finder = absorption.core, SizeFinder(self.sizes, set(absorbed))
+    def _can_read_sizes(
+        self, absorption: Absorption, absorbed: list[ir.Node], finder: SizeFinder
+    ) -> bool:
+        core = absorption.core
         needed = [(part.size, core.queries.value) for part in joined(core.queries.axes)]
         needed.append((core.parts[AxisRole.KEY].size, core.keys.value))
         for source, operand in zip(absorption.operands, core.operands, strict=True):
             needed += [(x.size, source.value) for x in source.layout if not operand.is_broadcast]
         for reader in _shape_readers(absorbed):
-            if (shape := self._shape_read(reader)) is None:
+            shape, near = self._shape_read(reader), required_input(reader, 0)
+            if shape is None or any(finder.formula(size, near) is None for size in shape):
                 return False
-            needed += [(size, required_input(reader, 0)) for size in shape]
-        return all(finder.formula(size, near) is not None for size, near in needed)
+        return all(finder.learn(size, near) for size, near in needed)
 
     def _shape_read(self, reader: ir.Node) -> list[Size] | None:
         shape = self.sizes.of(reader.inputs[0])
         return None if shape is None else [shape[axis] for axis in axes_read(reader, len(shape))]
 
     def _write(
-        self, name: str, absorption: Absorption, absorbed: list[ir.Node], end: _Ending
+        self,
+        name: str,
+        absorption: Absorption,
+        absorbed: list[ir.Node],
+        end: _Ending,
+        finder: SizeFinder,
     ) -> ir.Node:
         editor, core = self.editor, absorption.core
-        finder = SizeFinder(self.sizes, set(absorbed))
         for reader in _shape_readers(absorbed):
             shape, near = self._shape_read(reader) or [], required_input(reader, 0)
             editor.substitute(reader.outputs[0], Shaper(editor, reader, finder).vector(shape, near))

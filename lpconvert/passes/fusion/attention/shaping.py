@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from lpconvert.analysis.size_algebra import Dynamic, Size, Sum, factors, unknown
+from lpconvert.analysis.size_algebra import Dynamic, Size, Sum, factors, quotient, unknown
 from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor
@@ -21,6 +21,21 @@ class SizeFinder:
 
     def __init__(self, sizes: Sizes, absorbed: Container[ir.Node] = ()) -> None:
         self.sizes, self._absorbed = sizes, absorbed
+        self._known: dict[Size, _SizeFormula] = {}
+
+    def learn(self, size: Size, near: ir.Value) -> bool:
+        """Whether it can be read. If so, any product of such sizes can, after `near`."""
+        if (found := self.formula(size, near)) is not None and isinstance(size, Dynamic):
+            self._known.setdefault(size, found)
+        return found is not None
+
+    def of_known(self, size: Size) -> _SizeFormula | None:
+        if isinstance(size, int) or size in self._known:
+            return size if isinstance(size, int) else self._known[size]
+        for factor, formula in self._known.items():
+            if (rest := quotient(size, factor)) and (other := self.of_known(rest)):
+                return "Mul", [formula, other]
+        return None
 
     def formula(self, size: Size, near: ir.Value) -> _SizeFormula | None:
         """From `near` or what it is computed from, so it is there wherever `near` is."""
@@ -75,7 +90,8 @@ class Shaper(Builder):
         if not any(isinstance(size, Dynamic) for size in shape):
             return self.ints([size for size in shape if isinstance(size, int)])
         places = (near[min(axis, len(near) - 1)] for axis in range(len(shape)))
-        formulas = map(self.finder.formula, shape, places)
+        finder, pairs = self.finder, zip(shape, places, strict=True)
+        formulas = (finder.formula(size, x) or finder.of_known(size) for size, x in pairs)
         return self.join([self._computed(x) for x in formulas], axis=0)
 
     def _computed(self, formula: _SizeFormula | None) -> ir.Value:

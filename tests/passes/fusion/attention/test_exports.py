@@ -17,6 +17,7 @@ _CUDA_FORMS = {
     "optimum_gpt2": {"attention"},
     "optimum_t5_decoder": {"attention"},
     "optimum_t5_merged": {"attention"},
+    "tf2onnx_decoder": {"packed_attention", "attention"},
     "torchscript_decoder": {"packed_attention", "attention"},
 }
 

@@ -29,6 +29,15 @@ def keras_encoder(library, gelu):
     return lambda x, mask: model([x, mask[:, None] > 0])
 
 
+def keras_decoder():
+    tf_keras.utils.set_random_seed(0)
+    attention = functools.partial(tf_keras.layers.MultiHeadAttention, HEADS, HEAD)
+    x, memory = (tf_keras.Input((None, WIDTH)) for _ in range(2))
+    own = x + attention()(x, x, use_causal_mask=True)
+    model = tf_keras.Model([x, memory], own + attention()(own, memory))
+    return lambda *inputs: model(list(inputs))
+
+
 def bert(x, mask):
     """As Google's BERT spells it: products on rows of two axes, and a mask of -10000."""
     rng, batch, length = np.random.default_rng(0), tf.shape(x)[0], tf.shape(x)[1]
@@ -67,17 +76,21 @@ def bert(x, mask):
     return tf.reshape(rows, [batch, length, WIDTH])
 
 
-def export(build, opset):
+MASK = tf.TensorSpec((None, None), tf.int64, name="attention_mask")
+MEMORY = tf.TensorSpec((None, None, WIDTH), name="encoder_states")
+
+
+def export(build, opset, second=MASK):
     forward = build()
     x = tf.TensorSpec((None, None, WIDTH), name="x")
-    mask = tf.TensorSpec((None, None), tf.int64, name="attention_mask")
-    function = tf.function(lambda x, mask: {"y": forward(x, mask)})
-    return tf2onnx.convert.from_function(function, [x, mask], opset=opset)[0]
+    function = tf.function(lambda x, other: {"y": forward(x, other)})
+    return tf2onnx.convert.from_function(function, [x, second], opset=opset)[0]
 
 
 RECIPES = {
     "tf2onnx_keras2": (lambda: keras_encoder(tf_keras, erf_gelu), 15),
     "tf2onnx_keras3": (lambda: keras_encoder(keras, lambda x: keras.activations.gelu(x, True)), 17),
+    "tf2onnx_decoder": (keras_decoder, 17, MEMORY),
     "tf2onnx_bert": (lambda: bert, 13),
 }
 EXPORTS = {name: functools.partial(export, *recipe) for name, recipe in RECIPES.items()}
