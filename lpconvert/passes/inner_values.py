@@ -179,8 +179,9 @@ def _scores(
     """Compute the scores beside the op. Returns their rounding error, if they have any."""
     heads = node.attributes.get_int("num_heads") or node.attributes.get_int("q_num_heads")
     width = write.size(queries, -1)
-    if heads and rank_of(queries) != 4:
-        width = write.count("Div", width, write.ints(heads))
+    if heads:
+        hidden = write.count("Mul", _leading_heads(write, queries), width)
+        width = write.count("Div", hidden, write.ints(heads))
     queries, keys = _by_head(write, queries, width), _by_head(write, keys, width)
     if past is not None:
         keys = write.exact("Concat", past, keys, axis=2)
@@ -198,13 +199,17 @@ def _scores(
 
 def _by_head(write: _Writer, value: ir.Value, width: ir.Value) -> ir.Value:
     """[batch, heads, length, width], from that or [batch, length, hidden]. Ranks may be unknown."""
-    middle = write.count("Slice", write.count("Shape", value), write.ints(1), write.ints(-2))
-    outer = write.count("ReduceProd", write.count("Concat", middle, write.ints(1), axis=0))
-    inner = write.count("Div", write.size(value, -1), width)
+    outer, inner = _leading_heads(write, value), write.count("Div", write.size(value, -1), width)
     batch, length = write.ints(0), write.size(value, -2)
     apart = write.reshape(value, batch, outer, length, inner, width)
     ordered = write.exact("Transpose", apart, perm=[0, 1, 3, 2, 4])
     return write.reshape(ordered, batch, write.count("Mul", outer, inner), length, width)
+
+
+def _leading_heads(write: _Writer, value: ir.Value) -> ir.Value:
+    """The size of the heads' own axis, or 1 where there is none."""
+    middle = write.count("Slice", write.count("Shape", value), write.ints(1), write.ints(-2))
+    return write.count("ReduceProd", write.count("Concat", middle, write.ints(1), axis=0))
 
 
 def _watch(write: _Writer, node: ir.Node, error: ir.Value | None) -> None:

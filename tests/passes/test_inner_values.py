@@ -36,6 +36,11 @@ FORMS = [
     f"y = {MULTI}>(a, x, a, B)",
     f'{BY_HEAD} y, k, v = {MULTI}, unidirectional = 1>(a, x, a, B, "", "", h, h)',
     f"{BY_HEAD} y = {MULTI}>(a, h, h, B)",
+    f"{BY_HEAD} u = Unsqueeze(h, front) c = Concat<axis = 0>(u, u)"
+    f' y, cache = {PACKED}, unidirectional = 1>(a, P, B, "", c)',
+    f"y = {MULTI}>(a, x, a, B, lengths)",
+    f"{BY_HEAD} z = Attention<is_causal = 1>(h, h, h) t = Transpose<perm = [0, 2, 1, 3]>(z)"
+    " s = Shape(a) y = Reshape(t, s)",
     "k = MatMul(x, thin) v = MatMul(a, thin)"
     " y = Attention<q_num_heads = 2, kv_num_heads = 1>(a, k, v)",
 ]
@@ -44,7 +49,7 @@ FORMS = [
 def fused(body, opset=23, **changed):
     constants = {"g": 1 + normal(8, std=0.1), "b": normal(8), "B": normal(24), "short": normal(16)}
     constants |= {"P": normal(8, 24, std=0.3), "narrow": normal(8, 16, std=0.3)}
-    constants |= {"thin": normal(8, 4, std=0.3), "heads": [0, 0, 2, 4]}
+    constants |= {"thin": normal(8, 4, std=0.3), "heads": [0, 0, 2, 4], "front": [0]}
     sides = "float[m, n, 8] x, int32[m] lengths", "float[m, n, 8] y"
     return graph(
         f"a = MatMul(x, W) {body}", *sides, opset, ["com.microsoft"], **constants | changed
@@ -107,6 +112,19 @@ def test_an_overflow_inside_is_observed_emulated_and_named(kind):
     informed = recipe_for(model, samples=[feed]).plan
     assert informed["a"].is_lowered and informed["y"].reason == "overflow"
     assert informed["y"].detail.startswith("Inside it")
+
+
+def test_a_residual_stream_that_overflows_keeps_its_norms_and_no_other_product():
+    norm = "com.microsoft.SkipSimplifiedLayerNormalization"
+    body = f"""n, "", "", s = {norm}(a, x, g) h = MatMul(n, loud) m, "", "", t = {norm}(h, s, g)
+        q = MatMul(m, V) k = {norm}(q, t, g) y = MatMul(k, U)"""
+    feed = feed_of(normal(1, 3, 8))
+    result = convert(fused(body, loud=normal(8, 8, std=2e4)), probes=[feed])
+    assert result.lowered == set("anqy") and result.reasons(*"hmk") == ["overflow"] * 3
+    samples = open_samples([feed], result.recipe.model, SampleOptions())
+    seen = gather_evidence(result.recipe.model, result.model, samples, Runtime()).by_node
+    assert 55 < seen["n"].own_sqnr_db < 90 and seen["m"].high > 65504
+    assert result.sqnr(**feed) > 50
 
 
 def test_compare_fails_a_file_that_overflows_inside_an_op_that_the_original_lacks(tmp_path):
