@@ -65,4 +65,7 @@ def _with_padding(array: np.ndarray, *, is_mask: bool) -> np.ndarray:
     places = np.arange(length)
     patterns = [(places >= length // 3) & (places % 4 != 2), places <= length // 2, places < 0]
     kept = np.resize(patterns, array.shape)
+    if is_mask and array.dtype.kind == "f" and not (array > 0).any():  # one that is added
+        fill = array.min(initial=0) or np.finfo(array.dtype).min
+        return np.where(kept, 0, fill).astype(array.dtype)
     return (kept if is_mask else np.where(kept, array, 0)).astype(array.dtype)

@@ -24,8 +24,8 @@ from lpconvert.passes.fusion.attention.layout import (
     roles,
     size_of,
 )
+from lpconvert.passes.fusion.attention.mask_values import can_be_added
 from lpconvert.passes.fusion.attention.scores import (
-    ABSORBING,
     PRODUCTS,
     Step,
     nan_guard,
@@ -38,7 +38,7 @@ UNKNOWN_SHAPE = Refusal("unknown_shape", "The graph does not show its heads, wid
 _BROADCAST = Refusal("broadcast", "Its queries may be broadcast, which the fused op cannot do.")
 _USED_ELSEWHERE = Refusal("used_elsewhere", "Its scores or their Softmax have another reader.")
 _QUANTIZED = Refusal("quantizer_between", "Its products were trained to run on integers.")
-_SCALED_MASK = Refusal("scaled_mask", "A later scale may weaken the fill of its mask.")
+_MILD_FILL = Refusal("mild_fill", "Another mask or a scale may outweigh the fill of its mask.")
 
 
 class Chain(NamedTuple):
@@ -62,7 +62,9 @@ class Chain(NamedTuple):
 class AttentionInput(NamedTuple):
     value: ir.Value
     axes: list[Layout]
-    is_broadcast: bool = False
+    graph: ir.Graph | None
+    """The one that holds the attention."""
+    is_broadcast: bool
     """Whether its batch or heads may be 1, where `axes` has the queries'."""
 
 
@@ -105,15 +107,14 @@ def find_chain(softmax: ir.Node, sizes: Sizes) -> Chain | None:
     return None
 
 
-def objection(chain: Chain) -> Refusal | None:
+def objection(chain: Chain, sizes: Sizes) -> Refusal | None:
     """One that holds however the axes are read."""
     inner = [node for node in chain.nodes[:-1] if node is not chain.softmax or not chain.guard]
     if any(sole_data_reader(node.outputs[0]) is None for node in inner):
         return _USED_ELSEWHERE
     if all(producer_of(x, "DequantizeLinear") for x in chain.first.inputs):
         return _QUANTIZED
-    fills = (x for x in chain.steps if x.fill is not None and x.fill > ABSORBING)
-    return _SCALED_MASK if any(chain.scale_after(x) < 1 for x in fills) else None
+    return None if can_be_added(chain.steps, sizes) else _MILD_FILL
 
 
 def readings(chain: Chain, sizes: Sizes, model: ir.Model) -> list[Core] | Refusal:
@@ -266,7 +267,7 @@ class _AxisReader:
         unlike = [(size, size_of(parts)) for size, parts in pairs if size != size_of(parts)]
         if any(wanted == 1 or (isinstance(size, int) and size != 1) for size, wanted in unlike):
             return None
-        return AttentionInput(value, axes, is_broadcast=bool(unlike))
+        return AttentionInput(value, axes, self.chain.softmax.graph, is_broadcast=bool(unlike))
 
     def _enlarges(self, mask: Mask) -> bool:
         shape = self.sizes.of(mask.step.mask) or ()

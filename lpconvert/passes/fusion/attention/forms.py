@@ -15,7 +15,6 @@ from lpconvert.passes.fusion.attention.core import Core
 from lpconvert.passes.fusion.attention.fuse import Absorption, AttentionRule, Call
 from lpconvert.passes.fusion.attention.layout import AxisRole, roles, size_of
 from lpconvert.passes.fusion.attention.operands import ROTARY, Projection, Source, projection
-from lpconvert.passes.fusion.attention.scores import ABSORBING
 from lpconvert.passes.fusion.attention.shaping import Shaper
 
 # CUDA's kernel repeats grouped heads four numbers at a time.
@@ -73,7 +72,7 @@ class GroupedAttentionFusion(AttentionRule):
 
     kind, op = "grouped_attention", "Attention"
     opset = 23
-    floor = ABSORBING  # a row that is all fp32's lowest number would give zeros
+    zeroes_hidden_rows = True
 
     def absorptions(self, core: Core, traces: Sequence[list[Source]]) -> Iterator[Absorption]:
         heads, width = traces[1][-1].part(AxisRole.HEAD), core.parts[AxisRole.WIDTH]

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 import onnx_ir as ir
 
 from lpconvert.analysis.size_algebra import Size
-from lpconvert.analysis.size_inference import Sizes
 from lpconvert.analysis.symbolic_shapes import axes_read
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import is_op, name_of, required_input
@@ -59,13 +58,12 @@ class AttentionRule(Rule):
     writes_runtime_ops = True
     depends_on_shapes = True
     op: ClassVar[str]
-    floor: ClassVar[float | None] = None
-    """The least bias that the op adds to scores like any other number."""
+    zeroes_hidden_rows: ClassVar[bool] = False
+    """Whether the op gives zeros where every key's bias is fp32's lowest number or less."""
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self.sizes = Sizes(editor.model)
-        self._biases = SharedBiases(self.sizes, self.floor)
+        self._biases = SharedBiases(self.sizes, zeroes_hidden_rows=self.zeroes_hidden_rows)
 
     @abstractmethod
     def absorptions(self, core: Core, traces: Sequence[list[Source]]) -> Iterator[Absorption]:
@@ -81,10 +79,14 @@ class AttentionRule(Rule):
             return
         name = f"{name_of(chain.last)}/Attention"
         cores = readings(chain, sizes, self.editor.model)  # even if refused: later layers need it
-        if isinstance(cores := objection(chain) or cores, Refusal):
+        if isinstance(cores := objection(chain, sizes) or cores, Refusal):
             yield cores.of(name, chain.nodes)
             return
-        core = min(cores, key=lambda x: min(y.copies() for y in sources(x.queries, sizes)))
+        cores.sort(key=lambda x: min(y.copies() for y in sources(x.queries, sizes)))
+        yield from next(filter(None, ([*self._matches_of(x, name)] for x in cores)), [])
+
+    def _matches_of(self, core: Core, name: str) -> Iterator[Match]:
+        sizes, chain = self.sizes, core.chain
         traces = [sources(core.queries, sizes), sources(core.keys, sizes)]
         traces.append(sources(core.values, sizes, takes_scale=False))
         end, axes = min(reversed([*destinations(core, sizes)]), key=lambda x: x[0].copies())

@@ -1,29 +1,23 @@
 """Turn the masks of one attention into a single additive bias, written once for all layers."""
 
-import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.op_traits import RANDOM_DRAWS, SELECTIONS
-from lpconvert.graph.walk import bodies, is_op, op_name, opset_of
+from lpconvert.graph.walk import opset_of
 from lpconvert.passes.fusion.attention.core import Core, Mask
 from lpconvert.passes.fusion.attention.layout import AxisRole, joined, roles, size_of
-from lpconvert.passes.fusion.attention.scores import ABSORBING, Step
+from lpconvert.passes.fusion.attention.mask_values import LOWEST, is_idle, spelling, stays_finite
+from lpconvert.passes.fusion.attention.scores import ABSORBING
 from lpconvert.passes.fusion.attention.shaping import Shaper
 
-_LOWEST = float(np.finfo(np.float32).min)
 _AXES = (AxisRole.BATCH, AxisRole.HEAD, AxisRole.QUERY, AxisRole.KEY)
-_MAX_DEPTH = 10
-_MAX_LEVELS = 4
 _REDUCE_TAKES_AXES = 18
-_ARITHMETIC = {"Add": np.add, "Mul": np.multiply, "Sub": np.subtract}
 
 
 class Bias(NamedTuple):
@@ -32,71 +26,7 @@ class Bias(NamedTuple):
     """1 for a query that sees some key, and else 0. It does the NaN guard's work."""
 
 
-def levels(value: ir.Value | None, sizes: Sizes, depth: int = _MAX_DEPTH) -> set[float] | None:
-    """The few numbers that a mask can hold, if the graph shows them."""
-    if value is None or not depth:
-        return None
-    found, node = None, value.producer()
-    if is_constant(value) and (array := constant_array(value)) is not None:
-        found = set(np.unique(array)[: _MAX_LEVELS + 1].astype(float).tolist())
-    elif node is not None:
-        found = _computed_levels(node, sizes, depth - 1)
-    if found is None and value.dtype == ir.DataType.BOOL:
-        return {0.0, 1.0}
-    return found if found is not None and len(found) <= _MAX_LEVELS else None
-
-
-def _computed_levels(node: ir.Node, sizes: Sizes, depth: int) -> set[float] | None:
-    if is_op(node, "ConstantOfShape"):
-        fill = node.attributes.get_tensor("value")
-        return {0.0 if fill is None else float(fill.numpy().item())}
-    if is_op(node, *SELECTIONS) or (
-        is_op(node, "Cast") and node.outputs[0].dtype == ir.DataType.FLOAT
-    ):
-        return levels(node.inputs[0], sizes, depth)
-    if not is_op(node, "Where", *_ARITHMETIC):
-        return None
-    operands = [levels(x, sizes, depth) for x in node.inputs]
-    if is_op(node, "Where"):
-        taken = [operands[1 if is_true else 2] for is_true in operands[0] or ()]
-        return None if None in taken else {x for side in taken for x in side or ()}
-    if None in operands:
-        return None
-    with np.errstate(all="ignore"):
-        pairs = itertools.product(*(x or () for x in operands))
-        return {float(_ARITHMETIC[node.op_type](*np.array(pair, np.float32))) for pair in pairs}
-
-
-def is_idle(step: Step, sizes: Sizes) -> bool:
-    """Whether the mask hides nothing, as the one that PyTorch writes for an image's patches."""
-    return levels(step.mask, sizes) == {0.0 if step.fill is None or step.fills_where else 1.0}
-
-
-def stays_finite(steps: Sequence[Step], sizes: Sizes) -> bool:
-    """Whether no masked score can be minus infinity, so that no row of the Softmax is NaN."""
-    found = [levels(x.mask, sizes) if x.fill is None else {x.fill} for x in steps]
-    least = sum(min(x) * y.factor if x else -math.inf for x, y in zip(found, steps, strict=True))
-    return least >= _LOWEST and all(map(math.isfinite, (y for x in found for y in x or ())))
-
-
-def spelling(value: ir.Value | None, sizes: Sizes, depth: int = _MAX_DEPTH) -> Hashable:
-    """Equal for the copies of a mask that each layer cuts and converts for itself."""
-    if value is not None and (entries := sizes.entries(value)) is not None:
-        return value.dtype, entries.shape, tuple(entries.reshape(-1))
-    node = None if value is None else value.producer()
-    if node is None or value is None or not depth or node.domain or any(bodies(node)):
-        return value
-    if is_op(node, *RANDOM_DRAWS, "Dropout", "Multinomial"):
-        return value
-    settings = {
-        name: x.as_tensor().tobytes() if x.type == ir.AttributeType.TENSOR else x.value
-        for name, x in node.attributes.items()
-    }
-    inputs = (spelling(x, sizes, depth - 1) for x in node.inputs)
-    return op_name(node), value.dtype, value.index(), len(node.outputs), repr(settings), *inputs
-
-
-def guarded(build: Builder, term: ir.Value) -> Bias:
+def guarded(build: Builder, term: ir.Value) -> tuple[ir.Value, ir.Value]:
     """A row in which every key is hidden is left unmasked, to be zeroed afterwards."""
     if opset_of(build.editor.model) < _REDUCE_TAKES_AXES:
         largest = build.op("ReduceMax", term, axes=[-1])
@@ -104,7 +34,16 @@ def guarded(build: Builder, term: ir.Value) -> Bias:
         largest = build.op("ReduceMax", term, build.ints([-1]))
     is_live = build.typed(ir.DataType.BOOL, "Greater", largest, _number(build, -math.inf))
     term = build.typed(ir.DataType.FLOAT, "Where", is_live, term, _number(build, 0))
-    return Bias(term, build.typed(ir.DataType.FLOAT, "Cast", is_live, to=int(ir.DataType.FLOAT)))
+    return term, build.typed(ir.DataType.FLOAT, "Cast", is_live, to=int(ir.DataType.FLOAT))
+
+
+def _above_lowest(build: Builder, term: ir.Value, is_finite: bool) -> ir.Value:
+    """So that only minus infinity hides a row. A finite mask leaves its weights equal."""
+    raised = build.op("Max", term, _number(build, ABSORBING))
+    if is_finite:
+        return raised
+    is_kept = build.typed(ir.DataType.BOOL, "Greater", term, _number(build, -math.inf))
+    return build.typed(ir.DataType.FLOAT, "Where", is_kept, raised, term)
 
 
 def _number(build: Builder, number: float) -> ir.Value:
@@ -115,8 +54,8 @@ def _number(build: Builder, number: float) -> ir.Value:
 class SharedBiases:
     """Biases of the shape [batch or 1, heads or 1, queries, keys], which get a fast kernel."""
 
-    def __init__(self, sizes: Sizes, floor: float | None = None) -> None:
-        self._sizes, self._floor = sizes, floor
+    def __init__(self, sizes: Sizes, *, zeroes_hidden_rows: bool) -> None:
+        self._sizes, self._zeroes_hidden_rows = sizes, zeroes_hidden_rows
         self._written: dict[Hashable, Bias] = {}
 
     def of(self, core: Core, build: Shaper) -> Bias | None:
@@ -143,8 +82,7 @@ class SharedBiases:
                 term = value if term is None else build.op("Add", term, value)
                 continue
             # Only the lowest number, added to scores, levels a row as a fill that replaces them.
-            is_mild = len(masks) == 1 and step.fill > ABSORBING
-            fill = _LOWEST if is_mild else step.fill * step.factor
+            fill = LOWEST if step.fill > ABSORBING else step.fill * step.factor
             sides = [_number(build, fill), term or _number(build, 0)]
             term = build.typed(
                 ir.DataType.FLOAT, "Where", value, *sides[:: 1 if step.fills_where else -1]
@@ -154,20 +92,13 @@ class SharedBiases:
         if (self._sizes.of(term) or ())[2:] != lengths:
             near = [core.queries.value] * 3 + [core.keys.value]
             term = build.op("Expand", term, build.vector([1, 1, *lengths], *near))
-        needs_guard = core.chain.guard and not stays_finite([x.step for x in masks], self._sizes)
-        if needs_guard and self._zeroes_dead_rows(masks):
+        is_finite = stays_finite([x.step for x in masks], self._sizes)
+        if self._zeroes_hidden_rows:
+            return Bias(_above_lowest(build, term, is_finite))
+        if is_finite or not core.chain.guard:
             return Bias(term)
-        term, live_rows = guarded(build, term) if needs_guard else Bias(term)
-        if self._floor is not None:
-            term = build.op("Max", term, _number(build, self._floor))
-        return Bias(term, live_rows and build.op("Transpose", live_rows, perm=[0, 2, 1, 3]))
-
-    def _zeroes_dead_rows(self, masks: list[Mask]) -> bool:
-        """An op with a floor gives zeros for a row below it, and so is its own NaN guard."""
-        steps = [mask.step for mask in masks]
-        found = [levels(x.mask, self._sizes) if x.fill is None else {x.fill} for x in steps]
-        is_plain = all(x and x <= {0.0, -math.inf} for x in found)
-        return self._floor is not None and is_plain and all(x.factor > 0 for x in steps)
+        term, live_rows = guarded(build, term)
+        return Bias(term, build.op("Transpose", live_rows, perm=[0, 2, 1, 3]))
 
     def _by_role(self, mask: Mask, core: Core, build: Shaper) -> ir.Value:
         """The mask, ready to broadcast against [batch, heads, queries, keys]."""

@@ -85,14 +85,16 @@ class Projection(NamedTuple):
 def sources(operand: AttentionInput, sizes: Sizes, *, takes_scale: bool = True) -> list[Source]:
     """Nearest first."""
     found = [Source(operand.value, joined(operand.axes))]
-    while not operand.is_broadcast and (earlier := _step_back(found[-1], sizes, takes_scale)):
+    while not operand.is_broadcast and found[-1].value.graph is operand.graph:
+        if (earlier := _step_back(found[-1], sizes, takes_scale)) is None:
+            break
         found.append(earlier)
     return found
 
 
 def _step_back(source: Source, sizes: Sizes, takes_scale: bool) -> Source | None:
     node, layout = source.value.producer(), source.layout
-    if node is None or (source.nodes and node.graph is not source.nodes[0].graph):
+    if node is None:
         return None
     if moves(node):
         earlier = before(node, layout, sizes)
@@ -155,7 +157,8 @@ def _before_cache(source: Source, node: ir.Node, axes: list[Layout], sizes: Size
     if node.attributes.get_int("axis", 0) % 4 != 2 or new is None:
         return None
     # The fused op gives the longer cache last of all, which is too late for another reader.
-    if any(len(data_readers(x)) > 1 for step in (*source.nodes, node) for x in step.outputs):
+    later = [x for step in source.nodes for x in step.outputs]
+    if len(data_readers(source.value)) > 1 or not all(map(sole_data_reader, later)):
         return None
     axes[2] = (SubAxis(AxisRole.KEY, new[2]),)
     return replace(source.through(node, required_input(node, 1), joined(axes)), cache=node)

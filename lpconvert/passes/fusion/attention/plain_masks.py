@@ -11,11 +11,11 @@ from functools import partial, reduce
 import onnx_ir as ir
 
 from lpconvert.analysis.features import sole_data_reader
-from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, remove_node
 from lpconvert.graph.walk import name_of, required_input
-from lpconvert.passes.fusion.attention.masks import Bias, guarded, is_idle, spelling, stays_finite
+from lpconvert.passes.fusion.attention.mask_values import is_idle, spelling, stays_finite
+from lpconvert.passes.fusion.attention.masks import Bias, guarded
 from lpconvert.passes.fusion.attention.scores import Step, nan_guard, softmax_axes, steps_to
 from lpconvert.passes.fusion.rule import Match, Rule
 
@@ -28,7 +28,6 @@ class MaskFusion(Rule):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self.sizes = Sizes(editor.model)
         self._written: dict[Hashable, Bias] = {}
 
     def matches(self, anchor: ir.Node) -> Iterator[Match]:
@@ -73,7 +72,7 @@ class MaskFusion(Rule):
                 build = Builder(self.editor, adder)
                 term = reduce(partial(build.op, "Add"), (x.mask for x in kept if x.mask))
                 is_safe = not guard or stays_finite(kept, self.sizes)
-                bias = self._written[key] = Bias(term) if is_safe else guarded(build, term)
+                bias = self._written[key] = Bias(term) if is_safe else Bias(*guarded(build, term))
             adder.replace_input_with(0, added[0].scores)
             adder.replace_input_with(1, bias.term)
         elif added:

@@ -15,12 +15,11 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array, is_constant
 from lpconvert.analysis.size_algebra import product, quotient
-from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.op_traits import RESHAPES
 from lpconvert.graph.walk import is_fp32, is_op, name_of, producer_of, required_input
 from lpconvert.passes.fusion.attention.layout import equal_cut, scaling
-from lpconvert.passes.fusion.attention.masks import spelling
+from lpconvert.passes.fusion.attention.mask_values import spelling
 from lpconvert.passes.fusion.attention.operands import ROTARY
 from lpconvert.passes.fusion.attention.shaping import Shaper, SizeFinder
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
@@ -45,7 +44,6 @@ class RotaryFusion(Rule):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self.sizes = Sizes(editor.model)
         self._tables: dict[Hashable, list[ir.Value]] = {}
 
     def matches(self, anchor: ir.Node) -> Iterator[Match]:

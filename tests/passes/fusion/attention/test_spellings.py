@@ -112,8 +112,13 @@ def test_an_empty_batch_still_runs():
         ),
         (
             {"body": f"{_FLAGS} t = Where(c, mild, s) u = Mul(t, half) p = Softmax(u)"},
-            ["scaled_mask"],
+            ["mild_fill"],
         ),
+        (
+            {"body": f"{_FLAGS} t = Where(c, mild, s) u = Add(t, row) p = Softmax(u)"},
+            ["mild_fill"],
+        ),
+        ({"body": f"{_FLAGS} t = Add(s, half) u = Where(c, mild, t) p = Softmax(u)"}, ["fused"]),
         (
             {"queries": "1,2,6,8", "keys": "1,2,8,7", "values": "1,2,7,4"}
             | {"body": "t = Add(s, wide) p = Softmax(t)"},
@@ -167,3 +172,39 @@ def test_a_rotary_embedding_needs_one_angle_for_each_pair(rng, data, angles, bod
     fused, outcomes = fuse(model)
     assert outcomes == [("rotary", reason)]
     assert_same(model, fused, [{"x": _normal(rng, *data), "t": _normal(rng, *angles)}])
+
+
+def _with_cache(keys, outputs="", heads=2):
+    return prepared(
+        f"""g(float[1,{heads},3,4] q, float[1,2,3,4] k, float[1,2,3,4] v, float[1,2,2,4] old_k,
+              float[1,2,2,4] old_v, float[1,1,3,5] a, float[1,1,3,5] b)
+            => (float[1,{heads},3,4] y, float[1,2,5,4] all_k, float[1,2,5,4] all_v{outputs}) {{
+            all_k = Concat<axis=2>(old_k, k) all_v = Concat<axis=2>(old_v, v) {keys}
+            t = Transpose<perm=[0,1,3,2]>(rk) s = MatMul(q, t) m = Add(s, a) n = Add(m, b)
+            p = Softmax(n) y = MatMul(p, rv) }}""",
+        opset=23,
+        axis=np.int64([2]),
+        twice=np.int64([1, 1, 2, 1, 1]),
+        merged=np.int64([1, 4, 5, 4]),
+    )
+
+
+def _feed_for(model, rng):
+    return {x.name: _normal(rng, *x.shape) for x in model.graph.inputs}
+
+
+def test_a_cache_that_is_given_out_in_another_order_stays_outside(rng):
+    model = _with_cache("rk = Identity(all_k) rv = Identity(all_v)", ", float[1,2,4,5] t")
+    fused, outcomes = fuse(model)
+    assert outcomes == [("attention", "fused")] and op_counts(fused)["Concat"] == 2
+    assert_same(model, fused, [_feed_for(model, rng)])
+
+
+def test_grouped_heads_tell_one_finite_mask_from_two(rng):
+    repeat = "u{0} = Unsqueeze(all_{0}, axis) e{0} = Tile(u{0}, twice) r{0} = Reshape(e{0}, merged)"
+    model = _with_cache(f"{repeat.format('k')} {repeat.format('v')}", heads=4)
+    fused, outcomes = fuse(model)
+    assert outcomes == [("grouped_attention", "fused")] and "Concat" not in op_counts(fused)
+    causal, padding = ~np.tri(3, 5, 2, bool), np.arange(5) < np.full((3, 1), 4)
+    masks = {x: np.float32(y * LOWEST)[None, None] for x, y in (("a", causal), ("b", padding))}
+    assert_same(model, fused, [_feed_for(model, rng) | masks])
