@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.features import data_readers
+from lpconvert.analysis.symbolic_shapes import static_size
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import stored_tensor
 from lpconvert.model_io.tensors import RowwiseTensor
@@ -88,7 +89,11 @@ class GroupedAttentionFusion(AttentionRule):
 
     def call(self, absorption: Absorption, build: Shaper, bias: ir.Value | None) -> Call:
         queries, keys, _ = (x.part(AxisRole.HEAD).size for x in absorption.operands)
-        inputs = [*_operands(absorption, build), bias, *(x.inputs[0] for x in absorption.caches)]
+        operands = [*_operands(absorption, build)]
+        for value in operands:  # onnx's inference would take a width that it cannot see for 0
+            if static_size(value, -1) is None:
+                build.declare(value)
+        inputs = [*operands, bias, *(x.inputs[0] for x in absorption.caches)]
         return Call(inputs, {"q_num_heads": queries, "kv_num_heads": keys})
 
 
@@ -116,7 +121,7 @@ class AttentionFusion(AttentionRule):
                 yield found
 
     def call(self, absorption: Absorption, build: Shaper, bias: ir.Value | None) -> Call:
-        inputs = [*_operands(absorption, build), None, None, bias]
+        inputs: list[ir.Value | None] = [*_operands(absorption, build), None, None, bias]
         inputs += [cache.inputs[0] for cache in absorption.caches]
         return Call(inputs, {"num_heads": absorption.core.parts[AxisRole.HEAD].size})
 
@@ -144,7 +149,7 @@ def _by_token(core: Core, queries: list[Source], *others: list[Source]) -> Itera
                 yield Absorption(core, [_best(queries), keys, values])
 
 
-def _operands(absorption: Absorption, build: Shaper) -> Iterator[ir.Value | None]:
+def _operands(absorption: Absorption, build: Shaper) -> Iterator[ir.Value]:
     core = absorption.core
     for source, operand in zip(absorption.operands, core.operands, strict=True):
         value = source.value

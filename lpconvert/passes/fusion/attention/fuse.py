@@ -150,7 +150,7 @@ class AttentionRule(Rule):
         ]
         value, by_token = fused.outputs[0], (parts[0].size, parts[1].size, size_of(parts[2:]))
         self.sizes.assume(value, by_token)
-        value.shape = ir.Shape([size if isinstance(size, int) else None for size in by_token])
+        build.declare(value)
         if bias is not None and bias.live_rows is not None:
             by_head = tuple(part.size for part in parts)
             value = build.op("Mul", build.shaped(value, by_head), bias.live_rows)

@@ -104,6 +104,11 @@ class Shaper(Builder):
                 return reduce(partial(self.op, op), map(self._computed, operands))
         raise ValueError("A size was not checked before the rewrite.")
 
+    def declare(self, value: ir.Value) -> None:
+        """Write its fixed sizes into the model."""
+        sizes = self.sizes.of(value) or ()
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in sizes])
+
     def shaped(self, value: ir.Value, shape: Sequence[Size], *near: ir.Value) -> ir.Value:
         old = self.sizes.of(value) or ()
         if old == tuple(shape):

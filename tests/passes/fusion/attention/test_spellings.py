@@ -208,3 +208,23 @@ def test_grouped_heads_tell_one_finite_mask_from_two(rng):
     causal, padding = ~np.tri(3, 5, 2, bool), np.arange(5) < np.full((3, 1), 4)
     masks = {x: np.float32(y * LOWEST)[None, None] for x, y in (("a", causal), ("b", padding))}
     assert_same(model, fused, [_feed_for(model, rng) | masks])
+
+
+def test_grouped_heads_whose_widths_onnx_cannot_infer(rng):
+    heads = "r{0} = Reshape({0}, by_head) t{0} = Transpose<perm=[0,2,1,3]>(r{0})"
+    repeat = "u{0} = Unsqueeze(t{0}, axis) e{0} = Tile(u{0}, twice) g{0} = Reshape(e{0}, merged)"
+    model = prepared(
+        f"""g(float[b,n,32] x) => (float[b,n,3] y) {{
+            rows = Reshape(x, flat) q, k, v = Split<axis=1>(rows, widths)
+            tokens = Shape<end=2>(x) by_head = Concat<axis=0>(tokens, head)
+            {" ".join(heads.format(x) for x in "qkv")} {repeat.format("k")} {repeat.format("v")}
+            t = Transpose<perm=[0,1,3,2]>(gk) s = MatMul(tq, t) p = Softmax(s) c = MatMul(p, gv)
+            d = Transpose<perm=[0,2,1,3]>(c) e = Reshape(d, joined) y = MatMul(e, w) }}""",
+        opset=23,
+        w=_normal(rng, 16, 3),
+        **{"flat": [-1, 32], "widths": [16, 8, 8], "head": [-1, 4], "joined": [0, 0, 16]},
+        **{"axis": [2], "twice": [1, 1, 2, 1, 1], "merged": [0, 4, -1, 4]},
+    )
+    fused, outcomes = fuse(model)
+    assert outcomes == [("grouped_attention", "fused")]
+    assert_same(model, fused, [{"x": _normal(rng, 2, 5, 32)}])
