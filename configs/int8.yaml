@@ -11,6 +11,9 @@ ops:
     com.microsoft.FusedGemm, com.microsoft.FusedMatMul, com.microsoft.TransposeMatMul,
   ]
   # Quantized between quantized convolutions, so that values need not pass through float.
-  follow: [Add, AveragePool, Clip, Concat, GlobalAveragePool, Relu]
+  follow: [
+    Add, AveragePool, Clip, Concat, GlobalAveragePool, HardSigmoid, HardSwish, LeakyRelu, Mul, Relu,
+    Sigmoid,
+  ]
   # The same, and they leave the 8-bit values as they are.
-  clear: [Flatten, MaxPool, Reshape, Squeeze, Transpose, Unsqueeze]
+  clear: [Flatten, MaxPool, Reshape, Resize, Slice, Split, Squeeze, Transpose, Unsqueeze]

@@ -140,8 +140,19 @@ class Level:
 
 
 @dataclass(frozen=True)
+class Border:
+    """A value that has to be converted unless the nodes on it are all lowered, or none is."""
+
+    sides: frozenset[str]
+    """The names of fallback groups. Any other name stands for a node that is never lowered."""
+    cost: float
+
+
+@dataclass(frozen=True)
 class FallbackGroup:
     """The search's choices for one group of nodes, from the planner's own up to plain fp32."""
 
     name: str
     levels: tuple[Level, ...]
+    borders: tuple[Border, ...] = ()
+    """With any, `name` is that of a node in every level."""

@@ -60,7 +60,7 @@ class LoweringStages:
             fitting, held_out, groups = self._split(model, executor)
             policy, runtime, probes = self.policy, reference.runtime, reference.probes
             context = Context(policy, self.target, runtime, executor, fitting, probes, groups)
-            recipe = self._recipe(model, context)
+            recipe = self._recipe(model, context, saved)
             plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
             if saved:
                 choices, refusals = replayable(saved, plan)
@@ -94,10 +94,12 @@ class LoweringStages:
         budget, metrics, size = self.budget, self.metrics, self.reference.file.size
         return meet_budget(recipe, context, budget, metrics, original, sets, self.spare_cost, size)
 
-    def _recipe(self, model: ir.Model, context: Context) -> Recipe:
+    def _recipe(self, model: ir.Model, context: Context, replayed: Plan | None) -> Recipe:
         settings, precision = self.settings, self.precision
         if precision is not Precision.INT8:
             return half_recipe(model, precision, context, keep_io_types=settings.keep_io_types)
         options = settings.only(QuantizationOptions)
         saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
-        return int8_recipe(model, context, options, saved, may_run=settings.verify)
+        return int8_recipe(
+            model, context, options, saved, may_run=settings.verify, replayed=replayed
+        )

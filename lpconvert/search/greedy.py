@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.plan import FallbackGroup
-from lpconvert.search.ranking import Levels, Promotion, rank
+from lpconvert.search.borders import Borders, Levels
+from lpconvert.search.ranking import Promotion, rank
 from lpconvert.search.worth import Worth
 
 MAX_PATH_TRIALS = 12
@@ -73,7 +74,7 @@ def search(groups: Sequence[FallbackGroup], trials: Trials, spare_cost: float = 
     before = trials.confirm({})
     if (before.holds_with_margin and before.excess * before.error_factor <= 1) or not groups:
         return Found((), before, before)
-    path = _Path(*rank(groups, trials.noises), trials, before)
+    path = _Path(*rank(groups, trials.noises), Borders(groups), trials, before)
     first, found = path.worth(()), path.cheapest(with_margin=True)
     if found is None:
         found = path.cheapest(with_margin=False)
@@ -104,8 +105,14 @@ class _Path:
     """The models that result from taking the first n promotions, confirmed as they are needed."""
 
     def __init__(
-        self, promotions: Iterator[Promotion], noise: float, trials: Trials, start: Outcome
+        self,
+        promotions: Iterator[Promotion],
+        noise: float,
+        borders: Borders,
+        trials: Trials,
+        start: Outcome,
     ) -> None:
+        self._borders = borders
         self._source, self._trials, self._start = promotions, trials, start
         self._promotions: list[Promotion] = []
         self._predicted = [noise]
@@ -199,12 +206,15 @@ class _Path:
         by_group: dict[int, list[Promotion]] = {}
         for promotion in promotions:
             by_group.setdefault(promotion.group, []).append(promotion)
-        batch = []
+        batch: list[Promotion] = []
         for steps in sorted(by_group.values(), key=_cost, reverse=True):
             for promotion in reversed(steps):  # a group comes down from its highest level
                 added = promotion.gain * excess_per_noise
                 if promotion in needed or excess + added > 1:
                     break
+                left = _levels(_without(promotions, [*batch, promotion]))
+                if self._borders.step_cost(left, promotion.group, promotion.level) < 0:
+                    break  # among raised neighbours it would be slower without
                 excess += added
                 batch.append(promotion)
         return batch

@@ -5,10 +5,11 @@ and a fallback group's share can be measured with that group alone lowered.
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from lpconvert.plan import FallbackGroup
+from lpconvert.search.borders import Borders, Levels
 
 MAX_RANKING_TRIALS = 64
 MAX_LEVEL_TRIALS = 32
@@ -17,8 +18,6 @@ _BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
 _UNMEASURED_LEVEL_GAIN = 4.0
 _MIN_COST = 1e-6
 
-Levels = Mapping[int, int]
-"""The level of each fallback group, by the group's index. One that is left out is at level 0."""
 Noises = Callable[[Sequence[Levels]], list[float]]
 
 
@@ -69,21 +68,23 @@ def _best_promotions(
 ) -> Iterator[Promotion]:
     """Best value first. A level is measured only once it might be the best."""
     known = [{0: noise, len(x.levels) - 1: 0.0} for x, noise in zip(groups, noises, strict=True)]
-    levels, spent = [0] * len(groups), 0
+    levels, borders, spent = dict[int, int](), Borders(groups), 0
 
     def best_from(index: int) -> tuple[float, Promotion]:
-        options, now = groups[index].levels, levels[index]
+        options, now = groups[index].levels, levels.get(index, 0)
         promotions = []
         for level in range(now + 1, len(options)):
             gain = known[index][now] - known[index].get(level, 0.0)
-            cost = max(options[level].cost - options[now].cost, _MIN_COST)
+            cost = max(borders.step_cost(levels, index, level), _MIN_COST)
             promotions.append(Promotion(index, level, gain, cost))
         return min((-promotion.gain / promotion.cost, promotion) for promotion in promotions)
 
-    queue = [best_from(index) for index, group in enumerate(groups) if len(group.levels) > 1]
-    heapq.heapify(queue)
+    offers = {index: best_from(index) for index, x in enumerate(groups) if len(x.levels) > 1}
+    queue = sorted(offers.values())
     while queue:
-        _, promotion = heapq.heappop(queue)
+        _, promotion = offer = heapq.heappop(queue)
+        if offers.get(promotion.group) != offer:  # a neighbour has since changed its cost
+            continue
         index, level = promotion.group, promotion.level
         if level in known[index]:
             levels[index] = level
@@ -93,5 +94,8 @@ def _best_promotions(
             known[index][level] = alone([{index: level}])[0]
         else:
             known[index][level] = known[index][0] / _UNMEASURED_LEVEL_GAIN**level
-        if levels[index] < len(groups[index].levels) - 1:
-            heapq.heappush(queue, best_from(index))
+        del offers[index]
+        for other in (index, *borders.neighbours(index)):
+            if levels.get(other, 0) < len(groups[other].levels) - 1:
+                offers[other] = best_from(other)
+                heapq.heappush(queue, offers[other])

@@ -20,8 +20,8 @@ from lpconvert.results import SearchResult
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
 from lpconvert.search import greedy
+from lpconvert.search.borders import Levels
 from lpconvert.search.gains import explained, fallbacks_of
-from lpconvert.search.ranking import Levels
 from lpconvert.search.reference_cache import ReferenceOutputs, recorded
 from lpconvert.search.worth import NEGLIGIBLE_SHARE, Worth, worth_of
 from lpconvert.target import Target

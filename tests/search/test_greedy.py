@@ -1,13 +1,15 @@
 """The search, against a simulated model whose nodes' noises simply add up."""
 
 import math
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lpconvert.plan import FallbackGroup, Level
+from lpconvert.plan import Border, Decision, FallbackGroup, Level, Precision, Reason
 from lpconvert.search import greedy, ranking
+from lpconvert.search.borders import Borders
 from lpconvert.search.worth import Worth
 
 
@@ -184,3 +186,36 @@ def test_a_limit_that_the_ranking_cannot_see_is_met_by_bisection(culprits, exces
 
     nodes = [(0 if i in culprits else 1e-3 * (1 + i % 7), 1 / 40) for i in range(40)]
     assert Labelled(nodes, allowed=1).search().levels.keys() == culprits
+
+
+def chained(noises, allowed, border):
+    """Nodes in a row that starts in float, with this cost for each change of precision."""
+    model = Simulated([[(noise, 0)] for noise in noises], allowed)
+    borders = [Border(frozenset(map(str, (i - 1, i))), border) for i in range(len(noises))]
+    forms = Decision(Precision.INT8, Reason.ALLOW, ""), Decision(Precision.FP32, Reason.BUDGET, "")
+    model.groups = [
+        FallbackGroup(
+            str(i),
+            tuple(Level({str(i): form}, cost) for cost, form in enumerate(forms)),
+            tuple(borders[i : i + 2]),
+        )
+        for i in range(len(noises))
+    ]
+    return model
+
+
+def test_raised_nodes_stay_together_where_changes_of_precision_cost():
+    noises = [2, 2, 0, 3, 0, 3, 0, 0]
+    assert set(chained(noises, 6.5, border=0).search().levels) == {3, 5}
+    assert set(chained(noises, 6.5, border=1).search().levels) == {0, 1}
+
+
+@given(st.lists(st.floats(0.01, 9), min_size=2, max_size=12), st.floats(0, 3))
+def test_the_costs_of_steps_add_up_to_that_of_the_plan(noises, border):
+    borders, levels, total = Borders(chained(noises, 1, border).groups), {}, 0.0
+    for index in sorted(range(len(noises)), key=noises.__getitem__):
+        total += borders.step_cost(levels, index, 1)
+        levels[index] = 1
+        row = [1, *(levels.get(i, 0) for i in range(len(noises)))]
+        changes = sum(a != b for a, b in pairwise(row))
+        assert total == pytest.approx(len(levels) + border * (changes - 1))

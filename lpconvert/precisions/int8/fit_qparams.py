@@ -12,8 +12,8 @@ from lpconvert.analysis.masks import MASK
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
 from lpconvert.plan import Plan, Precision, Reason
+from lpconvert.precisions.int8.activation_ranges import useful_range
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.patterns import activation_bounds
 from lpconvert.progress import track
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.moments import Gram
@@ -56,9 +56,7 @@ def choose_qparams(
     if options.method == "auto" and headroom > 1:
         low = min(low, histogram.range.low * headroom)
         high = max(high, histogram.range.high * headroom)
-    if (bounds := activation_bounds(value.producer())) is not None:
-        high = min(high, bounds[1])
-    return QuantParams.covering(low, high, symmetric=symmetric)
+    return QuantParams.covering(*useful_range(value, low, high), symmetric=symmetric)
 
 
 def calibrate_plan(

@@ -1,7 +1,7 @@
 """An fp32 model as int8 sees it: its layers, the ops between them, and the values to quantize."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,8 @@ class Int8Graph:
     conventions: Int8Conventions
     im2col: frozenset[str] = frozenset()
     """Convolutions that become a product over patches, which has a float result."""
+    refused: Mapping[str, Decision] = field(default_factory=dict)
+    """Ops between layers that stay in float in every plan."""
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -33,7 +35,10 @@ class Int8Graph:
 
     @cached_property
     def propagation(self) -> QdqPropagation:
-        return QdqPropagation(self.model, self.layers, self.policy, self.im2col)
+        return QdqPropagation(self.model, self.layers, self.policy, self.im2col, self.refused)
+
+    def refusing(self, refused: Mapping[str, Decision]) -> "Int8Graph":
+        return replace(self, refused={**self.refused, **refused}) if refused else self
 
     def has_quantized_result(self, layer: Layer) -> bool:
         return self.conventions.integer_results and self.propagation.has_quantized_result(layer)

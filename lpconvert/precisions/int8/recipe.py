@@ -11,7 +11,8 @@ from lpconvert.analysis.cost import Shapes
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
-from lpconvert.precisions.int8.fallbacks import int8_fallback_groups
+from lpconvert.precisions.int8.activation_ranges import shared_with_concats
+from lpconvert.precisions.int8.fallbacks import int8_fallback_groups, with_float_results
 from lpconvert.precisions.int8.fit_qparams import unrounded_weights
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.lower import Int8Lowering, lower_int8
@@ -50,7 +51,9 @@ class Int8Recipe:
         return self.graph.plan(decisions, calibrated)
 
     def lower(self, plan: Plan) -> ir.Model:
-        return lower_int8(self.model, plan, self._calibration_for(plan), self.lowering)
+        integer_ops = self.lowering.integer_ops | with_float_results(self.graph, plan)
+        lowering = replace(self.lowering, integer_ops=integer_ops)
+        return lower_int8(self.model, plan, self._calibration_for(plan), lowering)
 
     def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
         calibration, described = self._calibration_for(plan), dict[str, dict[str, Any]]()
@@ -75,4 +78,5 @@ class Int8Recipe:
         weights = dict(self.calibration.weights)
         for (_, new), *_ in unrounded_weights(self.graph, plan, self.calibration):
             weights[new.key] = QuantizedWeight.rounded(new.array(), new.layout, self.limits)
-        return replace(self.calibration, weights=weights)
+        activations = shared_with_concats(self.model, plan, self.calibration.activations)
+        return replace(self.calibration, activations=activations, weights=weights)

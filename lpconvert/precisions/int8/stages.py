@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.graph.walk import opset_of
-from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.int8 import planner
 from lpconvert.precisions.int8.config_warnings import config_warnings
@@ -28,7 +28,7 @@ from lpconvert.precisions.int8.never_varied import (
 )
 from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
 from lpconvert.precisions.int8.recipe import Int8Recipe
-from lpconvert.precisions.int8.rules import speed
+from lpconvert.precisions.int8.rules import activations, speed
 from lpconvert.precisions.int8.rules.smoothing import choose_smoothing
 from lpconvert.precisions.int8.scales_file import Scales
 from lpconvert.precisions.int8.smooth import apply_smoothing
@@ -48,6 +48,7 @@ def int8_recipe(
     saved: Scales | None = None,
     *,
     may_run: bool = True,
+    replayed: Plan | None = None,
 ) -> Recipe:
     target, conventions = context.target, context.target.int8
     limits = weight_limits(target, reduce_range=options.reduce_range, may_run=may_run)
@@ -59,13 +60,20 @@ def int8_recipe(
     known = CalibrationResult(given, trained, unvaried=unvaried)
     qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
     shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
+    observe = partial(context.observe, prepared)
+    smooths = saved is None and context.samples is not None and not options.weights_only
 
+    if replayed is not None:
+        graph = graph.refusing(activations.refuse_as_saved(graph, replayed))
+    if smooths:
+        graph = graph.refusing(activations.refuse_unlike_channels(graph, observe))
+    elif saved is not None and context.samples is None:
+        graph = graph.refusing(activations.refuse_unscaled(graph, given))
     decisions = planner.plan_layers(
         graph, shapes, qat, weights_only=options.weights_only, ignore_speed=options.ignore_speed
     )
     decisions |= withdraw_unvaried(graph, decisions, known)
     # Before smoothing, which can then even out what such a Concat hands on.
-    observe = partial(context.observe, prepared)
     decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, observe)
     if conventions.microsoft_ops:
         im2col = speed.im2col_convolutions(graph, graph.plan(decisions), shapes)
@@ -73,7 +81,7 @@ def int8_recipe(
 
     headrooms: Mapping[str, float] = {}
     dynamic = frozenset[str]()
-    if saved is None and context.samples is not None and not options.weights_only:
+    if smooths:
         plan, allowed = graph.plan(decisions), conventions.cpu_kernels and options.method == "auto"
         steps = choose_smoothing(
             graph, plan, shapes, qat, observe, context.groups, allows_dynamic=allowed
@@ -129,7 +137,9 @@ def _choose_cpu_patterns(recipe: Int8Recipe) -> Int8Recipe:
     products = speed.products_to_join_with_bias(graph, recipe.plan, recipe.shapes)
     integer_ops = graph.im2col | (products - recipe.qat_layers)
     sums = speed.residuals_to_keep_unfused(graph)
-    return replace(recipe, lowering=replace(recipe.lowering, integer_ops=integer_ops, sums=sums))
+    foldable = speed.free_to_fold(graph, recipe.plan)
+    lowering = replace(recipe.lowering, integer_ops=integer_ops, sums=sums, foldable=foldable)
+    return replace(recipe, lowering=lowering)
 
 
 def _check_kernels(recipe: Int8Recipe, runtime: Runtime, keep: frozenset[str]) -> Int8Recipe:

@@ -9,14 +9,16 @@ import onnx_ir as ir
 from lpconvert.analysis.layers import Layer, LayerKind, find_layers
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
-from lpconvert.graph.op_traits import CLAMPS
+from lpconvert.graph.op_traits import CLAMPS, SHAPE_READERS
 from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.plain_layers import forget_written_ops
 from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
+from lpconvert.precisions.int8.lower.hard_gates import write_hard_gate
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
 from lpconvert.precisions.int8.lower.qdq import Adapters
+from lpconvert.precisions.int8.lower.space_to_depth import fold_space_to_depth
 from lpconvert.precisions.int8.lower.standard_products import INTEGER_PRODUCT, spell_out_products
 from lpconvert.precisions.int8.lower.uint8_weights import store_weights_as_uint8
 from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
@@ -37,6 +39,8 @@ class Int8Lowering:
     uint8_weights: frozenset[str] = frozenset()
     sums: frozenset[str] = frozenset()
     """Adds to write as Sum while they are in float."""
+    foldable: frozenset[str] = frozenset()
+    """Convolutions that may take in the ops before them while in float, and such ops."""
     dynamic: frozenset[str] = frozenset()
     """Dense layers whose input's range is found at run time."""
 
@@ -63,7 +67,7 @@ class _Int8Lowerer:
     def __init__(
         self, model: ir.Model, plan: Plan, calibration: CalibrationResult, lowering: Int8Lowering
     ) -> None:
-        self.plan, self.calibration = plan, calibration
+        self.plan, self.calibration, self.foldable = plan, calibration, lowering.foldable
         self.conventions, self.integer_ops = lowering.conventions, lowering.integer_ops
         self.dynamic = lowering.dynamic
         self.layers, self.editor = find_layers(model), Editor(model)
@@ -77,9 +81,14 @@ class _Int8Lowerer:
                 self._lower_layer(layer, decision)
             elif not is_op(node, *CLAMPS):  # those are part of the node before them
                 self._quantize_inputs(node, range(len(data_inputs(node))))
+                if self.conventions.cpu_kernels and is_op(node, "HardSigmoid", "HardSwish"):
+                    write_hard_gate(node, self.adapters)
                 self._quantize_result(node)
+        in_float = [x for name, x in self.layers.items() if not self.plan[name].is_lowered]
+        free = {name for name in self.foldable if not self.plan[name].is_lowered}
+        for layer in in_float:
+            fold_space_to_depth(layer, free, self.editor)
         if self.conventions.integer_results:
-            in_float = [x for name, x in self.layers.items() if not self.plan[name].is_lowered]
             block_qdq_fusion(in_float, self.editor)
 
     def _lower_layer(self, layer: Layer, decision: Decision) -> None:
@@ -113,12 +122,15 @@ class _Int8Lowerer:
     def _quantize_result(self, node: ir.Node) -> None:
         activation = fused_activation(node)
         is_fused = activation is not None and self.plan[name_of(activation)].is_lowered
-        result = (activation if is_fused and activation else node).outputs[0]
-        readers = result.consumers()
-        if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
-            return
-        source = required_input(node, 0) if is_op(node, *KEEPS_QPARAMS) else result
-        self.adapters.requantize(result, source)
+        for result in filter(name_of, (activation if is_fused and activation else node).outputs):
+            readers = result.consumers()
+            if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
+                continue
+            source = required_input(node, 0) if is_op(node, *KEEPS_QPARAMS) else result
+            self.adapters.requantize(result, source)
+            for reader in readers:
+                if is_op(reader, *SHAPE_READERS):  # or all of it would be dequantized for them
+                    reader.replace_input_with(0, result.consumers()[0].outputs[0])
 
     def _write_pattern(self, layer: Layer) -> None:
         node = layer.node

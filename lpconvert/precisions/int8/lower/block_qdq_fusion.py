@@ -12,13 +12,12 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.op_traits import CLAMPS
+from lpconvert.graph.op_traits import CLAMPS, LAYOUT
 from lpconvert.graph.walk import is_op, producer_of
-from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS
 
 _AT_RISK = (LayerKind.CONV, LayerKind.TRANSPOSED_CONV, LayerKind.DENSE)
 # The runtime removes these, moves a Q or a DQ across them, or folds them into the layer.
-_SEEN_THROUGH = (*KEEPS_QPARAMS, "Cast", "Dropout", "Identity", "Pad", "Slice")
+_SEEN_THROUGH = (*LAYOUT, "Cast", "Dropout", "Identity", "MaxPool", "Pad", "Slice")
 _FOLDED = ("Add", "BatchNormalization", *CLAMPS, "Mul")
 
 

@@ -13,13 +13,13 @@ from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.op_traits import AVERAGE_POOLS, CLAMPS, QUANTIZERS
-from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name
+from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name, producer_of
 from lpconvert.plan import Decision, Precision, Reason
-from lpconvert.precisions.int8.patterns import KEEPS_QPARAMS, data_inputs, fused_activation
+from lpconvert.precisions.int8.patterns import GATES, KEEPS_QPARAMS, data_inputs, fused_activation
 from lpconvert.precisions.int8.rules.layers import DENIED, why_no_int8_form
 from lpconvert.settings.policy import OpList, Override, Policy
 
-_REQUANTIZE = ("Add", "Concat", *AVERAGE_POOLS)
+_REQUANTIZE = ("Add", "Concat", "HardSwish", "LeakyRelu", "Mul", *GATES, *AVERAGE_POOLS)
 PASSES_INT8 = (*CLAMPS, *KEEPS_QPARAMS, *_REQUANTIZE)
 # Past this ratio between a Concat's inputs, the narrower one would lose more than two bits.
 _UNLIKE_RANGES = 4.0
@@ -40,11 +40,20 @@ def refuse_unlike_ranges(peaks: Sequence[float]) -> Decision | None:
 
 class QdqPropagation:
     def __init__(
-        self, model: ir.Model, layers: Mapping[str, Layer], policy: Policy, im2col: Collection[str]
+        self,
+        model: ir.Model,
+        layers: Mapping[str, Layer],
+        policy: Policy,
+        im2col: Collection[str],
+        refused: Mapping[str, Decision],
     ) -> None:
         self._layers, self._im2col = layers, im2col
         self._nodes = list(all_nodes(model.graph))
-        self._defaults = {x: _default(x, policy) for x in self._nodes if x.name not in layers}
+        self._defaults = {
+            node: refused.get(name_of(node)) or _default(node, policy)
+            for node in self._nodes
+            if node.name not in layers
+        }
         self.allowed = {node for node, decision in self._defaults.items() if decision is _NOT_FED}
         """The nodes that could pass 8-bit values on, and that the user lets do so."""
         self._candidates = set(filter(_stands_alone, self.allowed))
@@ -93,8 +102,11 @@ class QdqPropagation:
     def result(self, node: ir.Node) -> ir.Value:
         return (self.activation(node) or node).outputs[0]
 
+    def results(self, node: ir.Node) -> Sequence[ir.Value]:
+        return node.outputs if is_op(node, "Split") else [self.result(node)]
+
     def _supplied(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
-        """Those whose inputs are in 8 bits anyway, at least one straight from an integer kernel."""
+        """Those with one input from an integer kernel, and the rest in 8 bits at little cost."""
         produced: set[ir.Value] = set()
         read = {layer.data for layer in active.values() if layer.kind is LayerKind.CONV}
         supplied = set()
@@ -102,11 +114,13 @@ class QdqPropagation:
             if node in chosen:
                 inputs = data_inputs(node)
                 if any(x in produced for x in inputs) and all(
-                    (x in produced or x in read) and x.graph is node.graph for x in inputs
+                    (x in produced or x in read or _quantizes_cheaply(x, node))
+                    and x.graph is node.graph
+                    for x in inputs
                 ):
                     supplied.add(node)
             if node in supplied or (node in active and self.has_quantized_result(active[node])):
-                produced.add(self.result(node))
+                produced.update(self.results(node))
         return supplied
 
     def _wanted(self, chosen: set[ir.Node], active: Mapping[ir.Node, Layer]) -> set[ir.Node]:
@@ -115,10 +129,19 @@ class QdqPropagation:
         for node in reversed(self._nodes):
             if node in chosen and any(
                 reader in wanted or (reader in active and active[reader].is_linear)
-                for reader in self.result(node).consumers()
+                for value in self.results(node)
+                for reader in value.consumers()
             ):
                 wanted.add(node)
         return wanted
+
+
+def _quantizes_cheaply(value: ir.Value, reader: ir.Node) -> bool:
+    """A Concat's inputs would be rounded with its result, and a gate for each channel is tiny."""
+    if is_op(reader, "Concat"):
+        return True
+    is_gate = is_op(reader, "Mul") and producer_of(value, *GATES) is not None
+    return is_gate and value.shape is not None and set(value.shape[2:]) == {1}
 
 
 def _default(node: ir.Node, policy: Policy) -> Decision:
@@ -134,13 +157,22 @@ def _default(node: ir.Node, policy: Policy) -> Decision:
         return DENIED
     if not is_op(node, *PASSES_INT8):
         return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, why_no_int8_form(node))
+    if is_op(node, "Resize") and not _picks_nearest(node):
+        detail = "It stays in 8 bits only where it picks the nearest value."
+        return Decision(Precision.FP32, Reason.NO_INTEGER_FORM, detail)
     if override is None and op_list in (OpList.DENY, None):
         return DENIED if op_list else replace(DENIED, reason=Reason.UNLISTED)
     return _NOT_FED
 
 
+def _picks_nearest(resize: ir.Node) -> bool:
+    """Cropping may also write `extrapolation_value`."""
+    crops = resize.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return resize.attributes.get_string("mode", "nearest") == "nearest" and not crops
+
+
 def _stands_alone(node: ir.Node) -> bool:
     """Whether it has an integer kernel of its own. A clamp is only ever part of another's."""
-    has_one_result = sum(bool(value.name) for value in node.outputs) == 1
+    gives_indices = is_op(node, "MaxPool") and any(value.name for value in node.outputs[1:])
     reads_constant = any(map(is_constant, data_inputs(node)))
-    return has_one_result and not reads_constant and not is_op(node, *CLAMPS)
+    return not (gives_indices or reads_constant or is_op(node, *CLAMPS))

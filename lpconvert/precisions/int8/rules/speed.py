@@ -5,7 +5,7 @@ gains least, so what pays here pays on newer processors too.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.patterns import data_inputs
+from lpconvert.precisions.int8.patterns import activation_nodes, data_inputs
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 
 _SAVED_SHARE = 0.5
@@ -23,6 +23,12 @@ _COST_OF_READING_A_WEIGHT = 3.0
 _NODE_OVERHEAD = 10_000.0
 # Entering or leaving an integer convolution takes a Q or a DQ, and a change of layout.
 _CROSSING_COST = 1.5 * ELEMENT_COST
+# A float convolution inside a chain needs its own blocked layout too, and the activation before it
+# is not fused. On YOLOX, leaving the chain took 7 times ELEMENT_COST, and coming back 3.
+_BREAK_COST = 5 * ELEMENT_COST
+# The integer Sigmoid and LeakyRelu look up one byte at a time, where the float ones are vectorised.
+# On YOLOX that takes 1 ns more for each element, and a multiply-add takes 0.05 ns.
+_LOOKUP_COST = 2 * ELEMENT_COST
 # A grouped integer convolution copies each group's channels for every output and kernel position.
 _GROUP_OVERHEAD = 150.0
 _MAX_IM2COL_POSITIONS = 7
@@ -41,6 +47,21 @@ def time_saved(layer: Layer, shapes: Shapes) -> float:
         blocks = work * layout.groups**2 / (layer.input_channels * layout.channels)
         saved -= _GROUP_OVERHEAD * blocks
     return saved
+
+
+def time_saved_with_activation(layer: Layer, passing: Collection[str], shapes: Shapes) -> float:
+    """`passing` names the ops between layers that run on integers."""
+    result = layer.node.outputs[0]
+    looks_up = any(
+        node.name in passing and is_op(node, "LeakyRelu", "Sigmoid")
+        for node in activation_nodes(result)
+    )
+    return time_saved(layer, shapes) - looks_up * _LOOKUP_COST * elements(result, shapes)
+
+
+def break_time(value: ir.Value, shapes: Shapes) -> float:
+    """Of breaking a chain of integer convolutions at this value."""
+    return _NODE_OVERHEAD + _BREAK_COST * elements(value, shapes)
 
 
 def faster_layers(eligible: Mapping[str, Layer], graph: Int8Graph, shapes: Shapes) -> set[str]:
@@ -109,6 +130,13 @@ def residuals_to_keep_unfused(graph: Int8Graph) -> frozenset[str]:
     )
 
 
+def free_to_fold(graph: Int8Graph, plan: Plan) -> frozenset[str]:
+    """The Slices, Concats and convolutions that the user does not keep as they are."""
+    moves = (name_of(x) for x in graph.propagation.allowed if is_op(x, "Concat", "Slice"))
+    convolutions = (name for name, x in graph.layers.items() if x.kind is LayerKind.CONV)
+    return frozenset([*moves, *(name for name in convolutions if plan[name].changes_model)])
+
+
 def _chains(
     convolutions: Mapping[str, Layer], passing: set[str], propagation: QdqPropagation
 ) -> list[list[ir.Node]]:
@@ -123,7 +151,7 @@ def _chains(
             seen.add(node)
             chain.append(node)
             producers = [value.producer() for value in data_inputs(node)]
-            pending += [*filter(None, producers), *node.outputs[0].consumers()]
+            pending += [*filter(None, producers), *node.successors()]
         chains += [chain] if chain else []
     return chains
 
@@ -147,15 +175,17 @@ def _worthwhile(
         return sum(_NODE_OVERHEAD + _CROSSING_COST * elements(value, shapes) for value in crossing)
 
     def ends(node: ir.Node) -> set[ir.Value]:
-        return {*data_inputs(node), node.outputs[0]}
+        return {*data_inputs(node), *filter(name_of, node.outputs)}
 
     layers = [convolutions[name_of(node)] for node in chain if node.name in convolutions]
-    saved = {layer.node: time_saved(layer, shapes) for layer in layers}
+    passing = set(map(name_of, chain))
+    saved = {layer.node: time_saved_with_activation(layer, passing, shapes) for layer in layers}
     is_shrinking = True
     while is_shrinking:
         is_shrinking = False
         for node in [node for node in saved if node in members]:
-            unit = {node, propagation.activation(node) or node}
+            followers = propagation.activation(node), *activation_nodes(node.outputs[0])
+            unit = {node, *members.intersection(followers)}
             values = {value for part in unit for value in ends(part)}
             inside = crossings(values)
             members -= unit
