@@ -22,9 +22,10 @@ from lpconvert.passes.fusion.attention.layout import (
     joined,
     moves,
     roles,
+    scalar,
     size_of,
 )
-from lpconvert.passes.fusion.attention.mask_values import can_be_added
+from lpconvert.passes.fusion.attention.mask_values import can_be_added, spelling
 from lpconvert.passes.fusion.attention.scores import (
     PRODUCTS,
     Step,
@@ -95,7 +96,9 @@ class Core:
 def find_chain(softmax: ir.Node, sizes: Sizes) -> Chain | None:
     if (found := steps_to(softmax, sizes)) is None:
         return None
-    guard = nan_guard(softmax.outputs[0], sizes)
+    (first, steps), guard = found, nan_guard(softmax.outputs[0], sizes)
+    if masked_again := _masked_again(softmax, steps, sizes):
+        guard, steps = [masked_again], [*steps[:-1], steps[-1]._replace(fill=-math.inf)]
     weights, later = (guard[-1] if guard else softmax).outputs[0], []
     while (node := sole_data_reader(weights)) is not None and moves(node):
         weights = node.outputs[0]
@@ -103,8 +106,19 @@ def find_chain(softmax: ir.Node, sizes: Sizes) -> Chain | None:
     for last in data_readers(weights):
         is_computed = len(set(last.inputs)) == 2 and not any(map(is_constant, last.inputs))
         if is_op(last, *PRODUCTS) and is_computed and last.graph is softmax.graph:
-            return Chain(*found, softmax, guard, later, last)
+            return Chain(first, steps, softmax, guard, later, last)
     return None
+
+
+def _masked_again(softmax: ir.Node, steps: list[Step], sizes: Sizes) -> ir.Node | None:
+    """Speech models zero the weights that they masked, which differs only in a row with no key."""
+    node = sole_data_reader(softmax.outputs[0])
+    if node is None or not is_op(node, "Where") or not steps or steps[-1].fill is None:
+        return None
+    zero, weights = node.inputs[1:] if steps[-1].fills_where else node.inputs[:0:-1]
+    is_zero = weights is softmax.outputs[0] and scalar(zero, sizes) == 0
+    is_alike = spelling(node.inputs[0], sizes) == spelling(steps[-1].mask, sizes)
+    return node if is_zero and is_alike and can_be_added(steps, sizes) else None
 
 
 def objection(chain: Chain, sizes: Sizes) -> Refusal | None:
@@ -216,7 +230,7 @@ class _AxisReader:
         value, layout = chain.first.outputs[0], joined(axes)
         sizes.assume(value, tuple(map(size_of, axes)))
         steps = {step.node: step for step in chain.steps}
-        for node in (*steps, chain.softmax, *chain.guard[1:], *chain.later):
+        for node in (*steps, chain.softmax, *chain.guard[-1:], *chain.later):
             if moves(node):
                 if (moved := after(node, layout, sizes)) is None:
                     return None

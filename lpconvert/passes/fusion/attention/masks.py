@@ -1,5 +1,6 @@
 """Turn the masks of one attention into a single additive bias, written once for all layers."""
 
+import itertools
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -61,12 +62,13 @@ class SharedBiases:
     def of(self, core: Core, build: Shaper) -> Bias | None:
         """Its `live_rows` are [batch or 1, queries, heads or 1, 1]."""
         masks = [mask for mask in core.masks if not is_idle(mask.step, self._sizes)]
+        masks = [*itertools.dropwhile(lambda mask: mask.step.is_floor, masks)]
         if not masks:
             return None
         key = (
             (build.anchor.graph, bool(core.chain.guard)),
             *((spelling(step.mask, self._sizes), *axes) for step, axes in masks),
-            *((step.factor, step.fill, step.fills_where) for step, _ in masks),
+            *((step.node.op_type, step.factor, step.fill, step.fills_where) for step, _ in masks),
         )
         if key not in self._written:
             self._written[key] = self._write(masks, core, build)
@@ -79,7 +81,8 @@ class SharedBiases:
             if step.fill is None:
                 if step.factor != 1:
                     value = build.op("Mul", value, _number(build, step.factor))
-                term = value if term is None else build.op("Add", term, value)
+                op = "Max" if step.is_floor else "Add"
+                term = value if term is None else build.op(op, term, value)
                 continue
             # Only the lowest number, added to scores, levels a row as a fill that replaces them.
             fill = LOWEST if step.fill > ABSORBING else step.fill * step.factor

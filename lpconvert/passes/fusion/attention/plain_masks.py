@@ -13,7 +13,7 @@ import onnx_ir as ir
 from lpconvert.analysis.features import sole_data_reader
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, remove_node
-from lpconvert.graph.walk import name_of, required_input
+from lpconvert.graph.walk import is_op, name_of, required_input
 from lpconvert.passes.fusion.attention.mask_values import is_idle, spelling, stays_finite
 from lpconvert.passes.fusion.attention.masks import Bias, guarded
 from lpconvert.passes.fusion.attention.scores import Step, nan_guard, softmax_axes, steps_to
@@ -35,7 +35,7 @@ class MaskFusion(Rule):
         if not rank or (found := steps_to(anchor, sizes)) is None:
             return
         steps, added = found[1], list[Step]()
-        while steps and steps[-1].mask is not None and steps[-1].fill is None:
+        while steps and is_op(steps[-1].node, "Add"):
             if sole_data_reader(steps[-1].node.outputs[0]) is None:
                 break
             added.insert(0, steps.pop())

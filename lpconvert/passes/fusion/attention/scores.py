@@ -38,6 +38,11 @@ class Step(NamedTuple):
     """What a condition puts in a score's place."""
     fills_where: bool = False
 
+    @property
+    def is_floor(self) -> bool:
+        """Its `mask` is a huge negative number, to which lower scores are raised."""
+        return is_op(self.node, "Max")
+
 
 def steps_to(softmax: ir.Node, sizes: Sizes) -> tuple[ir.Node, list[Step]] | None:
     """The product of two computed values that the Softmax's scores come from, and the way."""
@@ -63,12 +68,16 @@ def _ways_back(node: ir.Node, later: list[Step], sizes: Sizes) -> Iterator[Step]
         yield Step(node, *found)
     elif is_op(node, "Add"):
         yield from (Step(node, x, mask=y) for x, y in (inputs, inputs[::-1]))
+    elif is_op(node, "Max") and len(inputs) == 2:
+        for scores, floor in (inputs, inputs[::-1]):
+            if (scalar(floor, sizes) or 0) <= ABSORBING:
+                yield Step(node, scores, mask=floor)
     elif is_op(node, "Where"):
         for slot in (1, 2):
             fill = scalar(inputs[slot], sizes)
             if fill is not None and fill <= _MILDEST_FILL:
                 yield Step(node, inputs[3 - slot], 1.0, inputs[0], fill, fills_where=slot == 1)
-    elif is_op(node, "Mul") and later and later[0].fill is None:
+    elif is_op(node, "Mul") and later and is_op(later[0].node, "Add"):
         hidden = _hidden_by(later[0].mask, sizes)
         for scores, gate in (inputs, inputs[::-1]):
             if hidden is not None and _condition(gate) is hidden:

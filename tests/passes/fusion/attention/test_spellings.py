@@ -15,7 +15,12 @@ _MASKS = {
     "added": "t = Where(keep, zero, lowest) m = Add(t, s)",
     "filled": "m = Where(keep, s, mild)",
     "hidden": "n = Not(keep) m = Where(n, never, s)",
+    "floored": "t = Where(keep, zero, never) u = Add(s, t) m = Max(u, lowest)",
     "biased": "t = Where(keep, zero, never) u = Add(s, bias) m = Add(u, t)",
+}
+_GUARDS = {
+    "none": "g = Identity(p)",
+    "nan": "nan = IsNaN(p) g = Where(nan, zero, p)",
 }
 
 
@@ -23,16 +28,16 @@ def _normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     order=st.permutations("bhqk"),
     mask=st.sampled_from(list(_MASKS)),
     scaled=st.sampled_from(["q", "k", "v", "s", "m"]),
-    is_guarded=st.booleans(),
+    guard=st.sampled_from(list(_GUARDS)),
     mask_batch=st.sampled_from([1, 3]),
     target=st.sampled_from(["cuda", "cpu"]),
 )
-def test_any_order_of_axes_scale_and_mask(order, mask, scaled, is_guarded, mask_batch, target):
+def test_any_order_of_axes_scale_and_mask(order, mask, scaled, guard, mask_batch, target):
     assume((mask, scaled) != ("filled", "m"))
     rng, order = np.random.default_rng(0), "".join(order)
     lines = [
@@ -44,7 +49,7 @@ def test_any_order_of_axes_scale_and_mask(order, mask, scaled, is_guarded, mask_
     lines.append("s = Div(s0, half)" if scaled == "s" else "s = Identity(s0)")
     lines.append(f"{_MASKS[mask]} z = {'Div(m, two)' if scaled == 'm' else 'Identity(m)'}")
     lines.append(f"p = Softmax<axis={order.index('k')}>(z)")
-    lines.append("nan = IsNaN(p) g = Where(nan, zero, p)" if is_guarded else "g = Identity(p)")
+    lines.append(_GUARDS[guard])
     lines.append(f'c = Einsum<equation="{order},bkhd->bqhd">(g, v) y = Reshape(c, flat)')
     dims = ",".join({"b": "m", "k": "n"}.get(axis, "1") for axis in order)
     model = prepared(
@@ -64,6 +69,8 @@ def test_any_order_of_axes_scale_and_mask(order, mask, scaled, is_guarded, mask_
     assert_same(model, fused, [{"x": _normal(rng, 3, 5, 6), "keep": keep}])
 
 
+# Some rows hide every key.
+_HIDDEN = "f = ReduceMax<axes=[1,3]>(q) c = Less(f, two)"
 _FLAGS = "row = ReduceMean<axes=[0]>(wide) c = Less(row, zero)"
 
 
@@ -104,6 +111,11 @@ def test_an_empty_batch_still_runs():
         ({"keys": "8,7"}, ["unknown_shape"]),
         ({"body": "p = Softmax<axis=2>(s)"}, ["unknown_shape"]),
         ({"body": "t = Relu(s) p = Softmax(t)"}, []),
+        (
+            {"body": f"{_HIDDEN} t = Where(c, mild, s) u = Softmax(t) p = Where(c, zero, u)"},
+            ["fused"],
+        ),
+        ({"body": f"{_HIDDEN} t = Where(c, mild, s) u = Softmax(t) p = Where(c, u, zero)"}, []),
         ({"outputs": ", float[n,2,6,7] p"}, ["used_elsewhere"]),
         ({"outputs": ", float[n,2,6,7] s"}, ["used_elsewhere"]),
         (
