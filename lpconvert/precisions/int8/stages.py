@@ -134,7 +134,7 @@ def _unvaried(
 
 def _choose_cpu_patterns(recipe: Int8Recipe) -> Int8Recipe:
     graph = recipe.graph
-    products = speed.products_to_join_with_bias(graph, recipe.plan, recipe.shapes)
+    products = speed.explicit_products(graph, recipe.plan, recipe.shapes)
     integer_ops = graph.im2col | (products - recipe.qat_layers)
     sums = speed.residuals_to_keep_unfused(graph)
     foldable = speed.free_to_fold(graph, recipe.plan)

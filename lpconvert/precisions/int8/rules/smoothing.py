@@ -26,6 +26,8 @@ _MIN_GAIN_DB = 0.3
 _OUTLIER_CHANNELS, _MIN_TO_SPLIT = 8, 128
 # In multiply-adds. Along the last axis, ONNX Runtime's Gather copies one element at a time.
 _GATHER_COST = 700.0
+# For each element of a layer's result: the small product and the Add, as profiled on DistilBERT.
+_SPLIT_RESULT_COST = 48.0
 
 
 class Placement(Enum):
@@ -238,7 +240,7 @@ class _Chooser:
         if count:
             picked = elements(site.value, self.shapes) / site.channels * count
             results = sum(elements(layer.node.outputs[0], self.shapes) for layer in layers)
-            time = _GATHER_COST * picked + (2 * ELEMENT_COST + count) * results
+            time = _GATHER_COST * picked + _SPLIT_RESULT_COST * results
             price += self._time_price(time, layers)
         return _Offer(both, outliers, price)
 

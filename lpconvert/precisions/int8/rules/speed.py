@@ -104,19 +104,21 @@ def im2col_convolutions(graph: Int8Graph, plan: Plan, shapes: Shapes) -> frozens
     return frozenset(im2col)
 
 
-def products_to_join_with_bias(graph: Int8Graph, plan: Plan, shapes: Shapes) -> set[str]:
-    """The integer op adds a bias for nothing. A fused Q/DQ pattern leaves it a pass of its own."""
+def explicit_products(graph: Int8Graph, plan: Plan, shapes: Shapes) -> set[str]:
+    """The integer op adds a bias for nothing, and needs no zero point for each weight column."""
+
+    def pays(layer: Layer) -> bool:
+        result, bias = layer.node.outputs[0], layer.bias_slot()
+        if bias is not None and graph.policy.excludes(bias[0]):
+            return False
+        ends_in_float = not any(plan[name_of(x)].is_lowered for x in result.consumers())
+        return ends_in_float and ELEMENT_COST * elements(result, shapes) > 4 * _NODE_OVERHEAD
+
+    if not graph.conventions.microsoft_ops:
+        return set()
+    dense = (x for x in graph.layers.values() if x.kind is LayerKind.DENSE)
     return {
-        name
-        for name, layer in graph.layers.items()
-        if graph.conventions.microsoft_ops
-        and layer.kind is LayerKind.DENSE
-        and is_op(layer.node, "MatMul")
-        and plan[name].is_lowered
-        and (found := layer.bias_slot()) is not None
-        and not plan[name_of(found[0])].changes_model
-        and not graph.policy.excludes(found[0])
-        and ELEMENT_COST * elements(layer.node.outputs[0], shapes) > 4 * _NODE_OVERHEAD
+        x.name for x in dense if is_op(x.node, "MatMul") and plan[x.name].is_lowered and pays(x)
     }
 
 
