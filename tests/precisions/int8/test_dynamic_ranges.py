@@ -75,6 +75,7 @@ def test_sources_of_unlike_loudness_get_a_range_at_run_time(tmp_path, rng, runti
     layer = result.node("m")
     assert result.sqnr_db(louder) > 30 and result.ops["DynamicQuantizeLinear"] == 1
     assert layer.kernel == ("MatMulIntegerToFloat" if runtime_ops else "MatMulInteger")
+    assert [x for x in result.report.nodes if x.kernel] == [layer]
     assert layer.precision == "int8" and "run time" in layer.detail
     assert layer.evidence and "input_scale" not in layer.scales
     assert any(x.domain for x in result.proto.opset_import) == runtime_ops
