@@ -41,6 +41,7 @@ class Target:
     tf32: bool = False
     rounds_each_step: bool = False
     no_int8: str | None = None
+    oldest_release: Mapping[str, int] = field(default_factory=dict)
     kernels: Mapping[str, str] = field(default_factory=dict)
     runtime_ops: bool = False
     """The user's choice, and no key of the file."""

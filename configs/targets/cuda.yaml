@@ -20,6 +20,13 @@ fusions:
   attention: [fp32, fp16, bf16]
   bias_gelu: [fp32, fp16, bf16]
   joined_products: [fp32, fp16, bf16]
+oldest_release:
+  # Earlier kernels sum the squares in 16 bits, and give zeros once they overflow.
+  com.microsoft.SkipLayerNormalization fp16: 27
+  com.microsoft.SkipSimplifiedLayerNormalization fp16: 27
+  # These kernels came a few at a time, and only this release's were examined.
+  Attention: 32
+  bf16: 32
 
 # The CUDA kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.

@@ -257,7 +257,7 @@ class _Pipeline:
                     settings,
                     self.config.policy,
                 ),
-                min_onnxruntime=oldest_runtime(lowered.model, self.target.provider),
+                min_onnxruntime=oldest_runtime(lowered.model, self.target.oldest_release),
                 ops=count_ops(lowered.model),
                 fusions=fused.results,
                 search=lowered.search,

@@ -1,5 +1,7 @@
 """Models published in fp16, bf16 or float64 convert, and keep their interface."""
 
+from collections import Counter
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -36,6 +38,10 @@ def interface(path):
     return [(info.name, info.type) for info in (*graph.input, *graph.output)]
 
 
+def products(report):
+    return Counter(node.precision for node in report.nodes if node.op_type.startswith("MatMul"))
+
+
 @pytest.mark.parametrize(
     ("kind", "precision", "size"),
     [
@@ -47,7 +53,7 @@ def interface(path):
 def test_it_converts_and_keeps_its_interface(kind, precision, size, tmp_path):
     path, result = published(kind, tmp_path), tmp_path / f"model.{precision}.onnx"
     report = CONVERSIONS[precision](path, calib=SAMPLES)
-    assert report.passed and report.ops["MatMul"][precision] == 3 and report.size_ratio < size
+    assert report.passed and products(report)[precision] == 3 and report.size_ratio < size
     assert not [x for x in report.warnings if "evidence" in x]
     assert interface(result) == interface(path)
     x = SAMPLES[0]["x"]
@@ -80,7 +86,7 @@ def test_a_weight_behind_a_cast_converts(kind, precision, tmp_path):
         a = MatMul(x, u) b = Relu(a) y = MatMul(b, t) }"""
     path = with_weights(text, kind, tmp_path, w0=W[0], w1=W[1])
     report = CONVERSIONS[precision](path, calib=SAMPLES)
-    assert report.passed and report.ops["MatMul"][precision] == 2
+    assert report.passed and products(report)[precision] == 2
     assert report.size_ratio < (0.6 if precision == "int8" else 1.03)
 
 
@@ -88,7 +94,7 @@ def test_a_small_part_in_fp16_stays_as_it_is(tmp_path):
     text = """g(float[32, 128] x) => (float[32, 8] y) {
         a = MatMul(x, w) h = Cast<to = 10>(a) m = MatMul(h, small) y = Cast<to = 1>(m) }"""
     path = saved(parse(text, w=W[0], small=W[1, :, :8].astype(np.float16)), tmp_path)
-    counts = lpconvert.to_int8(path, calib=SAMPLES).ops["MatMul"]
+    counts = products(lpconvert.to_int8(path, calib=SAMPLES))
     assert (counts["int8"], counts["fp16"]) == (1, 1)
 
 
@@ -147,7 +153,7 @@ def stamped(kind, head, folder):
 def test_an_offset_is_taken_off_in_float64(kind, head, precision, tmp_path):
     path, samples = stamped(kind, head, tmp_path)
     report = CONVERSIONS[precision](path, calib=samples)
-    assert report.passed and report.ops["MatMul"][precision] == 1
+    assert report.passed and products(report)[precision] == 1
     assert interface(report.model.path) == interface(path)
     assert not [x for x in report.warnings if "needs float64" in x or "evidence" in x]
 

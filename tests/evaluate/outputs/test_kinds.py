@@ -131,7 +131,8 @@ def test_the_search_spends_nothing_on_an_output_that_is_not_gated(tmp_path):
     tail = "a = MatMul(x, v) b = MatMul(x, nearly_v) aux = Sub(a, b)"
     weights = {"v": weight(1, 4), "nearly_v": jitter(1e-4)(weight(1, 4))}
     original = layer("float[n, 10] logits, float[n, 4] aux", tail, **weights)
-    report = convert(lpconvert.to_fp16, original, tmp_path, calib=SAMPLES, gate_outputs="logits")
+    options = {"calib": SAMPLES, "gate_outputs": "logits", "fuse": False}
+    report = convert(lpconvert.to_fp16, original, tmp_path, **options)
     assert report.passed and report.ops["MatMul"]["fp16"] == 3 and report.outputs[1].sqnr_db < 20
 
 

@@ -25,7 +25,7 @@ from lpconvert.passes.fusion.attention.layout import (
     scalar,
     size_of,
 )
-from lpconvert.passes.fusion.attention.mask_values import can_be_added, spelling
+from lpconvert.passes.fusion.attention.mask_values import can_be_added, hides_keys, spelling
 from lpconvert.passes.fusion.attention.scores import (
     PRODUCTS,
     Step,
@@ -118,7 +118,8 @@ def _masked_again(softmax: ir.Node, steps: list[Step], sizes: Sizes) -> ir.Node 
     zero, weights = node.inputs[1:] if steps[-1].fills_where else node.inputs[:0:-1]
     is_zero = weights is softmax.outputs[0] and scalar(zero, sizes) == 0
     is_alike = spelling(node.inputs[0], sizes) == spelling(steps[-1].mask, sizes)
-    return node if is_zero and is_alike and can_be_added(steps, sizes) else None
+    is_alone = not any(x.fill is not None or hides_keys(x, sizes) for x in steps[:-1])
+    return node if is_zero and is_alike and is_alone and can_be_added(steps, sizes) else None
 
 
 def objection(chain: Chain, sizes: Sizes) -> Refusal | None:
@@ -243,8 +244,8 @@ class _AxisReader:
                 if roles(summed) != [AxisRole.KEY]:
                     return None
             elif node in steps and steps[node].mask is not None:
-                step = steps[node]
-                masks.append(Mask(step._replace(factor=chain.scale_after(step)), groups))
+                factor = chain.scale_after(steps[node]) * (-1 if is_op(node, "Sub") else 1)
+                masks.append(Mask(steps[node]._replace(factor=factor), groups))
             elif any(len(sizes.of(x) or ()) > len(shape) for x in node.inputs):
                 return None
             value = node.outputs[0]

@@ -60,10 +60,16 @@ def is_idle(step: Step, sizes: Sizes) -> bool:
     return levels(step.mask, sizes) == {0.0 if step.fill is None or step.fills_where else 1.0}
 
 
+def hides_keys(step: Step, sizes: Sizes) -> bool:
+    return any(abs(x) >= MASK_BEFORE_SOFTMAX for x in levels(step.mask, sizes) or ())
+
+
 def stays_finite(steps: Sequence[Step], sizes: Sizes) -> bool:
     """Whether no masked score can be minus infinity, so that no row of the Softmax is NaN."""
     found = [levels(x.mask, sizes) if x.fill is None else {x.fill} for x in steps]
-    least = sum(min(x) * y.factor if x else -math.inf for x, y in zip(found, steps, strict=True))
+    least = sum(
+        min(z * y.factor for z in x) if x else -math.inf for x, y in zip(found, steps, strict=True)
+    )
     return least >= LOWEST and all(map(math.isfinite, (y for x in found for y in x or ())))
 
 

@@ -158,12 +158,13 @@ class RotaryFusion(Rule):
         count = build.op("ReduceProd", tokens, keepdims=0)
         rows = build.op("Range", build.ints(0), count, build.ints(1))
         tables = [build.op("Reshape", rows, tokens)]
+        by_token = build.join([build.unsqueeze(count, 0), build.vector([half])], axis=0)
         shape[head_axis] = shape[3] = 1
         for table in (rotation.cos, rotation.sin):
             if (self.sizes.of(table) or ())[-1] != half:
                 table = build.op("Slice", table, *(build.vector([x]) for x in (0, half, -1)))
             table = build.op("Expand", table, build.vector(shape, rotation.data))
-            tables.append(build.op("Reshape", table, build.vector([-1, half])))
+            tables.append(build.op("Reshape", table, by_token))
         return tables
 
 

@@ -68,6 +68,8 @@ def _ways_back(node: ir.Node, later: list[Step], sizes: Sizes) -> Iterator[Step]
         yield Step(node, *found)
     elif is_op(node, "Add"):
         yield from (Step(node, x, mask=y) for x, y in (inputs, inputs[::-1]))
+    elif is_op(node, "Sub"):
+        yield Step(node, inputs[0], mask=inputs[1])
     elif is_op(node, "Max") and len(inputs) == 2:
         for scores, floor in (inputs, inputs[::-1]):
             if (scalar(floor, sizes) or 0) <= ABSORBING:

@@ -13,6 +13,7 @@ _NUMBERS = {"zero": 0.0, "half": 0.5, "two": 2.0, "lowest": LOWEST, "never": -np
 _MASKS = {
     "none": "m = Identity(s)",
     "added": "t = Where(keep, zero, lowest) m = Add(t, s)",
+    "taken": "l = Neg(lowest) t = Where(keep, zero, l) m = Sub(s, t)",
     "filled": "m = Where(keep, s, mild)",
     "hidden": "n = Not(keep) m = Where(n, never, s)",
     "floored": "t = Where(keep, zero, never) u = Add(s, t) m = Max(u, lowest)",
@@ -116,6 +117,13 @@ def test_an_empty_batch_still_runs():
             ["fused"],
         ),
         ({"body": f"{_HIDDEN} t = Where(c, mild, s) u = Softmax(t) p = Where(c, u, zero)"}, []),
+        (
+            {
+                "body": f"""{_HIDDEN} {_FLAGS.replace(" c =", " d =")} a = Where(d, lowest, s)
+                t = Where(c, lowest, a) u = Softmax(t) p = Where(c, zero, u)"""
+            },
+            [],
+        ),
         ({"outputs": ", float[n,2,6,7] p"}, ["used_elsewhere"]),
         ({"outputs": ", float[n,2,6,7] s"}, ["used_elsewhere"]),
         (
