@@ -9,7 +9,7 @@ import onnx_ir as ir
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.walk import ENDLESS, name_of, opset_of
 
-_SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS = 10, 13
+_SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS, _REDUCE_TAKES_AXES = 10, 13, 18
 
 
 class Builder:
@@ -47,6 +47,12 @@ class Builder:
 
     def unsqueeze(self, value: ir.Value, *axes: int) -> ir.Value:
         return self._with_axes("Unsqueeze", value, axes)
+
+    def row_maxima(self, value: ir.Value) -> ir.Value:
+        """Along the last axis, which is kept."""
+        if self._opset < _REDUCE_TAKES_AXES:
+            return self.op("ReduceMax", value, axes=[-1])
+        return self.op("ReduceMax", value, self.ints([-1]))
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self.op("Reshape", value, self.ints(shape))

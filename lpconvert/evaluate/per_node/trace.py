@@ -12,9 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.float_formats import HALF_FORMATS
+from lpconvert.analysis.gates import only_gate
 from lpconvert.analysis.masks import MASK
 from lpconvert.errors import RunError
 from lpconvert.evaluate.per_node.error_stats import ValueStats
+from lpconvert.evaluate.per_node.formats import IntegerFormat
 from lpconvert.evaluate.per_node.pairing import Pair
 from lpconvert.evaluate.per_node.partial_run import GraphIndex, PartialRun, Values
 from lpconvert.graph.edit import Editor
@@ -26,6 +28,8 @@ from lpconvert.progress import advance
 from lpconvert.runtime import Runtime
 
 _LABEL = "Tracing error"
+# Below this, a hard swish is 0, and a SiLU within 0.15 of it.
+_GATE_SHUT = -3.0
 _MASKED = -HALF_FORMATS[Precision.FP16].largest_score
 # A batch aims at this many elements from each model, going by the largest tensor so far.
 _BATCH_ELEMENTS = 1 << 24
@@ -115,8 +119,11 @@ class Trace:
             advance(_LABEL, len(self._units), len(self._units))
 
     def _exact(self, pair: Pair, exact: Values) -> list[Any]:
-        """A mask that was raised to fp16's floor has no error, however mild it was."""
+        """Neither a mask that was raised to fp16's floor nor a SiLU's cut tail is an error."""
         values = self._reference.read(pair, exact)
+        if isinstance(pair.format, IntegerFormat) and only_gate(pair.reference):
+            lowest = np.float32(pair.format.lowest * pair.format.scale)
+            return [np.maximum(x, lowest) for x in values] if lowest <= _GATE_SHUT else values
         if not (pair.feeds_softmax and pair.converted.dtype == ir.DataType.FLOAT16):
             return values
         return [np.where(x < _MASKED, np.minimum(x, -MASK), x) for x in values]

@@ -5,10 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.gates import GATES, only_gate
 from lpconvert.graph.op_traits import CLAMPS
-from lpconvert.graph.walk import all_nodes, is_op, name_of, producer_of, sole_consumer
+from lpconvert.graph.walk import (
+    all_nodes,
+    is_op,
+    name_of,
+    producer_of,
+    required_input,
+    sole_consumer,
+)
 from lpconvert.plan import Plan
-from lpconvert.precisions.int8.patterns import GATES, activation_bounds, activation_nodes, hard_gate
+from lpconvert.precisions.int8.patterns import activation_bounds, hard_gate
 from lpconvert.quant.qparams import QuantParams
 
 _NEGATIVES = np.linspace(-20, 0, 401)
@@ -18,12 +26,13 @@ _NEGLIGIBLE = 0.45 / 255
 
 def useful_range(value: ir.Value, low: float, high: float) -> tuple[float, float]:
     """The calibrated range, with the ends that the value's producer or readers settle."""
-    if producer_of(value, *GATES):
+    # Quantizing does a HardSigmoid's clamping. A Sigmoid by itself may never come near 1.
+    gate = producer_of(value, *GATES)
+    if gate is not None and (is_op(gate, "HardSigmoid") or only_gate(required_input(gate, 0))):
         return 0.0, 1.0
     if (bounds := activation_bounds(value.producer())) is not None:
         high = min(high, bounds[1])
-    first, *_ = *activation_nodes(value), None
-    if first is not None and is_op(first, "HardSwish", *GATES):
+    if (first := only_gate(value)) is not None:
         # x * gate(x) dies away on the left, so steps spent there buy nothing.
         matters = np.abs(_NEGATIVES * _gate(first, _NEGATIVES)) > _NEGLIGIBLE * high
         if (start := int(np.argmax([*matters, True]))) > 0:

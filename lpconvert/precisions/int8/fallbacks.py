@@ -6,12 +6,13 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, model_time
+from lpconvert.analysis.gates import activation_nodes
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.op_traits import SHAPE_READERS
 from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.plan import Border, Decision, FallbackGroup, Level, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.patterns import activation_nodes, data_inputs
+from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.layers import fits_fp16, in_float
 from lpconvert.precisions.int8.rules.speed import break_time, time_saved_with_activation
 

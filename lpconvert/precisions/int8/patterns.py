@@ -5,13 +5,11 @@ import math
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array
-from lpconvert.graph.op_traits import CLAMPS, LAYOUT, SHAPE_READERS
+from lpconvert.graph.op_traits import CLAMPS, LAYOUT
 from lpconvert.graph.walk import is_op, sole_consumer
 
 # These only move values, so their results keep their input's scale and zero point.
 KEEPS_QPARAMS = (*LAYOUT, "MaxPool", "Resize", "Slice", "Split")
-GATES = ("HardSigmoid", "Sigmoid")
-"""Their results lie between 0 and 1."""
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
@@ -25,20 +23,6 @@ def fused_activation(node: ir.Node) -> ir.Node | None:
     if follower is None or follower.graph is not node.graph or not is_op(node, "Conv", "Add"):
         return None
     return follower if activation_bounds(follower) is not None else None
-
-
-def activation_nodes(value: ir.Value) -> list[ir.Node]:
-    """The SiLU, hard swish or LeakyRelu that alone reads a value, with any gate first."""
-    readers = [node for node in value.consumers() if not is_op(node, *SHAPE_READERS)]
-    if value.is_graph_output() or any(node.graph is not value.graph for node in readers):
-        return []
-    if len(readers) == 1 and is_op(readers[0], "HardSwish", "LeakyRelu"):
-        return readers
-    gate = next((node for node in readers if is_op(node, *GATES)), None)
-    product = sole_consumer(gate.outputs[0]) if gate is not None else None
-    if gate is None or product is None or not is_op(product, "Mul"):
-        return []
-    return [gate, product] if {*readers} == {gate, product} else []
 
 
 def hard_gate(node: ir.Node) -> tuple[float, float]:

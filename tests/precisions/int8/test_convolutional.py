@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -174,3 +175,22 @@ def test_slices_into_phases_fold_into_a_float_convolution(tmp_path, rng):
     assert [x.name for x in result.report.nodes if x.op_type == "Concat"] == ["c2", "c3"]
     assert result.node("y0").storage == "int8"
     assert result.sqnr_db(normal_feeds(rng, 2, x=(1, 2, 10, 6))) > 35
+
+
+def test_a_sigmoid_that_stays_small_keeps_its_own_range(tmp_path, rng):
+    proto, feeds = chains(rng, "s = Sub(a, lift) m = Sigmoid(s)", gains=0.5)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(6), "lift"))
+    assert quantized(tmp_path, proto, feeds).node("y0").scales["input_scale"] < 0.5 / 255
+
+
+def test_the_cut_tail_of_a_silu_is_blamed_on_no_node(tmp_path, rng):
+    proto, feeds = chains(rng, SILU)
+    bias = next(x for x in proto.graph.initializer if x.name == "b0")
+    bias.CopyFrom(onnx.numpy_helper.from_array(np.float32([-25] * 4 + [0] * 12), "b0"))
+    evidence = quantized(tmp_path, proto, feeds).node("a0").evidence
+    assert evidence.own_sqnr_db > 25
+
+
+def test_a_split_with_an_unread_part_is_not_said_to_follow(tmp_path, rng):
+    proto, feeds = chains(rng, "p, q = Split<axis=3>(a) m = Concat<axis=3>(p, p)")
+    assert quantized(tmp_path, proto, feeds).node("p0").reason == "not_fed"

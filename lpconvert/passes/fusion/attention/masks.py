@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from lpconvert.analysis.size_inference import Sizes
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.walk import opset_of
 from lpconvert.passes.fusion.attention.core import Core, Mask
 from lpconvert.passes.fusion.attention.layout import AxisRole, joined, roles, size_of
 from lpconvert.passes.fusion.attention.mask_values import LOWEST, is_idle, spelling, stays_finite
@@ -18,7 +17,6 @@ from lpconvert.passes.fusion.attention.scores import ABSORBING
 from lpconvert.passes.fusion.attention.shaping import Shaper
 
 _AXES = (AxisRole.BATCH, AxisRole.HEAD, AxisRole.QUERY, AxisRole.KEY)
-_REDUCE_TAKES_AXES = 18
 
 
 class Bias(NamedTuple):
@@ -29,10 +27,7 @@ class Bias(NamedTuple):
 
 def guarded(build: Builder, term: ir.Value) -> tuple[ir.Value, ir.Value]:
     """A row in which every key is hidden is left unmasked, to be zeroed afterwards."""
-    if opset_of(build.editor.model) < _REDUCE_TAKES_AXES:
-        largest = build.op("ReduceMax", term, axes=[-1])
-    else:
-        largest = build.op("ReduceMax", term, build.ints([-1]))
+    largest = build.row_maxima(term)
     is_live = build.typed(ir.DataType.BOOL, "Greater", largest, _number(build, -math.inf))
     term = build.typed(ir.DataType.FLOAT, "Where", is_live, term, _number(build, 0))
     return term, build.typed(ir.DataType.FLOAT, "Cast", is_live, to=int(ir.DataType.FLOAT))

@@ -10,12 +10,18 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
+from lpconvert.analysis.gates import GATES
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.op_traits import AVERAGE_POOLS, CLAMPS, QUANTIZERS
 from lpconvert.graph.walk import all_nodes, is_fp32, is_op, name_of, op_name, producer_of
 from lpconvert.plan import Decision, Precision, Reason
-from lpconvert.precisions.int8.patterns import GATES, KEEPS_QPARAMS, data_inputs, fused_activation
+from lpconvert.precisions.int8.patterns import (
+    KEEPS_QPARAMS,
+    data_inputs,
+    fused_activation,
+    hard_gate,
+)
 from lpconvert.precisions.int8.rules.layers import DENIED, why_no_int8_form
 from lpconvert.settings.policy import OpList, Override, Policy
 
@@ -175,4 +181,9 @@ def _stands_alone(node: ir.Node) -> bool:
     """Whether it has an integer kernel of its own. A clamp is only ever part of another's."""
     gives_indices = is_op(node, "MaxPool") and any(value.name for value in node.outputs[1:])
     reads_constant = any(map(is_constant, data_inputs(node)))
-    return not (gives_indices or reads_constant or is_op(node, *CLAMPS))
+    # The runtime drops an unread result's Q/DQ, and the pattern then no longer matches.
+    has_idle = is_op(node, "Split") and not all(
+        x.uses() or x.is_graph_output() for x in node.outputs
+    )
+    falls = is_op(node, "HardSigmoid") and hard_gate(node)[0] <= 0
+    return not (gives_indices or reads_constant or has_idle or falls or is_op(node, *CLAMPS))

@@ -10,11 +10,12 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_adds
+from lpconvert.analysis.gates import activation_nodes
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.patterns import activation_nodes, data_inputs
+from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 
 _SAVED_SHARE = 0.5
