@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
+from lpconvert.graph.op_traits import REDUCE_INPUTS_OPSET
 from lpconvert.graph.walk import ENDLESS, name_of, opset_of
 
-_SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS, _REDUCE_TAKES_AXES = 10, 13, 18
+_SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS = 10, 13
 
 
 class Builder:
@@ -50,7 +51,7 @@ class Builder:
 
     def row_maxima(self, value: ir.Value) -> ir.Value:
         """Along the last axis, which is kept."""
-        if self._opset < _REDUCE_TAKES_AXES:
+        if self._opset < REDUCE_INPUTS_OPSET:
             return self.op("ReduceMax", value, axes=[-1])
         return self.op("ReduceMax", value, self.ints([-1]))
 

@@ -62,3 +62,5 @@ CUT_SLOTS = {"Slice": (1, 2, 4), "TopK": (1,)}
 
 CLIP_INPUTS_OPSET = 11
 """From here on, Clip takes its bounds as inputs."""
+REDUCE_INPUTS_OPSET = 18
+"""From here on, every reduction takes its axes as an input."""

@@ -11,16 +11,15 @@ import numpy as np
 
 from lpconvert.analysis.layers import Layer
 from lpconvert.graph.edit import Editor, set_inputs
+from lpconvert.graph.op_traits import REDUCE_INPUTS_OPSET
 from lpconvert.graph.walk import input_at, opset_of
 from lpconvert.passes.edit_layers import append_op
-
-_AXES_AS_INPUT_OPSET = 18
 
 
 def normalise_rows(readers: Sequence[Layer], floor: float, editor: Editor) -> None:
     """`readers` are dense layers that read one value, and `floor` is positive."""
     data, hint = readers[0].data, f"{readers[0].name}/rows"
-    if opset_of(editor.model) < _AXES_AS_INPUT_OPSET:
+    if opset_of(editor.model) < REDUCE_INPUTS_OPSET:
         highest = editor.after(data, "ReduceMax", [], f"{hint}/ReduceMax", axes=[-1])
     else:
         axes = editor.constant(f"{hint}/axes", np.array([-1], np.int64), data.graph)

@@ -8,16 +8,16 @@ readers' outputs. Each is fitted on half of the samples and scored on the other 
 scale that fits every channel's observed range tightly clips the next sample.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lpconvert.quant.dynamic_ranges import Ranging, least_peak, typical_width
 from lpconvert.quant.idle import is_idle
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.ranges import CLIPPING_WEIGHT
+from lpconvert.quant.row_scales import least_peak, typical_width
 
 _HEADROOMS = np.array([1.0, 1.1, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0])
 _MAX_SCALE_RATIO = 1e4
@@ -94,10 +94,9 @@ class Smoothing:
     headroom: float
     """How much wider than the observed range the quantization range should be."""
     error: float
-    """It includes the price of `ranging`."""
-    ranging: Ranging
-    least_peak: float
-    """For `Ranging.PER_ROW`."""
+    """It includes the price of a scale for each row."""
+    least_peak: float | None
+    """The floor under each row's own peak. None if all rows have one range."""
 
 
 def best_smoothing(
@@ -106,24 +105,23 @@ def best_smoothing(
     scale: bool,
     shift: bool,
     symmetric: bool,
-    prices_db: Mapping[Ranging, float] | None = None,
+    row_price_db: float | None = None,
 ) -> Smoothing:
     """With neither `scale` nor `shift`, this scores leaving the channels as they are.
 
-    `prices_db` offers ranges that are found at run time, each with what it must gain.
+    `row_price_db` offers a scale for each row, found at run time, and says what it must gain.
     """
-    dynamic = list(prices_db or {})
-    choices = [*((Ranging.STATIC, x) for x in _HEADROOMS.tolist()), *((x, 1.0) for x in dynamic)]
-    penalties = 10 ** (np.array([(prices_db or {}).get(x, 0.0) for x, _ in choices]) / 10)
+    by_row = [] if row_price_db is None else [10 ** (row_price_db / 10)]
+    penalties = np.append(np.ones(len(_HEADROOMS)), by_row)
     best: tuple[float, int, _Formula] | None = None
     by_half = [_expected_extremes(readers, [half]) for half in (0, 1)]
     for formula in [_UNSCALED, *(_FORMULAS if scale else [])]:
-        errors = np.zeros(len(choices))
+        errors = np.zeros(len(penalties))
         for half, expected in enumerate(by_half):
             trial = _transform(readers, [half], expected, formula, shift)
             for reader, extremes in zip(readers, expected, strict=True):
                 static = _activation_error(reader, extremes, 1 - half, *trial, symmetric)
-                others = [_dynamic_error(reader, x, 1 - half, *trial) for x in dynamic]
+                others = [_error_by_row(reader, 1 - half, *trial) for _ in by_row]
                 errors += np.append(static, others) / 2
         errors += sum(_weight_error(reader, trial[0]) for reader in readers)
         errors *= penalties
@@ -131,13 +129,15 @@ def best_smoothing(
         best = min(best or candidate, candidate)
     assert best is not None
     error, choice, formula = best
-    ranging, headroom = choices[choice]
     scales, shifts = _transform(
         readers, [0, 1], _expected_extremes(readers, [0, 1]), formula, shift
     )
-    floor = least_peak(*((x - shifts) / scales for x in readers[0].stats.extremes([0, 1])))
+    if choice == len(_HEADROOMS):
+        floor = least_peak(*((x - shifts) / scales for x in readers[0].stats.extremes([0, 1])))
+        return Smoothing(scales, shifts if shift else None, 1.0, error, floor)
     # All the samples reach further than half of them did, so less headroom is left to add.
-    return Smoothing(scales, shifts if shift else None, headroom**0.75, error, ranging, floor)
+    headroom = float(_HEADROOMS[choice]) ** 0.75
+    return Smoothing(scales, shifts if shift else None, headroom, error, None)
 
 
 def widest_channels(readers: Sequence[Reader], count: int) -> np.ndarray:
@@ -217,11 +217,9 @@ def _activation_error(
     return (rounding + CLIPPING_WEIGHT * beyond @ gains / stats.rows[other]) / reader.signal
 
 
-def _dynamic_error(
-    reader: Reader, ranging: Ranging, other: int, scale: np.ndarray, shift: np.ndarray
-) -> float:
+def _error_by_row(reader: Reader, other: int, scale: np.ndarray, shift: np.ndarray) -> float:
     """Rounding noise on the other half, since such a range clips nothing."""
-    width = typical_width(ranging, reader.stats.excerpts(other), scale, shift)
+    width = typical_width(reader.stats.excerpts(other), scale, shift)
     noise = _rounding_noise(reader, scale, shift)
     return width**2 * noise / reader.signal if noise else 0.0
 

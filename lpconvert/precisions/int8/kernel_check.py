@@ -13,11 +13,7 @@ from lpconvert.graph.serde import proto_graphs
 from lpconvert.graph.walk import all_nodes, is_op, name_of
 from lpconvert.runtime import Runtime
 
-_ADAPTERS = (
-    *QUANTIZERS,
-    "DynamicQuantizeLinear",
-    *("Transpose", "Reshape", "ReorderInput", "ReorderOutput"),
-)
+_ADAPTERS = (*QUANTIZERS, "Transpose", "Reshape", "ReorderInput", "ReorderOutput")
 # Their kernels take any type, and so keep their names.
 _MOVES = ("Resize", "Slice", "Split")
 # What the optimiser appends to the name of a node that it replaces.

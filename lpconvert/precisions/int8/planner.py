@@ -16,7 +16,6 @@ from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.layers import COMPUTED_WEIGHTS, decide_layer, in_float
 from lpconvert.precisions.int8.rules.propagation import refuse_unlike_ranges
 from lpconvert.precisions.int8.rules.speed import faster_layers
-from lpconvert.quant.dynamic_ranges import Ranging
 from lpconvert.quant.observers import Observe, Range
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import CalibrationResult
@@ -26,10 +25,7 @@ Decisions = dict[str, Decision]
 
 _UNREACHED = "No sample reached it."
 _FROM_QAT = Decision(Precision.INT8, Reason.PREQUANTIZED, "It keeps its trained scales.")
-_RANGINGS = {
-    Ranging.PER_TENSOR: "It runs on 8-bit integers, and finds its input's scale at run time.",
-    Ranging.PER_ROW: "It runs on 8-bit integers, and finds a scale for each row at run time.",
-}
+BY_ROW = "It runs on 8-bit integers, and finds a scale for each row at run time."
 OUTLIER_PRODUCT = Decision(
     Precision.FP32, Reason.UNLIKE_RANGES, "It takes the channels too wide for a layer's scale."
 )
@@ -95,14 +91,6 @@ def refuse_concats(
         name: refusal
         for name, inputs in parts.items()
         if (refusal := refuse_unlike_ranges([peaks.get(x, 0.0) for x in inputs]))
-    }
-
-
-def explain_rangings(decisions: Decisions, rangings: Mapping[str, Ranging]) -> Decisions:
-    return {
-        name: replace(decisions[name], detail=_RANGINGS[ranging])
-        for name, ranging in rangings.items()
-        if ranging in _RANGINGS
     }
 
 

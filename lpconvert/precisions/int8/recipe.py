@@ -61,7 +61,7 @@ class Int8Recipe:
             if not plan[name].stores(Precision.INT8):
                 continue
             entry = described.setdefault(name, {})
-            if plan[name].is_lowered and layer.data_slots and name not in self.lowering.dynamic:
+            if plan[name].is_lowered and layer.data_slots:
                 given = existing_qparams(layer.data) or calibration.activations.get(
                     name_of(layer.data)
                 )

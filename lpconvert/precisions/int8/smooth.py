@@ -14,8 +14,8 @@ from lpconvert.passes import rescale_channels
 from lpconvert.passes.normalise_rows import normalise_rows
 from lpconvert.passes.split_outlier_channels import split_outlier_channels
 from lpconvert.precisions.int8.rules.smoothing import Placement, SmoothingStep
-from lpconvert.quant.dynamic_ranges import SHARE_BELOW_ZERO, Ranging
 from lpconvert.quant.qparams import QuantParams
+from lpconvert.quant.row_scales import SHARE_BELOW_ZERO
 
 _NORMALISED = QuantParams.covering(-SHARE_BELOW_ZERO, 1.0, symmetric=False)
 
@@ -57,7 +57,7 @@ def apply_smoothing(model: ir.Model, steps: Sequence[SmoothingStep]) -> Smoothed
         headrooms |= dict.fromkeys(smoothed, step.smoothing.headroom)
     normalised = []
     for step in steps:  # last, since no scale or shift passes the ops that this adds
-        if step.smoothing.ranging is Ranging.PER_ROW:
+        if step.smoothing.least_peak is not None:
             layers = [by_name[name] for name in step.layers]
             normalise_rows(layers, step.smoothing.least_peak, editor)
             normalised.append(layers[0].data)

@@ -33,7 +33,6 @@ from lpconvert.precisions.int8.rules.smoothing import choose_smoothing
 from lpconvert.precisions.int8.scales_file import Scales
 from lpconvert.precisions.int8.smooth import apply_smoothing
 from lpconvert.precisions.int8.with_fp16 import with_fp16_remainder
-from lpconvert.quant.dynamic_ranges import Ranging
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import CalibrationResult
 from lpconvert.runtime import Runtime
@@ -80,17 +79,15 @@ def int8_recipe(
         graph = replace(graph, im2col=im2col)
 
     headrooms: Mapping[str, float] = {}
-    dynamic = frozenset[str]()
     if smooths:
         plan, allowed = graph.plan(decisions), conventions.cpu_kernels and options.method == "auto"
         steps = choose_smoothing(
-            graph, plan, shapes, qat, observe, context.groups, allows_dynamic=allowed
+            graph, plan, shapes, qat, observe, context.groups, allows_row_scales=allowed
         )
         smoothed, headrooms, fixed = apply_smoothing(prepared, steps)
         known = replace(known, activations=fixed)
-        rangings = {name: step.smoothing.ranging for step in steps for name in step.layers}
-        dynamic = frozenset(name for name, x in rangings.items() if x is Ranging.PER_TENSOR)
-        decisions |= planner.explain_rangings(decisions, rangings)
+        by_row = (name for x in steps if x.smoothing.least_peak is not None for name in x.layers)
+        decisions |= {name: replace(decisions[name], detail=planner.BY_ROW) for name in by_row}
         graph, shapes = replace(graph, model=smoothed), context.shapes(smoothed)
         observe = partial(context.observe, smoothed)
         decisions = dict.fromkeys(graph.layers, planner.OUTLIER_PRODUCT) | decisions
@@ -110,7 +107,7 @@ def int8_recipe(
     ]
     at_risk = graph.layers.values() if conventions.saturates else ()
     saturating = saturating_layers(at_risk, trained, limits)
-    lowering = Int8Lowering(conventions, graph.im2col, saturating, dynamic=dynamic)
+    lowering = Int8Lowering(conventions, graph.im2col, saturating)
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
     if conventions.cpu_kernels:
         recipe = _choose_cpu_patterns(recipe)

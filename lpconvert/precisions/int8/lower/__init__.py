@@ -41,8 +41,6 @@ class Int8Lowering:
     """Adds to write as Sum while they are in float."""
     foldable: frozenset[str] = frozenset()
     """Convolutions that may take in the ops before them while in float, and such ops."""
-    dynamic: frozenset[str] = frozenset()
-    """Dense layers whose input's range is found at run time."""
 
 
 def lower_int8(
@@ -58,7 +56,7 @@ def lower_int8(
     if saturating := {name for name in lowering.uint8_weights if plan[name].is_lowered}:
         store_weights_as_uint8(lowered, saturating)
     if not lowering.conventions.microsoft_ops:
-        spell_out_products(lowered, lowering.integer_ops | lowering.dynamic)
+        spell_out_products(lowered, lowering.integer_ops)
     infer_types(lowered)
     return lowered
 
@@ -69,7 +67,6 @@ class _Int8Lowerer:
     ) -> None:
         self.plan, self.calibration, self.foldable = plan, calibration, lowering.foldable
         self.conventions, self.integer_ops = lowering.conventions, lowering.integer_ops
-        self.dynamic = lowering.dynamic
         self.layers, self.editor = find_layers(model), Editor(model)
         self.adapters = Adapters(self.editor, calibration)
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
@@ -97,7 +94,7 @@ class _Int8Lowerer:
         if storage is Precision.INT8 and correction is not None:
             set_bias(layer, bias_or_zeros(layer) + correction, self.editor)
         is_stack = layer.kind is LayerKind.BATCHED and self.conventions.microsoft_ops
-        is_explicit = is_stack or layer.name in self.integer_ops or layer.name in self.dynamic
+        is_explicit = is_stack or layer.name in self.integer_ops
         if layer.kind is LayerKind.TABLE:
             self._gather_narrow_rows(layer, storage)
         elif not decision.is_lowered:
@@ -177,11 +174,8 @@ class _Int8Lowerer:
             stack = [weight.layout.shape[axis] for axis in order[1:-1]]
             rows = np.tile(self.calibration.weights[weight.key].scales.reshape(-1), (*stack, 1, 1))
             scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
-        if layer.name in self.dynamic:
-            data, scale, zero_point = adapters.dynamically_quantized(layer.data, node)
-        else:
-            scale, zero_point = adapters.qparam_constants(layer.data)
-            data = adapters.quantized(layer.data, node)
+        scale, zero_point = adapters.qparam_constants(layer.data)
+        data = adapters.quantized(layer.data, node)
         inputs: list[ir.Value | None] = [data, integers, scale, scales, zero_point]
         found = layer.bias_slot() if layer.is_linear else None
         if found is not None and (self.conventions.microsoft_ops or found[0] is node):

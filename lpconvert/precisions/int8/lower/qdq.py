@@ -1,6 +1,6 @@
 """The nodes that carry values and weights into and out of 8 bits. Each is made once and shared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from lpconvert.plan import Precision
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import CalibrationResult
 
-_INT8, _UINT8, _FLOAT = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT
+_INT8, _FLOAT = ir.DataType.INT8, ir.DataType.FLOAT
 _Q, _DQ = QUANTIZERS
 
 
@@ -61,17 +61,6 @@ class Adapters:
         restore = self.dequantized(value, reader).producer()
         assert restore is not None
         return required_input(restore, 0)
-
-    def dynamically_quantized(self, value: ir.Value, reader: ir.Node) -> Sequence[ir.Value]:
-        """The integers, scale and zero point for the range that `value` has at run time."""
-
-        def make() -> Sequence[ir.Value]:
-            types = [_UINT8, _FLOAT, _UINT8]
-            node = self.editor.node("DynamicQuantizeLinear", [value], f"{value.name}/Q", types)
-            reader.prepend(node)
-            return node.outputs
-
-        return self._once((value, reader.graph, "dynamic"), make)
 
     def stored(self, weight: Weight, storage: Precision | None = Precision.INT8) -> ir.Value:
         """In int8 or fp16, and in the source's own axis order, so that tied uses share it."""

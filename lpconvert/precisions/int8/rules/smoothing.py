@@ -15,7 +15,6 @@ from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Plan
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.quant.dynamic_ranges import Ranging
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.observers import Observe
 from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, widest_channels
@@ -94,7 +93,7 @@ def choose_smoothing(
     observe: Observe,
     groups: Sequence[int],
     *,
-    allows_dynamic: bool,
+    allows_row_scales: bool,
 ) -> list[SmoothingStep]:
     """Steps to apply in order. The weights of `frozen` layers must not change.
 
@@ -109,15 +108,15 @@ def choose_smoothing(
             regions |= dict.fromkeys(region.axes_after, region)
     halves = _halves(groups)
     # Only near-duplicates show that the sources are few, and so that ranges may not carry over.
-    allows_dynamic &= bool(halves)
+    allows_row_scales &= bool(halves)
 
     def empty_stats(value: ir.Value) -> ChannelStats:
         channels, axis = regions[value].channels, -1 - regions[value].axes_after[value]
-        return ChannelStats(axis, channels, halves, allows_dynamic and axis == -1)
+        return ChannelStats(axis, channels, halves, allows_row_scales and axis == -1)
 
     watches = {name: (name, empty_stats(x)) for name, x in quantized.items() if x in regions}
     stats = {name: x for name, x in observe(watches, "Measuring channels").items() if x.is_usable}
-    chooser = _Chooser(graph, plan, shapes, stats, allows_dynamic)
+    chooser = _Chooser(graph, plan, shapes, stats, allows_row_scales)
     steps, done = [], set[ir.Value]()
     for site in sites:
         if site.value.name not in stats or site.value in done:
@@ -167,7 +166,7 @@ class _Chooser:
     plan: Plan
     shapes: Shapes
     stats: Mapping[str, ChannelStats]
-    allows_dynamic: bool
+    allows_row_scales: bool
     _output_factors: dict[str, np.ndarray] = field(default_factory=dict)
     """By layer: what the steps so far will multiply its output channels by."""
 
@@ -200,7 +199,7 @@ class _Chooser:
             step = site.step(Placement.BEFORE_READERS, offer.smoothing)
             return replace(step, outliers=offer.outliers)
         best = self._perhaps_shifted(plain, readers, site, scale=False)
-        is_idle = best.shift is None and best.ranging is Ranging.STATIC
+        is_idle = best.shift is None and best.least_peak is None
         return None if is_idle else site.step(Placement.NOWHERE, best)
 
     def at_result(self, site: _Site) -> SmoothingStep | None:
@@ -260,22 +259,21 @@ class _Chooser:
     def _best(
         self, readers: Sequence[Reader], site: _Site | None, *, scale: bool, shift: bool
     ) -> Smoothing:
-        """With a `site`, its range may be found at run time."""
-        symmetric, prices = self.graph.conventions.symmetric, self._ranging_prices(site)
+        """With a `site`, its rows may each get a scale at run time."""
+        symmetric, price = self.graph.conventions.symmetric, self._row_scales_price(site)
         return best_smoothing(
-            readers, scale=scale, shift=shift, symmetric=symmetric, prices_db=prices
+            readers, scale=scale, shift=shift, symmetric=symmetric, row_price_db=price
         )
 
-    def _ranging_prices(self, site: _Site | None) -> dict[Ranging, float]:
-        if site is None or not self.allows_dynamic or site.producer is not None:
-            return {}
+    def _row_scales_price(self, site: _Site | None) -> float | None:
+        if site is None or not self.allows_row_scales or site.producer is not None:
+            return None
         layers, size = site.readers, elements(site.value, self.shapes)
         if layers[0].kind is not LayerKind.DENSE or self._is_in_chain(site.value):
-            return {}
+            return None
         results = sum(elements(layer.node.outputs[0], self.shapes) for layer in layers)
         # Finding a peak writes nothing, and takes half as long as other passes.
-        passed = {Ranging.PER_TENSOR: size / 2, Ranging.PER_ROW: 1.5 * size + 2 * results}
-        return {x: self._time_price(ELEMENT_COST * n, layers) for x, n in passed.items()}
+        return self._time_price(ELEMENT_COST * (1.5 * size + 2 * results), layers)
 
     def _is_in_chain(self, value: ir.Value) -> bool:
         """Whether it is made in 8 bits, so that an added op would break an integer chain."""

@@ -1,7 +1,9 @@
-"""Ranges that are found at run time, and how wide they would be."""
+"""A scale for each row, up to its own peak. It suits values that reach little below zero.
+
+One range for a whole tensor, found at run time, would let one row of a batch spoil the others.
+"""
 
 from collections.abc import Sequence
-from enum import Enum, auto
 
 import numpy as np
 
@@ -13,28 +15,15 @@ SHARE_BELOW_ZERO = 1 / 6
 _QUIETEST_ROW = 1e-3
 
 
-class Ranging(Enum):
-    STATIC = auto()
-    PER_TENSOR = auto()
-    """From the lowest to the highest number of each inference."""
-    PER_ROW = auto()
-    """Up to each row's own peak. It suits values that reach little below zero."""
-
-
 def least_peak(low: np.ndarray, high: np.ndarray) -> float:
     """The floor under a row's peak at which its range holds every channel's `low`."""
     return float(max(-low.min() / SHARE_BELOW_ZERO, _QUIETEST_ROW * high.max())) or 1.0
 
 
-def typical_width(
-    ranging: Ranging, excerpts: Sequence[Excerpt], scale: np.ndarray, shift: np.ndarray
-) -> float:
+def typical_width(excerpts: Sequence[Excerpt], scale: np.ndarray, shift: np.ndarray) -> float:
     """The root mean square of the range's width, for `(x - shift) / scale`."""
     if not excerpts:
         return np.inf
     lows, highs, rows = ((np.vstack(x) - shift) / scale for x in zip(*excerpts, strict=True))
-    if ranging is Ranging.PER_TENSOR:
-        widths = np.maximum(highs.max(axis=1), 0) - np.minimum(lows.min(axis=1), 0)
-    else:
-        widths = np.maximum(rows.max(axis=1), least_peak(lows, highs)) * (1 + SHARE_BELOW_ZERO)
+    widths = np.maximum(rows.max(axis=1), least_peak(lows, highs)) * (1 + SHARE_BELOW_ZERO)
     return float(np.sqrt(np.mean(widths**2)))

@@ -1,15 +1,15 @@
-"""Ranges that are found at run time, where one source's range does not suit the next."""
+"""A scale for each row, found at run time, where one source's range does not suit the next."""
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lpconvert.analysis.layers import find_layers
 from lpconvert.graph.edit import Editor
+from lpconvert.graph.serde import from_proto
 from lpconvert.passes.normalise_rows import normalise_rows
 from lpconvert.quant.moments import ChannelStats
-from tests.helpers import parse, prepared, rewritten
+from tests.helpers import parse, prepared, rewritten, run
 from tests.precisions.int8.support import quantize, weight
 
 _LAYERS = [
@@ -64,23 +64,6 @@ def _dense(rng):
     )
 
 
-@pytest.mark.parametrize("runtime_ops", [True, False])
-def test_sources_of_unlike_loudness_get_a_range_at_run_time(tmp_path, rng, runtime_ops):
-    def make(source):
-        rows = rng.normal(size=(_ROWS, _WIDTH))
-        return (rows - rows.mean(axis=0)) * 1.5**source + rng.normal(size=_WIDTH) / 10
-
-    calib, louder = _near_duplicates(rng, make, 8), [{"x": np.float32(make(14))}]
-    result = quantize(tmp_path, _dense(rng), calib, search=False, runtime_ops=runtime_ops)
-    layer = result.node("m")
-    assert result.sqnr_db(louder) > 30 and result.ops["DynamicQuantizeLinear"] == 1
-    assert layer.kernel == ("MatMulIntegerToFloat" if runtime_ops else "MatMulInteger")
-    assert [x for x in result.report.nodes if x.kernel] == [layer]
-    assert layer.precision == "int8" and "run time" in layer.detail
-    assert layer.evidence and "input_scale" not in layer.scales
-    assert any(x.domain for x in result.proto.opset_import) == runtime_ops
-
-
 def test_rows_of_unlike_loudness_get_a_scale_each_unless_a_method_is_named(tmp_path, rng):
     def make(_):
         rows = np.maximum(rng.normal(size=(_ROWS, _WIDTH)) + rng.normal(size=_WIDTH), -0.05)
@@ -90,8 +73,11 @@ def test_rows_of_unlike_loudness_get_a_scale_each_unless_a_method_is_named(tmp_p
     calib, unseen = _near_duplicates(rng, make, 8), _near_duplicates(rng, make, 4)
     proto = _dense(rng)
     fixed = quantize(tmp_path, proto, calib, search=False, method="minmax")
-    assert not fixed.ops["ReduceMax"] and not fixed.ops["DynamicQuantizeLinear"]
+    assert not fixed.ops["ReduceMax"]
     with_fixed_range = fixed.sqnr_db(unseen)
     result = quantize(tmp_path, proto, calib, search=False)
     assert "each row" in result.node("m").detail and result.node("m").precision == "int8"
     assert result.sqnr_db(unseen) > with_fixed_range + 5
+    batch = np.concatenate([unseen[0]["x"], np.full((1, _WIDTH), np.nan, np.float32)])
+    together, alone = (run(from_proto(result.proto), x=x)["y"] for x in (batch, batch[:-1]))
+    np.testing.assert_allclose(together[:-1], alone, rtol=1e-6)
