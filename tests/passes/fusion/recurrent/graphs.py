@@ -8,9 +8,9 @@ import onnx_ir as ir
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.serde import to_proto
 from lpconvert.graph.walk import all_nodes, all_values
-from lpconvert.passes.fusion import apply_rules, rules_for
-from lpconvert.plan import Precision
-from lpconvert.target import choose_target
+from lpconvert.passes.fusion import apply_rules
+from lpconvert.passes.fusion.recurrent.fold_linear import LinearFold
+from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion
 from tests.helpers import op_counts, prepared, run
 
 BATCH, FEATURES, HIDDEN = 2, 3, 5
@@ -39,8 +39,7 @@ class Outcome:
 
 
 def fuse_recurrent(model, skip=()):
-    rules = rules_for(Precision.FP32, choose_target(None, Precision.FP32))
-    return apply_rules(model, rules, admits=lambda key: key not in skip)
+    return apply_rules(model, [CellFusion, LinearFold], admits=lambda key: key not in skip)
 
 
 def fuse(model, skip=(), **feed):
