@@ -19,7 +19,7 @@ test: $(VENV)/.installed-dev
 
 # Fetches a pretrained model, and builds and installs the package.
 test-downloads: $(VENV)/.installed-dev
-	$(BIN)/pytest -m download
+	$(BIN)/pytest -m download -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
