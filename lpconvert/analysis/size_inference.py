@@ -22,6 +22,7 @@ from lpconvert.analysis.size_algebra import (
 )
 from lpconvert.analysis.size_values import MAX_ENTRIES, evaluate
 from lpconvert.analysis.symbolic_shapes import axes_read
+from lpconvert.graph.op_traits import SKIP_NORMS
 from lpconvert.graph.walk import ENDLESS, input_at, is_op, op_name, opset_of, stored_tensor
 
 Shape = tuple[Size, ...]
@@ -43,7 +44,6 @@ _LIKE_FIRST_INPUT = (
     *(f"com.microsoft.{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")),
     "com.microsoft.RotaryEmbedding",
 )
-_SKIP_NORMS = tuple(f"com.microsoft.Skip{x}LayerNormalization" for x in ("", "Simplified"))
 
 
 class Sizes:
@@ -141,7 +141,7 @@ class Sizes:
             return _broadcast(*known) if self._broadcasts and known == shapes else None
         if op in ("ConstantOfShape", "Reshape", "Expand"):
             return self._requested(node)
-        if op in _SKIP_NORMS:
+        if op in SKIP_NORMS:
             return shapes[0] if slot in (0, 3) else None
         if not shapes or (first := shapes[0]) is None:
             return None

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.op_traits import REDUCE_INPUTS_OPSET
+from lpconvert.graph.op_traits import REDUCE_INPUTS_OPSET, SLICE_INPUTS_OPSET
 from lpconvert.graph.walk import ENDLESS, name_of, opset_of
 
-_SLICE_TAKES_INPUTS, _AXES_ARE_INPUTS = 10, 13
+_AXES_ARE_INPUTS = 13
 
 
 class Builder:
@@ -19,7 +19,7 @@ class Builder:
     def __init__(self, editor: Editor, anchor: ir.Node) -> None:
         self.editor, self.anchor = editor, anchor
         self._opset = opset_of(editor.model)
-        self.can_flip = self._opset >= _SLICE_TAKES_INPUTS
+        self.can_flip = self._opset >= SLICE_INPUTS_OPSET
 
     def op(self, op: str, data: ir.Value, *others: ir.Value | None, **attributes: Any) -> ir.Value:
         dtype = ir.DataType.INT64 if op == "Shape" else data.dtype
@@ -62,7 +62,7 @@ class Builder:
         return self.op("Gather", value, self.ints(at), axis=axis)
 
     def rows(self, value: ir.Value, start: int, end: int) -> ir.Value:
-        if self._opset < _SLICE_TAKES_INPUTS:
+        if self._opset < SLICE_INPUTS_OPSET:
             return self.op("Slice", value, starts=[start], ends=[end], axes=[0])
         return self.op("Slice", value, self.ints([start]), self.ints([end]), self.ints([0]))
 

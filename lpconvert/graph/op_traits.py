@@ -64,3 +64,7 @@ CLIP_INPUTS_OPSET = 11
 """From here on, Clip takes its bounds as inputs."""
 REDUCE_INPUTS_OPSET = 18
 """From here on, every reduction takes its axes as an input."""
+SLICE_INPUTS_OPSET = 10
+"""From here on, Slice takes its bounds as inputs."""
+ONE_AXIS_OPSET = 13
+"""From here on, Softmax and its like work along one axis, and flatten none."""

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor, set_inputs
-from lpconvert.graph.op_traits import ATTENTION_BIAS_SLOTS, SCORES, SUM
+from lpconvert.graph.op_traits import ATTENTION_BIAS_SLOTS, SCORES, SLICE_INPUTS_OPSET, SUM
 from lpconvert.graph.walk import (
     ENDLESS,
     all_nodes,
@@ -31,7 +31,6 @@ from lpconvert.graph.walk import (
 from lpconvert.passes.raise_opset import raise_opset
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
-_SLICE_TAKES_INPUTS = 10
 _PROJECTED = ("queries", "keys", "values")
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
@@ -53,9 +52,9 @@ def with_inner_values(model: ir.Model, nodes: Iterable[ir.Node]) -> Opened:
     """A new model in which the namesakes of `nodes` are opened, or without any, `model` itself."""
     if not (names := set(map(name_of, nodes))):
         return Opened(model, {})
-    is_old = opset_of(model) < _SLICE_TAKES_INPUTS and "" in model.opset_imports
-    model = raise_opset(model, _SLICE_TAKES_INPUTS) if is_old else model.clone()
-    model.opset_imports.setdefault("", _SLICE_TAKES_INPUTS)
+    is_old = opset_of(model) < SLICE_INPUTS_OPSET and "" in model.opset_imports
+    model = raise_opset(model, SLICE_INPUTS_OPSET) if is_old else model.clone()
+    model.opset_imports.setdefault("", SLICE_INPUTS_OPSET)
     editor, inner, steps = Editor(model), {}, set[ir.Value]()
     for node in [x for x in all_nodes(model.graph) if x.name in names and is_op(x, *_OPENERS)]:
         writer = _Writer(editor, node)

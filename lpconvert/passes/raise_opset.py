@@ -9,6 +9,7 @@ from lpconvert.errors import ModelError, brief
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.inference import forget_shapes, with_reshape_ranks
+from lpconvert.graph.op_traits import ONE_AXIS_OPSET
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_nodes, is_op, nodes_of, opset_of
 from lpconvert.passes.opset_changes import (
@@ -20,9 +21,6 @@ from lpconvert.passes.opset_changes import (
 from lpconvert.passes.prepare import prepare
 
 _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
-# The converter spells out the flattening of older opsets with three more nodes, unless it knows
-# that `axis` is the last one.
-_ONE_AXIS_OPSET = 13
 _UNBATCHED_SCAN_OPSET = 9
 # These mean the same at every opset, but ONNX Runtime runs them where onnx does not know them, or
 # in shapes that it refuses. They pass the converter in a domain that it leaves alone.
@@ -53,7 +51,9 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
     standard = {node.op_type for node in all_nodes(source.graph) if not node.domain}
     if unknown := sorted(op for op in standard if not onnx.defs.has(op, old)):
         raise ModelError(f"the ONNX standard has no {' or '.join(unknown)} at opset {old}.")
-    needs_ranks = old < _ONE_AXIS_OPSET <= opset and bool(nodes_of(model, *FLATTENING_OPS))
+    # The converter spells out the flattening of older opsets with three more nodes, unless it knows
+    # that `axis` is the last one.
+    needs_ranks = old < ONE_AXIS_OPSET <= opset and bool(nodes_of(model, *FLATTENING_OPS))
     skeleton = to_skeleton(source)
     proto = _convert(skeleton.proto, opset, needs_ranks)
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])

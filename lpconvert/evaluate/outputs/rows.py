@@ -15,13 +15,12 @@ from lpconvert.errors import RunError
 from lpconvert.evaluate.session import open_faithfully
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.flow import Flow
-from lpconvert.graph.op_traits import PRODUCTS
+from lpconvert.graph.op_traits import PRODUCTS, SLICE_INPUTS_OPSET
 from lpconvert.graph.walk import is_op, name_of, nodes_of, opset_of
 from lpconvert.runtime import Runtime
 from lpconvert.samples.run import SampleResult
 
 _DEFAULT_AXES = {"Compress": 0, "NonMaxSuppression": 0, "NonZero": 1, "TopK": -1}
-_SLICE_TAKES_INPUTS = 10
 
 
 @dataclass
@@ -99,7 +98,7 @@ def _repeat_first_row(node: ir.Node, editor: Editor) -> None:
 
     def up_to(end: int, value: ir.Value) -> ir.Value:
         bounds = {"starts": [0], "ends": [end], "axes": [axis]}
-        if opset_of(editor.model) < _SLICE_TAKES_INPUTS:
+        if opset_of(editor.model) < SLICE_INPUTS_OPSET:
             return editor.after(value, "Slice", [], "rows", value.dtype, **bounds)
         inputs = [editor.constant(key, np.array(x, np.int64), None) for key, x in bounds.items()]
         return editor.after(value, "Slice", inputs, "rows", value.dtype)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, model_time
+from lpconvert.analysis.features import data_readers
 from lpconvert.analysis.gates import activation_nodes
 from lpconvert.analysis.layers import Layer, LayerKind
-from lpconvert.graph.op_traits import SHAPE_READERS
-from lpconvert.graph.walk import all_nodes, is_op, name_of
+from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Border, Decision, FallbackGroup, Level, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.patterns import data_inputs
@@ -110,7 +110,7 @@ def _sides(
     sides = {}
     for node in filter(None, side_of):
         for value in (*data_inputs(node), *node.outputs):
-            readers = (x for x in value.consumers() if not is_op(x, *SHAPE_READERS))
+            readers = data_readers(value)
             sides[value] = {side_of.get(x, _IN_FLOAT) for x in (value.producer(), *readers)}
     return {value: found for value, found in sides.items() if len(found) > 1}
 

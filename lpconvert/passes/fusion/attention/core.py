@@ -27,7 +27,7 @@ from lpconvert.passes.fusion.attention.layout import (
 )
 from lpconvert.passes.fusion.attention.mask_values import can_be_added, hides_keys, spelling
 from lpconvert.passes.fusion.attention.scores import (
-    PRODUCTS,
+    MATRIX_PRODUCTS,
     Step,
     nan_guard,
     softmax_axes,
@@ -105,7 +105,7 @@ def find_chain(softmax: ir.Node, sizes: Sizes) -> Chain | None:
         later.append(node)
     for last in data_readers(weights):
         is_computed = len(set(last.inputs)) == 2 and not any(map(is_constant, last.inputs))
-        if is_op(last, *PRODUCTS) and is_computed and last.graph is softmax.graph:
+        if is_op(last, *MATRIX_PRODUCTS) and is_computed and last.graph is softmax.graph:
             return Chain(first, steps, softmax, guard, later, last)
     return None
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from lpconvert.analysis.constants import is_constant
 from lpconvert.analysis.features import data_readers, sole_data_reader
 from lpconvert.analysis.size_inference import Sizes
+from lpconvert.graph.op_traits import ONE_AXIS_OPSET
 from lpconvert.graph.walk import is_fp32, is_op, opset_of, producer_of, required_input
 from lpconvert.passes.fusion.attention.layout import (
     moves,
@@ -18,13 +19,12 @@ from lpconvert.passes.fusion.attention.layout import (
     scaling,
 )
 
-PRODUCTS = ("MatMul", "Einsum")
+MATRIX_PRODUCTS = ("MatMul", "Einsum")
 ABSORBING = -1e30
 """Any score that is added to this leaves it as it is."""
 # A score that is replaced by this or less gets no weight. It is the mildest fill in use (GPT-2's).
 _MILDEST_FILL = -1e4
 _MAX_STEPS = 12
-_ONE_AXIS_OPSET = 13
 
 
 class Step(NamedTuple):
@@ -51,7 +51,7 @@ def steps_to(softmax: ir.Node, sizes: Sizes) -> tuple[ir.Node, list[Step]] | Non
         node = value.producer()
         if node is None or node.graph is not softmax.graph or not is_fp32(value):
             return None
-        if is_op(node, *PRODUCTS):
+        if is_op(node, *MATRIX_PRODUCTS):
             is_computed = len(node.inputs) == 2 and not any(map(is_constant, node.inputs))
             return (node, later) if is_computed else None
         ways = _ways_back(node, later, sizes) if len(later) < _MAX_STEPS else ()
@@ -103,7 +103,7 @@ def _hidden_by(term: ir.Value | None, sizes: Sizes) -> ir.Value | None:
 
 
 def softmax_axes(softmax: ir.Node, rank: int, model: ir.Model) -> slice:
-    if opset_of(model) < _ONE_AXIS_OPSET:
+    if opset_of(model) < ONE_AXIS_OPSET:
         return slice(softmax.attributes.get_int("axis", 1) % rank, rank)
     axis = softmax.attributes.get_int("axis", -1) % rank
     return slice(axis, axis + 1)
