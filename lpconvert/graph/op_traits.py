@@ -66,5 +66,7 @@ REDUCE_INPUTS_OPSET = 18
 """From here on, every reduction takes its axes as an input."""
 SLICE_INPUTS_OPSET = 10
 """From here on, Slice takes its bounds as inputs."""
+WHERE_OPSET = 9
+"""From here on, there is a Where."""
 ONE_AXIS_OPSET = 13
 """From here on, Softmax and its like work along one axis, and flatten none."""

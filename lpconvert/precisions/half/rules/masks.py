@@ -27,6 +27,7 @@ from lpconvert.graph.op_traits import (
     SCORES,
     SHAPE_READERS,
     VIEWS,
+    WHERE_OPSET,
 )
 from lpconvert.graph.walk import input_at, is_fp32, is_op, name_of, op_name, opset_of, stored_tensor
 from lpconvert.plan import Reason
@@ -39,7 +40,6 @@ _SHOWS_MASK = ("Exp", "LogSoftmax", "ReduceLogSumExp")
 # Each element of the result is an element of a float input.
 _CARRIERS = (*VIEWS, "Concat", "Expand", "Gather", "Slice", "Tile", "Where")
 _PICKS = (*_CARRIERS, "Max")
-_HAS_WHERE = 9
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Masks:
         )
         sources = flow.upstream(self._masked, _is_mask_arithmetic)
         self._bounds = mask_bounds(analysis.nodes, sources, self._masked, self._given)
-        counts = self._mask_counts() if opset_of(analysis.model) >= _HAS_WHERE else {}
+        counts = self._mask_counts() if opset_of(analysis.model) >= WHERE_OPSET else {}
         self._takers = self._hidden_by_softmax(counts)
         most = max((counts[x] for x in self._takers), default=1)
         self._floor, self._largest_score = half.mask_floor / most, half.largest_score / most
@@ -155,16 +155,23 @@ class Masks:
         return fill is not None and peak_of(fill) >= MASK_BEFORE_SOFTMAX
 
     def _given_masks(self, before: Values) -> Values:
-        """A float input that is added to scores as it comes may hold any number at all."""
+        """A float input that is added to scores, scaled or not, may hold any number at all."""
         analysis, flow = self._analysis, self._analysis.flow
         products = flow.downstream(outputs_of(analysis.nodes_of(*_LAYERS)), lambda _: True)
         sums = (x for x in analysis.nodes_of(*ADDITIONS) if x.outputs[0] in before)
         terms = [x for node in sums if node.outputs[0] in products for x in _score_inputs(node)]
         terms += (x for node in analysis.nodes_of(*ATTENTIONS) for x in self._ends[node])
         sources = flow.upstream(
-            terms, lambda x: is_op(x, *MOVES, "Add"), lambda x: is_fp32(x) and x not in products
+            terms, self._keeps_magnitude, lambda x: is_fp32(x) and x not in products
         )
         return {x: None for x in analysis.model.graph.inputs if x in sources}
+
+    def _keeps_magnitude(self, node: ir.Node) -> bool:
+        """A huge factor turns a flag into a mask, so the input before it is no mask."""
+        if not is_op(node, "Div", "Mul"):
+            return is_op(node, *MOVES, *ADDITIONS)
+        factors = [self._analysis.peak(x) for _, x in self._analysis.constant_inputs(node)]
+        return bool(factors) and max(factors) < MASK_BEFORE_SOFTMAX
 
     def _mask_counts(self) -> dict[ir.Node, int]:
         """The nodes that join masks to scores or pass those on, with the masks summed so far."""
