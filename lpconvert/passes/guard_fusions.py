@@ -1,25 +1,42 @@
-"""Keep those of ONNX Runtime's fusions from matching that would break a 16-bit model as it loads.
+"""Keep those of ONNX Runtime's rewrites from matching that would break a model as it loads.
 
-The node at fault is followed by a Reshape to its own shape, which copies nothing. A norm that is
-all of one type after the Reshape is still fused.
+The value at fault passes a Reshape to its own shape, which copies nothing. A norm that is all of
+one type after the Reshape is still fused.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.norm_fusion import mixed_norms
 from lpconvert.graph.edit import Editor
-from lpconvert.graph.walk import is_tensor_of, nodes_of, producer_of, rank_of
+from lpconvert.graph.walk import (
+    input_at,
+    is_op,
+    is_tensor_of,
+    nodes_of,
+    producer_of,
+    rank_of,
+    required_input,
+)
 
 
 def guard_fusions(model: ir.Model) -> None:
+    """Those of norms and products in a 16-bit model."""
     casts = (cast for norm in mixed_norms(model) for cast in norm.casts)
     if nodes := dict.fromkeys([*casts, *_batch_transposes(model)]):
         editor = Editor(model)
         for node in nodes:
-            _reshape_after(node, editor)
+            value = node.outputs[0]
+            _reshape_for(value, list(value.uses()), f"{node.name}/guard", editor)
+
+
+def guard_chosen_axes(model: ir.Model, editor: Editor) -> None:
+    """An integer Conv's change of layout is moved past these ops, with no regard for `axes`."""
+    for node in nodes_of(model, "CenterCropPad", "Pad", "Resize"):
+        if "axes" in node.attributes or (is_op(node, "Pad") and input_at(node, 3) is not None):
+            _reshape_for(required_input(node, 0), [(node, 0)], f"{node.name}/guard", editor)
 
 
 def _batch_transposes(model: ir.Model) -> Iterator[ir.Node]:
@@ -39,9 +56,11 @@ def _batch_transposes(model: ir.Model) -> Iterator[ir.Node]:
                     yield transpose
 
 
-def _reshape_after(node: ir.Node, editor: Editor) -> None:
-    value, hint = node.outputs[0], f"{node.name}/guard"
-    uses = list(value.uses())
+def _reshape_for(
+    value: ir.Value, uses: Sequence[tuple[ir.Node, int]], hint: str, editor: Editor
+) -> None:
+    if (node := value.producer()) is None:
+        return
     if (rank := rank_of(value)) is not None:  # a size of 0 means "as it is"
         shape = editor.constant(f"{hint}/shape", np.zeros(rank, np.int64), node.graph)
     else:

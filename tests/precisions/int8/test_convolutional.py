@@ -38,7 +38,7 @@ def numbered(template, branches):
     )
 
 
-def chains(rng, *betweens, first=(16, 8, 3, 3), gains=2.0):
+def chains(rng, *betweens, first=(16, 8, 3, 3), gains=2.0, opset=17, **more):
     """For each of `betweens`, two convolutions with that between them; and samples."""
     body = numbered("a = Conv(x, u, b) {} y = Conv<pads=[1,1,1,1]>(m, v)", betweens)
     constants = {"twice": np.float32([1, 1, 2, 2]), "one": [1], "two": [2], "last": [-1]}
@@ -48,8 +48,8 @@ def chains(rng, *betweens, first=(16, 8, 3, 3), gains=2.0):
         constants[f"v{index}"] = kernel(rng, 8, 16, 3, 3)
         constants[f"w{index}"] = kernel(rng, 16, 16, 1, 1)
     outputs = ", ".join(f"float[?,8,?,?] y{index}" for index in range(len(betweens)))
-    used = {name: x for name, x in constants.items() if f" {name}" in body}
-    proto = parse(f"g(float[n,{first[1]},h,w] x) => ({outputs}) {{ {body} }}", **used)
+    used = {name: x for name, x in constants.items() if f" {name}" in body} | more
+    proto = parse(f"g(float[n,{first[1]},h,w] x) => ({outputs}) {{ {body} }}", opset, **used)
     return proto, normal_feeds(rng, 6, x=(1, first[1], 12, 12))
 
 
@@ -66,6 +66,18 @@ def test_a_chain_is_quantized_once(tmp_path, rng):
             node = result.node(f"{name}{index}")
             assert (node.precision, node.reason, node.kernel) == ("int8", "follow", kernel_name)
             assert node.evidence.own_sqnr_db > 25
+    assert result.sqnr_db(normal_feeds(rng, 2, x=(2, 8, 9, 14))) > 26
+
+
+def test_ops_that_name_their_axes_keep_them_when_the_layout_changes(tmp_path, rng):
+    betweens = (
+        "m = Resize<axes=[2,3]>(a, , factors)",
+        "m = Pad(a, margins, , image)",
+        "m = CenterCropPad<axes=[2,3]>(a, crop)",
+    )
+    sizes = {"factors": [2.0, 3.0], "margins": [1, 2, 0, 3], "image": [2, 3], "crop": [6, 7]}
+    result = quantized(tmp_path, *chains(rng, *betweens, opset=18, **sizes))
+    assert result.report.passed and result.kernels()["QLinearConv"] == 6
     assert result.sqnr_db(normal_feeds(rng, 2, x=(2, 8, 9, 14))) > 26
 
 

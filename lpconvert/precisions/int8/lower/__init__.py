@@ -12,6 +12,7 @@ from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import CLAMPS, SHAPE_READERS
 from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
+from lpconvert.passes.guard_fusions import guard_chosen_axes
 from lpconvert.passes.plain_layers import forget_written_ops
 from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
@@ -87,6 +88,7 @@ class _Int8Lowerer:
             fold_space_to_depth(layer, free, self.editor)
         if self.conventions.integer_results:
             block_qdq_fusion(in_float, self.editor)
+            guard_chosen_axes(self.editor.model, self.editor)
 
     def _lower_layer(self, layer: Layer, decision: Decision) -> None:
         storage = Precision.INT8 if decision.is_lowered else decision.storage
