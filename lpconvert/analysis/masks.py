@@ -4,8 +4,16 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array, is_constant
-from lpconvert.graph.op_traits import ATTENTIONS, CONTROL_FLOW, PRODUCTS, SHAPE_READERS
-from lpconvert.graph.walk import is_op
+from lpconvert.graph.flow import Flow, Values
+from lpconvert.graph.op_traits import (
+    ADDITIONS,
+    ATTENTIONS,
+    CONTROL_FLOW,
+    PRODUCTS,
+    SHAPE_READERS,
+    VIEWS,
+)
+from lpconvert.graph.walk import is_op, nodes_of
 
 MASK = 1e8
 """Known by size alone. Exporters use 1e9 or fp32's limit; the corpus's layers read up to 2e6."""
@@ -38,6 +46,15 @@ def may_hold_fp16_mask(value: ir.Value) -> bool:
             pending += (found := {x for x in node.inputs if x is not None} - seen)
             seen |= found
     return False
+
+
+def masked_scores(model: ir.Model) -> Values:
+    """The values from where a mask may have met the scores up to their Softmax."""
+    inputs = (x for node in nodes_of(model, "Softmax") for x in node.inputs if x is not None)
+    makers = (*ADDITIONS, *VIEWS, "Cast", "Max", "Where")
+    return Flow(model.graph).upstream(
+        inputs, lambda _: True, lambda x: is_op(x.producer(), *makers)
+    )
 
 
 def is_signal(array: np.ndarray) -> np.ndarray:

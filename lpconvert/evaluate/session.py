@@ -5,11 +5,20 @@ import re
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
+from lpconvert.analysis.masks import masked_scores
 from lpconvert.analysis.norm_fusion import mixed_norms
 from lpconvert.errors import RunError
 from lpconvert.graph.edit import remove_unused
-from lpconvert.graph.op_traits import ATTENTIONS
-from lpconvert.graph.walk import HALF_TYPES, all_values, is_op, is_tensor_of, producer_of
+from lpconvert.graph.op_traits import ADDITIONS, ATTENTIONS, WHERE_OPSET
+from lpconvert.graph.walk import (
+    HALF_TYPES,
+    all_values,
+    is_op,
+    is_tensor_of,
+    name_of,
+    opset_of,
+    producer_of,
+)
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.passes.emulate_tf32 import emulate_tf32, tf32_operands
 from lpconvert.passes.inner_values import fused_nodes, with_inner_values
@@ -66,7 +75,12 @@ def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = N
     model = with_inner_values(model, fused_nodes(model, *HALF_TYPES)).model
     # Plain rounding at each step costs 1 to 5 dB where cuDNN, on an H100, lost 3 to 8.5. With its
     # error doubled, the three recurrent models that were measured there lose as much or more.
-    return runtime.open(emulate_half(model, coarse=in_steps), optimise=False)
+    return runtime.open(emulate_half(model, in_steps, _fp16_mask_sums(model)), optimise=False)
+
+
+def _fp16_mask_sums(model: ir.Model) -> set[str]:
+    scores = masked_scores(model) if opset_of(model) >= WHERE_OPSET else ()
+    return {name_of(x) for x in scores if x.dtype == _FP16 and producer_of(x, *ADDITIONS)}
 
 
 def check_loads(model: ir.Model, runtime: Runtime, target: Target | None) -> None:

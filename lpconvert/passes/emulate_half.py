@@ -7,8 +7,11 @@ inside a kernel.
 
 from collections.abc import Container
 
+import numpy as np
 import onnx_ir as ir
 
+from lpconvert.analysis.mask_bounds import FP32_LARGEST
+from lpconvert.analysis.masks import MASK_BEFORE_SOFTMAX
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.op_traits import CONTROL_FLOW, SELECTIONS
 from lpconvert.graph.walk import (
@@ -36,10 +39,13 @@ def runnable(model: ir.Model) -> ir.Model:
     return emulate_half(model) if has_half(model) else model
 
 
-def emulate_half(model: ir.Model, coarse: Container[str] = ()) -> ir.Model:
+def emulate_half(
+    model: ir.Model, coarse: Container[str] = (), masked: Container[str] = ()
+) -> ir.Model:
     """A new fp32 model from a prepared one. Rounded results keep their names.
 
     The values named in `coarse` get twice their rounding error, as if they had one bit less.
+    Those in `masked` are sums of scores and a mask, whose rounding must not be relied on.
     """
     model = model.clone()
     editor = Editor(model)
@@ -57,6 +63,8 @@ def emulate_half(model: ir.Model, coarse: Container[str] = ()) -> ir.Model:
                 rounded = _continue_from(value, editor, [halves[name], _FLOAT])
                 if name in coarse:
                     _double_error(value, rounded, editor)
+                elif name in masked:
+                    _upset_masked_scores(value, rounded, editor)
     for value in model.graph.inputs:
         if value.name in halves:
             _round_input(value, halves[name_of(value)], editor)
@@ -84,6 +92,26 @@ def _double_error(exact: ir.Value, rounded: ir.Value, editor: Editor) -> None:
     adder = total.producer()
     assert adder is not None
     adder.replace_input_with(1, rounded)
+
+
+def _upset_masked_scores(exact: ir.Value, rounded: ir.Value, editor: Editor) -> None:
+    """Triple their rounding error, which shows only in a row that is masked throughout.
+
+    Rounding levels such a row, but a kernel that adds the mask in fp32 does not. Doubling would
+    give the scores back after two masks.
+    """
+    hint, uses = f"{name_of(rounded)}/masked", list(rounded.uses())
+    lowest, edge = (
+        editor.constant(hint, np.float32(-x), rounded.graph)
+        for x in (FP32_LARGEST, MASK_BEFORE_SOFTMAX)
+    )
+    finite = editor.after(exact, "Max", [lowest], hint)
+    error = editor.after(rounded, "Sub", [finite], hint)
+    upset = editor.after(error, "Sum", [error, rounded], hint)
+    is_masked = editor.after(upset, "Less", [edge], hint, ir.DataType.BOOL)
+    result = editor.after(is_masked, "Where", [upset, rounded], hint)
+    for node, slot in uses:
+        node.replace_input_with(slot, result)
 
 
 def _round_input(value: ir.Value, dtype: ir.DataType, editor: Editor) -> None:

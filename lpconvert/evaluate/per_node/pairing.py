@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
+from lpconvert.analysis.masks import masked_scores
 from lpconvert.evaluate.op_precisions import Precisions
 from lpconvert.evaluate.per_node.formats import NumberFormat, format_of
-from lpconvert.graph.flow import Flow
-from lpconvert.graph.op_traits import ADDITIONS, CLAMPS, QUANTIZERS, SELECTIONS, VIEWS
+from lpconvert.graph.op_traits import CLAMPS, QUANTIZERS, SELECTIONS
 from lpconvert.graph.walk import (
     HALF_TYPES,
     all_nodes,
@@ -17,7 +17,6 @@ from lpconvert.graph.walk import (
     is_op,
     is_tensor_of,
     name_of,
-    nodes_of,
     sole_consumer,
 )
 from lpconvert.passes.inner_values import Opened
@@ -53,7 +52,7 @@ def pair_values(
     found = _match(reference, converted, precisions)
     matches = {value: original for value, original in found.items() if original not in left_out}
     inputs = {name_of(value): value for value in reference.graph.inputs if is_fp32(value)}
-    scores, pairs = _masked_scores(reference), []
+    scores, pairs = masked_scores(reference), []
     for node in all_nodes(converted.graph):
         for value in node.outputs:
             if (original := matches.get(value)) is not None:
@@ -76,13 +75,6 @@ def pair_with_inner_values(
     owners = {x: nodes[name] for name, roles in converted.inner.items() for x in roles.values()}
     pairs = pair_values(reference.model, converted.model, precisions, left_out | reference.steps)
     return [replace(pair, owner=owners.get(pair.converted, pair.owner)) for pair in pairs]
-
-
-def _masked_scores(model: ir.Model) -> Container[ir.Value]:
-    inputs = (x for node in nodes_of(model, "Softmax") for x in node.inputs if x is not None)
-    return Flow(model.graph).upstream(
-        inputs, lambda _: True, lambda x: is_op(x.producer(), *ADDITIONS, *VIEWS, "Max", "Where")
-    )
 
 
 def _match(

@@ -3,16 +3,19 @@
 from itertools import cycle
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import lpconvert
 from lpconvert.evaluate.per_node import gather_evidence
 from lpconvert.graph.serde import to_proto
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
 from lpconvert.settings.options import SampleOptions
+from tests import judge
 from tests.helpers import op_counts, run
 from tests.precisions.half.support import X, convert, graph, lowered, normal, recipe_for
 
@@ -32,6 +35,7 @@ MASKINGS = {
     "selected": "{s} = Where(keep, {a}, low)",
     "given": "{s} = Add({a}, fed)",
     "given and summed": "{s}m = Add(fed, table) {s} = Add({a}, {s}m)",
+    "given and scaled": "{s}m = Div(fed, one) {s} = Add({a}, {s}m)",
     "with a bias": "{s}w = Where(keep, zero, low) {s}m = Add({s}w, bias) {s} = Add({a}, {s}m)",
     "floored": "{s}w = Where(keep, zero, endless) {s}m = Max({s}w, low) {s} = Add({a}, {s}m)",
     "bounded": "{s}m = Add({a}, table) {s} = Max({s}m, low)",
@@ -75,6 +79,27 @@ def test_any_plan_for_any_masks_is_finite_where_the_original_is(kinds, low, prec
     is_number = np.isfinite(expected[:3])
     np.testing.assert_allclose(actual[:3][is_number], expected[:3][is_number], atol=0.1)
     assert not actual[:3][is_number & ~KEEP[:3]].any()
+
+
+@pytest.mark.parametrize("negation", ["Neg(fed)", "Sub(zero, fed)", "Mul(fed, minus)"])
+def test_a_given_mask_of_the_other_sign_gives_no_nan(negation):
+    result = convert(masked(f"m = {negation} s = Add(a, m) y = Softmax(s)", minus=-1.0))
+    assert result.sqnr(**FEED | {"fed": -FEED["fed"]}) > 55
+
+
+@pytest.mark.parametrize(("rows", "precision"), [([0, 1, 2, 2], "fp16"), ([0, 1, 2, 3], "fp32")])
+def test_a_sampled_row_without_keys_does_not_pass_on_the_luck_of_rounding(
+    tmp_path, rows, precision
+):
+    path = tmp_path / "model.onnx"
+    onnx.save(masked(f"{masking('chosen')} y = Softmax(s)"), path)
+    feed = FEED | {"keep": KEEP[rows]}
+    report = lpconvert.to_fp16(path, eval=[feed], calib=[feed])
+    assert report.passed
+    assert next(x.precision for x in report.nodes if x.name == "s") == precision
+    # The CPU adds the mask in fp32, as a fused kernel does.
+    sessions = (judge.session(str(x), optimise=True) for x in (path, report.model.path))
+    assert judge.accuracy(*sessions, [feed])["sqnr_db"] > 50
 
 
 @pytest.mark.parametrize("kind", ["chosen", "given", "given and summed"])
