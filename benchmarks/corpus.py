@@ -78,8 +78,7 @@ class CorpusModel:
             faithful = native = judge.session(str(converted), optimise=True)
             if judge.interface(native) != judge.interface(reference.session):
                 raise ValueError("input or output names or types changed")
-            types = {t for g in judge.graphs(typed.graph) for t in judge.element_types(g).values()}
-            if types & judge.HALVES:
+            if judge.computes_in_16_bits(typed):
                 faithful = judge.session(judge.emulate(typed).SerializeToString(), optimise=False)
                 scores |= masks.score(reference.session, faithful, feeds)
             candidate = _Recorded(faithful)

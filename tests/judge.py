@@ -6,7 +6,7 @@ Prints one JSON object. Needs numpy, onnx, onnxruntime and PyYAML. Models must b
 and keep their input and output types. DATA_DIR holds one .npz file of feeds per inference.
 
 ONNX Runtime's CPU provider computes fp16 nodes in fp32 and has no bf16 kernels, so a model
-with 16-bit tensors is rebuilt in fp32 with every such tensor rounded where it is produced.
+that computes in 16 bits is rebuilt in fp32 with every such tensor rounded where it is produced.
 That reproduces overflow, underflow and rounding between nodes, but not inside a kernel.
 SQNR is that of the worst output, pooled over all samples and positions, padding included.
 """
@@ -167,10 +167,22 @@ def session(model, optimise):
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def computes_in_16_bits(typed):
+    """Weights that are only stored so need no emulation, which would bypass the integer kernels."""
+    return any(
+        types.get(name) in HALVES
+        for graph in graphs(typed.graph)
+        for types in [element_types(graph)]
+        for node in graph.node
+        if node.op_type != "Constant"
+        for name in node.output
+    )
+
+
 def faithful(path):
     """A session that shows the model's real rounding."""
     typed = with_types(onnx.load(path))
-    if {kind for g in graphs(typed.graph) for kind in element_types(g).values()} & HALVES:
+    if computes_in_16_bits(typed):
         return session(emulate(typed).SerializeToString(), optimise=False)
     return session(str(path), optimise=True)
 
@@ -306,7 +318,7 @@ def judge(original, converted, data, timed=False):
             candidate = native = session(str(converted), optimise=True)
             if timed:
                 scores["speedup"] = speedup(reference, native, feeds)
-        if used & HALVES:
+        if TensorProto.BFLOAT16 in used or computes_in_16_bits(typed):
             candidate = session(emulate(typed).SerializeToString(), optimise=False)
         shown = candidate if TensorProto.BFLOAT16 in used else native
         if interface(shown) != interface(reference):

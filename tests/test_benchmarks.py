@@ -58,6 +58,21 @@ def test_ctc_decoding_merges_repeats_but_not_across_a_blank(steps, text):
     assert corpus._decode(np.eye(3)[steps][:, None], ["", "a", "b"]) == text
 
 
+@pytest.mark.parametrize(
+    ("body", "is_emulated"),
+    [
+        ("wide = Cast<to=1>(w) y = Mul(x, wide)", False),
+        ("narrow = Cast<to=10>(x) z = Mul(narrow, w) y = Cast<to=1>(z)", True),
+    ],
+)
+def test_the_judge_emulates_16_bit_arithmetic_but_not_16_bit_storage(body, is_emulated):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> '
+        f"Scale(float[1] x) => (float[1] y) <float16[1] w = {{15360}}> {{ {body} }}"
+    )
+    assert judge.computes_in_16_bits(judge.with_types(model)) == is_emulated
+
+
 def test_scoring_tells_a_sound_file_from_a_broken_one(tmp_path):
     labels = shutil.copytree(EXAMPLES / "digits", tmp_path / "digits") / "labels.json"
     texts = [str(digit) for digit in json.loads(labels.read_text())["eval"]]
