@@ -168,7 +168,7 @@ def session(model, optimise):
 
 
 def computes_in_16_bits(typed):
-    """Weights that are only stored so need no emulation, which would bypass the integer kernels."""
+    """16-bit storage alone does not count: emulating it would bypass the integer kernels."""
     return any(
         types.get(name) in HALVES
         for graph in graphs(typed.graph)
