@@ -93,6 +93,8 @@ class Decision:
     """One sentence for the report."""
     storage: Precision | None = None
     """How the node's large weights are stored, where that is narrower than its arithmetic."""
+    block_size: int | None = None
+    """How many of its weights share a scale, where they are stored in blocks."""
 
     @property
     def is_lowered(self) -> bool:
@@ -103,9 +105,9 @@ class Decision:
         return self.is_lowered or self.storage is not None
 
     @property
-    def form(self) -> tuple[Precision, Precision | None]:
+    def form(self) -> tuple[Precision, Precision | None, int | None]:
         """All that lowering reads."""
-        return self.precision, self.storage
+        return self.precision, self.storage, self.block_size
 
     def stores(self, precision: Precision) -> bool:
         return precision in (self.precision, self.storage)

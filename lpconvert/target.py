@@ -1,7 +1,7 @@
 """What a deployment runtime can run, as plain data, so that planning for a GPU needs none."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -27,6 +27,18 @@ class Int8Conventions:
 
 
 @dataclass(frozen=True)
+class BlockConventions:
+    """How a target wants block-wise weights written. docs/how-it-works.md explains each key."""
+
+    sizes: Sequence[int] = (32, 16, 64, 128, 256)
+    microsoft_ops: bool = False
+    symmetric: bool = False
+    whole_blocks: bool = False
+    int8_by_channel: bool = False
+    fp16_remainder: bool = False
+
+
+@dataclass(frozen=True)
 class Target:
     """One file of configs/targets. Ops are spelt as `graph.walk.op_name` spells them."""
 
@@ -38,6 +50,7 @@ class Target:
     default_for: Collection[str] = ()
     fusions: Mapping[str, Collection[str]] = field(default_factory=dict)
     int8: Int8Conventions = field(default_factory=Int8Conventions)
+    blocks: BlockConventions = field(default_factory=BlockConventions)
     tf32: bool = False
     rounds_each_step: bool = False
     no_int8: str | None = None
@@ -101,7 +114,8 @@ class Target:
 def load_target(name: str) -> Target:
     text = (CONFIGS / "targets" / f"{name}.yaml").read_bytes()
     content = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    return Target(name, int8=Int8Conventions(**content.pop("int8", {})), **content)
+    int8 = Int8Conventions(**content.pop("int8", {}))
+    return Target(name, int8=int8, blocks=BlockConventions(**content.pop("blocks", {})), **content)
 
 
 def all_targets() -> list[Target]:

@@ -2,7 +2,7 @@
 version: 1
 title: a CPU
 provider: cpu
-default_for: [fp32, int8]
+default_for: [fp32, int8, int4]
 half_ops: none
 fusions:
   runtime_rms_norm: [fp32, int8]
@@ -17,6 +17,8 @@ int8:
   microsoft_ops: true
   cpu_kernels: true
   float_only: [ConvTranspose, GRU, RNN]
+blocks:
+  microsoft_ops: true
 
 # The CPU kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.

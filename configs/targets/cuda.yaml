@@ -20,6 +20,9 @@ fusions:
   attention: [fp32, fp16, bf16]
   bias_gelu: [fp32, fp16, bf16]
   joined_products: [fp32, fp16, bf16]
+blocks:
+  microsoft_ops: true
+  fp16_remainder: true
 oldest_release:
   # Earlier kernels sum the squares in 16 bits, and give zeros once they overflow.
   com.microsoft.SkipLayerNormalization fp16: 27

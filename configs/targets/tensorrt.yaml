@@ -9,3 +9,9 @@ int8:
   float_only: [GRU, RNN]
   fp16_remainder: true
   needs_adjacent_dequantize: true
+blocks:
+  sizes: [64, 128]
+  symmetric: true
+  whole_blocks: true
+  int8_by_channel: true
+  fp16_remainder: true

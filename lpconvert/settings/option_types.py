@@ -134,8 +134,16 @@ def _image_size(value: Any, base: Path) -> tuple[int, int]:
     return sizes[0], sizes[-1]
 
 
+def _block_size(value: Any, _: Path) -> int:
+    if str(value) not in ("16", "32", "64", "128", "256"):
+        raise ValueError("16, 32, 64, 128 or 256")
+    return int(value)
+
+
 FLAG = OptionType(_flag)
 FILE = OptionType(_path, "FILE", is_path=True)
+TOKENIZER = OptionType(_path, "PATH", is_path=True)
+BLOCK_SIZE = OptionType(_block_size, "N")
 DATA = OptionType(_data, "DATA", is_path=True)
 FUNCTION = OptionType(_function, "FILE.py:FUNC")
 OPS = several(OptionType(_text, "OPS"), commas=True)

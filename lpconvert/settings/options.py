@@ -54,6 +54,10 @@ class SampleSources:
 class SampleOptions:
     state: tuple[tuple[str, str], ...] = _option((), types.PAIRS, RUNNING, "Samples",
         "Treat samples as a stream, and feed OUTPUT into INPUT at the next step.")
+    tokenizer: Path | None = _option(None, types.TOKENIZER, RUNNING, "Samples",
+        "The tokenizer.json for text samples. Default: beside the model, or in the folder above.")
+    max_length: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
+        "Cut text samples to this many tokens.")
     batch_size: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
         "Split stacked arrays into batches of this size.")
     image_size: tuple[int, int] | None = _option(None, types.IMAGE_SIZE, RUNNING, "Samples",
@@ -77,6 +81,9 @@ class BudgetOptions:
         "Least cosine similarity.")
     min_top1: float | None = _option(None, number(0, 1), GATING, "Budget",
         "Least share of predictions, labels and chosen rows that stay the same.")
+    max_kl: float | None = _option(None, number(0), GATING, "Budget",
+        "Largest mean KL divergence of a language model's next token. With no budget given: "
+        "0.1 for int4, else 0.02.")
     atol: float | None = _option(None, number(0), GATING, "Budget",
         "Every error must be within atol + rtol * |fp32 value|.")
     rtol: float | None = _option(None, number(0), GATING, "Budget",
@@ -106,6 +113,8 @@ class DecisionOptions:
         "most. Default: only for int8 on cpu.")
     keep_io_types: bool = _option(True, FLAG, HALF, "Decisions",
         "Make inputs and outputs 16-bit too.")
+    keep_cache_types: bool = _option(True, FLAG, LOWERING, "Decisions",
+        "Make a decoder's key-value cache 16-bit, where its arithmetic is.")
     fuse: bool = _option(True, FLAG, _TARGETED, "Decisions",
         "Skip fusion.")
     search: bool = _option(True, FLAG, LOWERING, "Decisions",
@@ -130,6 +139,10 @@ class Overrides:
 
 @dataclass(frozen=True)
 class QuantizationOptions:
+    format: str = _option("int8", choice("int8", "int4"), ("quantize",), "Quantization",
+        "int4 stores weights in blocks, each with its own scale.")
+    block_size: int | None = _option(None, types.BLOCK_SIZE, ("quantize",), "Quantization",
+        "How many weights share a scale. Default: 32, and for tensorrt 64.")
     method: str = _option("auto", choice(*METHODS), CALIBRATING, "Quantization",
         "How activation ranges are chosen. auto picks for each tensor.")
     percentile: float = _option(99.999, number(50, 100), CALIBRATING, "Quantization",
