@@ -32,9 +32,11 @@ class BlockConventions:
 
     sizes: Sequence[int] = (32, 16, 64, 128, 256)
     microsoft_ops: bool = False
+    holds_bias: bool = False
     symmetric: bool = False
     whole_blocks: bool = False
     int8_by_channel: bool = False
+    needs_adjacent_dequantize: bool = False
     fp16_remainder: bool = False
 
 
@@ -129,9 +131,15 @@ def choose_target(
     defaults = (target for target in all_targets() if precision in target.default_for)
     target = load_target(name) if name else next(defaults)
     if runtime_ops is None:
-        runtime_ops = precision is Precision.INT8 and target.int8.microsoft_ops
+        # Their quantized ops need ONNX Runtime anyway.
+        own = {
+            Precision.INT8: target.int8.microsoft_ops,
+            Precision.INT4: target.blocks.microsoft_ops,
+        }
+        runtime_ops = own.get(precision, False)
+    blocks = replace(target.blocks, microsoft_ops=runtime_ops and target.blocks.microsoft_ops)
     int8 = replace(target.int8, microsoft_ops=runtime_ops and target.int8.microsoft_ops)
-    return replace(target, runtime_ops=runtime_ops, int8=int8)
+    return replace(target, runtime_ops=runtime_ops, int8=int8, blocks=blocks)
 
 
 @functools.cache

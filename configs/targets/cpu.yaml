@@ -19,6 +19,7 @@ int8:
   float_only: [ConvTranspose, GRU, RNN]
 blocks:
   microsoft_ops: true
+  holds_bias: true
 
 # The CPU kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.

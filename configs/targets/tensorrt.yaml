@@ -14,4 +14,5 @@ blocks:
   symmetric: true
   whole_blocks: true
   int8_by_channel: true
+  needs_adjacent_dequantize: true
   fp16_remainder: true

@@ -24,12 +24,22 @@ from lpconvert.graph.walk import (
     sole_consumer,
     stored_tensor,
 )
+from lpconvert.passes.canonical_gemm import make_gemms_plain
 from lpconvert.passes.edit_layers import append_op
+from lpconvert.passes.raise_opset import raise_opset
 
 
 def forget_written_ops(model: ir.Model) -> None:
     for node in all_nodes(model.graph):
         node.metadata_props.pop(WRITTEN_AS, None)
+
+
+def with_plain_layers(model: ir.Model, opset: int, is_kept: Callable[[ir.Node], bool]) -> ir.Model:
+    """A copy at `opset` or later, whose dense layers are all MatMuls and plain Gemms."""
+    model = raise_opset(model, opset).clone()
+    make_layers_plain(model, is_kept)
+    make_gemms_plain(model)
+    return model
 
 
 def make_layers_plain(model: ir.Model, is_kept: Callable[[ir.Node], bool]) -> None:

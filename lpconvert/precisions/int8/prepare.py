@@ -5,9 +5,7 @@ import onnx_ir as ir
 from lpconvert.analysis.layers import find_layers
 from lpconvert.errors import ConfigError
 from lpconvert.graph.walk import op_names, opset_of
-from lpconvert.passes.canonical_gemm import make_gemms_plain
-from lpconvert.passes.plain_layers import make_layers_plain
-from lpconvert.passes.raise_opset import raise_opset
+from lpconvert.passes.plain_layers import with_plain_layers
 from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
@@ -58,15 +56,12 @@ def int8_form(
     model: ir.Model, target: Target, policy: Policy | None = None
 ) -> tuple[ir.Model, dict[WeightKey, QuantizedWeight]]:
     """A copy that is ready to plan, and its weights from quantization-aware training."""
-    ops = op_names(model)
+    ops, opset = op_names(model), opset_of(model)
     if ops & {"Conv", "Einsum", "Gemm", "MatMul"} or find_layers(model):
-        opset = max(opset_of(model), _PER_CHANNEL_OPSET)
+        opset = max(opset, _PER_CHANNEL_OPSET)
         if target.int8.fp16_remainder:
             opset = target.highest_safe_opset(ops, opset, [_HALF_SCALES_OPSET])
-        model = raise_opset(model, opset)
-    model = model.clone()
-    make_layers_plain(model, (policy or Policy()).keeps_as_it_is)
-    make_gemms_plain(model)
+    model = with_plain_layers(model, opset, (policy or Policy()).keeps_as_it_is)
     return model, adopt_quantized_weights(model)
 
 
