@@ -22,10 +22,9 @@ from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.passes.split_fused_ops import FUSED_PRODUCTS, split_fused_ops
 from lpconvert.plan import Precision
 from lpconvert.results import FusionResult
-from lpconvert.samples import Samples, open_samples
+from lpconvert.samples import Samples, open_feeds
 from lpconvert.samples.run import SampleResult, first_samples, run_samples
 from lpconvert.samples.variations import variations
-from lpconvert.settings.options import SampleOptions
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
 
@@ -146,7 +145,7 @@ def _expected(
         return []
     for feed in variations(unfused, results[0].feed) if varies else ():
         with suppress(RunError, SampleError):  # it need not be one that the original takes
-            varied = open_samples([feed], unfused, SampleOptions())
+            varied = open_feeds([feed], unfused)
             expected.append((varied, list(run_samples(session, varied))))
     return expected
 

@@ -31,7 +31,7 @@ from lpconvert.passes.published_types import (
 from lpconvert.plan import Precision
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
-from lpconvert.samples import Loader, Samples, open_samples
+from lpconvert.samples import Loader, Samples, open_feeds, open_samples
 from lpconvert.samples.find_probes import find_probes
 from lpconvert.samples.run import first_samples, run_samples
 from lpconvert.settings.options import SampleOptions, Settings
@@ -134,8 +134,9 @@ def open_reference(
         if sources[role] is not None:
             raise ConfigError(f"give either --{role} or --loader, not both.")
         sources[role] = Loader(loader) if isinstance(loader, str) else loader
+    options = settings.only(SampleOptions)
     reference.calib, reference.eval = (
-        None if source is None else open_samples(source, file.model, settings.only(SampleOptions))
+        None if source is None else open_samples(source, file.model, options, path)
         for source in sources.values()
     )
     opened = (x for x in (reference.calib, reference.eval) if x is not None)
@@ -248,7 +249,7 @@ def _noise_of(candidate: Session, reference: ReferenceModel, original: Session) 
 def _find_probes(reference: ReferenceModel, session: Session, seed: int) -> None:
     try:
         feeds = find_probes(reference.prepared, session, seed)
-        reference.probes = open_samples(feeds, reference.prepared, SampleOptions())
+        reference.probes = open_feeds(feeds, reference.prepared)
     except SampleError as error:
         if reference.calib is None:
             reference.not_measured = f"There are no samples, and no synthetic input ran: {error}"

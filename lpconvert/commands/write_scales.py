@@ -88,7 +88,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         "model_hash": reference.file.digest,
         "target": target.name,
         "method": options.method,
-        "samples": len(reference.calib),
+        "samples": reference.calib.count,
         "tensors": tensors,
         "skipped": skipped,
         "unvaried_inputs": fixed_inputs,
@@ -96,7 +96,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
     }
     if not settings.dry_run:
         write_text(destination, scales_text(content))
-    summary = f"Calibrated {len(tensors)} tensors on {len(reference.calib)} samples"
+    summary = f"Calibrated {len(tensors)} tensors on {reference.calib.count} samples"
     summary += (
         f"; {len(skipped)} are masks, never varied or were never reached. " if skipped else ". "
     )

@@ -3,13 +3,15 @@
 discover, spool   find the records: each is a set of arrays that were stored together
 formats, images   read a record's shapes at once, and its values on demand
 cutting           decides how a record's arrays make one or more samples
+texts, text_feeds read passages of text, and encode them
+decoder, passages split each passage into a prompt and single steps
 inputs            converts each array to its input's type, or says why it cannot
 """
 
 from lpconvert.samples.collection import Samples
 from lpconvert.samples.discover import data_files
 from lpconvert.samples.inputs import Feed
-from lpconvert.samples.opening import SampleSource, open_samples
+from lpconvert.samples.opening import SampleSource, open_feeds, open_samples
 from lpconvert.samples.spool import Loader
 
-__all__ = ["Feed", "Loader", "SampleSource", "Samples", "data_files", "open_samples"]
+__all__ = ["Feed", "Loader", "SampleSource", "Samples", "data_files", "open_feeds", "open_samples"]

@@ -19,8 +19,11 @@ _NAMED_SUFFIXES = (".npz", ".safetensors")
 _BARE_SUFFIXES = (".npy", ".pb")
 JSON_SUFFIXES = (".json", ".jsonl")
 SUFFIXES = (*_NAMED_SUFFIXES, *_BARE_SUFFIXES, *JSON_SUFFIXES, *IMAGE_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".csv")
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_FORMATS = ".npz, .npy, .safetensors, .pb, Polygraphy's .json, or images"
+_FORMATS = (
+    ".npz, .npy, .safetensors, .pb, Polygraphy's .json, images, or text in .txt, .jsonl or .csv"
+)
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 # Files that are saved beside samples, and hold what the model should answer.
 _ANSWERS = re.compile(r"(labels?|targets?|outputs?|y)([_-]?\d+)?", re.IGNORECASE)
@@ -32,7 +35,7 @@ def data_files(source: Path) -> list[Path]:
     """Every file of a source that may hold samples, in order."""
     if not source.is_dir():
         return [source]
-    return [path for path in all_files(source) if _suffix(path) in SUFFIXES]
+    return [path for path in all_files(source) if _suffix(path) in (*SUFFIXES, *TEXT_SUFFIXES)]
 
 
 def all_files(folder: Path) -> list[Path]:
@@ -173,7 +176,8 @@ class Finder:
         for folder in folders:
             if spec := named.get(folder.name) or named.get(_plain(folder.name)):
                 inside = self._without_strays(data_files(folder))
-                inside = [path for path in inside if _suffix(path) not in JSON_SUFFIXES]
+                notes = (*JSON_SUFFIXES, *TEXT_SUFFIXES)
+                inside = [path for path in inside if _suffix(path) not in notes]
                 arrays = [path for path in inside if _suffix(path) not in IMAGE_SUFFIXES]
                 if inside:
                     columns.setdefault(spec, []).extend(arrays or inside)

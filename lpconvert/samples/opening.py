@@ -9,14 +9,21 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lpconvert.analysis.kv_cache import find_cache
 from lpconvert.errors import ConfigError, SampleError
-from lpconvert.samples.collection import Samples, Store
+from lpconvert.samples.collection import Samples
+from lpconvert.samples.decoder import Decoder, find_decoder
 from lpconvert.samples.discover import Finder, is_image
-from lpconvert.samples.inputs import Input, inputs_of
+from lpconvert.samples.inputs import Feed, Input, inputs_of
+from lpconvert.samples.passages import PassageStore
 from lpconvert.samples.passed_over import passed_over, passed_over_note
 from lpconvert.samples.spool import Loader, Spool, feeds_of
-from lpconvert.samples.state import check_state
+from lpconvert.samples.state import state_pairs
+from lpconvert.samples.store import Store
 from lpconvert.samples.stored import Record
+from lpconvert.samples.text_feeds import TextFeeds, text_inputs
+from lpconvert.samples.texts import read_passages, text_files
+from lpconvert.samples.tokenizer import TextTokenizer, tokenizer_file
 from lpconvert.settings.options import SampleOptions
 
 SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
@@ -26,38 +33,80 @@ SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
 _MOST_STRAYS, _FAR_MORE = 2, 4
 
 
-def open_samples(source: SampleSource, model: ir.Model, options: SampleOptions) -> Samples:
+def open_samples(
+    source: SampleSource, model: ir.Model, options: SampleOptions, model_path: Path | None = None
+) -> Samples:
     """Check the names and shapes of every sample, and the values of the first and the last."""
-    check_state(options.state, model)
-    opener, batch_size = _Opener(inputs_of(model), options), options.batch_size
-    batched = opener.batched
-    if batch_size and batched and all(x.fixed_batch not in (None, batch_size) for x in batched):
-        raise ConfigError(
-            f"--batch-size {batch_size} does not fit the input '{batched[0].name}', "
-            f"which is {batched[0].describe()}."
-        )
-    if not isinstance(source, str | os.PathLike):
-        return opener.from_feeds(source)
-    path = Path(source)
-    return opener.from_folder(path) if path.is_dir() else opener.from_files(path)[0]
+    pairs, inputs = state_pairs(options.state, model), inputs_of(model)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    texts = text_files(path, inputs) if path else []
+    decoder = find_decoder(model, find_cache(model, pairs))
+    if decoder and not texts and (pairs or not decoder.grows):
+        decoder = None  # the samples are steps already, or hold a cache of a fixed size
+    opener = _Opener(decoder.passage_inputs() if decoder else inputs, options, pairs, decoder)
+    opener.check_batch_size()
+    tokenizer = tokenizer_file(model_path, options.tokenizer)
+    if path and texts:
+        return opener.from_text(path, texts, model, tokenizer)
+    if path is None:
+        assert not isinstance(source, str | os.PathLike)
+        samples = opener.from_feeds(source)
+    else:
+        samples = opener.from_folder(path) if path.is_dir() else opener.from_files(path)[0]
+    if options.tokenizer is not None:
+        samples.tokenizer = TextTokenizer(tokenizer).compiled
+    elif decoder:
+        with suppress(SampleError):  # it would only show what the model writes
+            samples.tokenizer = TextTokenizer(tokenizer).compiled
+    return samples
+
+
+def open_feeds(feeds: Iterable[Feed], model: ir.Model) -> Samples:
+    """Feeds that are run as they are, even by a decoder."""
+    return _Opener(inputs_of(model), SampleOptions()).from_feeds(feeds)
 
 
 @dataclass(frozen=True)
 class _Opener:
     inputs: Sequence[Input]
     options: SampleOptions
+    pairs: tuple[tuple[str, str], ...] = ()
+    decoder: Decoder | None = None
 
     @property
     def state(self) -> list[Input]:
-        return [spec for spec in self.inputs if spec.name in dict(self.options.state)]
+        """The inputs that a stream of the user's own steps feeds back."""
+        return [x for x in self.inputs if x.name in dict(self.pairs) and self.decoder is None]
 
     @property
     def fed(self) -> list[Input]:
-        return [spec for spec in self.inputs if spec.name not in dict(self.options.state)]
+        state = self.state
+        return [spec for spec in self.inputs if spec not in state]
 
     @property
     def batched(self) -> list[Input]:
         return [spec for spec in self.fed if spec.dims != () and not spec.is_sequence]
+
+    def check_batch_size(self) -> None:
+        size, batched = self.options.batch_size, self.batched
+        if size and batched and all(x.fixed_batch not in (None, size) for x in batched):
+            raise ConfigError(
+                f"--batch-size {size} does not fit the input '{batched[0].name}', "
+                f"which is {batched[0].describe()}."
+            )
+
+    def from_text(
+        self, source: Path, files: Sequence[Path], model: ir.Model, tokenizer_path: Path | None
+    ) -> Samples:
+        tokens, tokenizer = text_inputs(model, self.decoder, source), TextTokenizer(tokenizer_path)
+        encoder = TextFeeds(model, tokens, tokenizer, self.options, has_cache=bool(self.decoder))
+        passages = (x for path in files for x in read_passages(path, is_one=path != source))
+        spool = Spool(self.fed)
+        if not (records := spool.add_labelled(encoder.feeds(passages), str(source))):
+            raise SampleError(f"{source} holds no text.")
+        samples = self._checked(records, spool, None)
+        samples.notes, samples.tokenizer = encoder.notes(), tokenizer.compiled
+        return samples
 
     def from_feeds(self, source: Iterable[Mapping[str, Any]] | Callable[[], Any]) -> Samples:
         name = str(source) if isinstance(source, Loader) else getattr(source, "__name__", "samples")
@@ -75,7 +124,7 @@ class _Opener:
                 SampleError, ConfigError
             ):  # then the others are no samples for this model
                 others, others_read = self.from_files(folder, strays=read)
-                if len(others_read) >= _FAR_MORE * len(read) or len(others) >= _FAR_MORE * few:
+                if len(others_read) >= _FAR_MORE * len(read) or others.count >= _FAR_MORE * few:
                     unread = [*read, *(path for path in unread if path not in others_read)]
                     samples, read = others, others_read
         if unread:
@@ -95,16 +144,22 @@ class _Opener:
 
     def _checked(self, records: Sequence[Record], spool: Spool, batch_size: int | None) -> Samples:
         store = Store(records, self.fed, self.state, batch_size, keep_alive=spool)
-        everything = range(len(store))
-        for index in {0, everything[-1]}:
-            store.read(index)
-        starts = store.stream_starts() if self.state else everything
-        return Samples(store, self.options.state, everything, starts)
+        if self.decoder is None:
+            starts = store.stream_starts() if self.state else range(len(store))
+            samples = Samples(store, self.pairs, range(len(store)), starts)
+        else:
+            calls = PassageStore(store, self.decoder)
+            state = self.decoder.cache.pairs if len(calls) > len(store) else ()
+            samples = Samples(calls, state, range(len(calls)), calls.stream_starts())
+        for index in {0, len(samples) - 1}:
+            samples[index]
+        return samples
 
     def _few_rows(self, samples: Samples) -> int:
         """How many rows the samples hold, if so few that they may be strays; else 0."""
-        rows = len(samples)
+        rows = samples.count
         if rows <= _MOST_STRAYS and (spec := next(iter(self.batched), None)) and spec.dims:
-            arrays = (feed[spec.name] for feed in samples if spec.name in feed)
+            feeds = (samples[x[0]] for x in samples.streams) if samples.are_passages else samples
+            arrays = (feed[spec.name] for feed in feeds if spec.name in feed)
             rows = sum(array.shape[spec.batch_axis] for array in arrays)
         return rows if rows <= _MOST_STRAYS else 0

@@ -32,7 +32,7 @@ def passed_over(folder: Path, read: Collection[Path], inputs: Sequence[Input]) -
         if path.with_suffix("") not in stems and not is_answer(path.relative_to(folder))
     ]
     foreign = [path for path in unread if path.suffix.lower() in _FOREIGN_SUFFIXES]
-    readable = [path for path in unread if _may_hold_samples(path, inputs)]
+    readable = [path for path in unread if may_hold_samples(path, inputs)]
     return readable + foreign if len(foreign) > len(read) else readable
 
 
@@ -43,7 +43,7 @@ def passed_over_note(folder: Path, read: Collection[Path], unread: Collection[Pa
     )
 
 
-def _may_hold_samples(path: Path, inputs: Sequence[Input]) -> bool:
+def may_hold_samples(path: Path, inputs: Sequence[Input]) -> bool:
     if path.suffix.lower() not in JSON_SUFFIXES:
         return path.suffix.lower() in SUFFIXES
     with suppress(OSError), path.open("rb") as file:

@@ -26,9 +26,9 @@ def run_samples(session: Session, samples: Samples) -> Iterator[SampleResult]:
                 outputs = session.run(feed)
             except RunError as error:
                 fed_back = ", ".join(f"{name}={source}" for name, source in samples.state)
-                where = f", with --state {fed_back}" if state else ""
+                where = f", with --state {fed_back}" if state and not samples.are_passages else ""
                 raise SampleError(f"{samples.label(index)}{where}: {error}") from error
-            state = {name: outputs[source] for name, source in samples.state}
+            state = samples.carried(feed, outputs)
             yield SampleResult(index, step / len(stream), feed, outputs)
 
 

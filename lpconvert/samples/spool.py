@@ -62,10 +62,15 @@ class Spool:
         self._path: Path | None = None
 
     def add(self, feeds: Iterable[Any], name: str, stream: str = "") -> list[Record]:
+        labelled = ((f"{name}[{number}]", feed) for number, feed in enumerate(feeds))
+        return self.add_labelled(labelled, name, stream)
+
+    def add_labelled(
+        self, feeds: Iterable[tuple[str, Any]], name: str, stream: str = ""
+    ) -> list[Record]:
         records: list[Record] = []
         with self._open() as file:
-            for number, feed in enumerate(feeds):
-                label = f"{name}[{number}]"
+            for number, (label, feed) in enumerate(feeds):
                 arrays = self._store_feed(feed, file, label)
                 records.append(Record(label, functools.partial(dict, arrays), stream))
                 if number >= MAX_SAMPLES or file.tell() > MAX_TEMPORARY_BYTES:

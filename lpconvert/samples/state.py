@@ -1,5 +1,6 @@
 """The inputs that a streaming model feeds from its own outputs."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,29 @@ from lpconvert.samples.inputs import Dim, Input
 from lpconvert.samples.stored import Arrays
 
 
-def check_state(pairs: Sequence[tuple[str, str]], model: ir.Model) -> None:
+def state_pairs(given: Sequence[tuple[str, str]], model: ir.Model) -> tuple[tuple[str, str], ...]:
+    """The inputs and outputs that `--state` names, with its globs filled in."""
+    inputs = [value.name or "" for value in model.graph.inputs if not value.is_initializer()]
+    pairs = tuple(pair for globs in given for pair in _matches(*globs, inputs))
+    _check_state(pairs, model)
+    return pairs
+
+
+def _matches(source: str, target: str, inputs: list[str]) -> list[tuple[str, str]]:
+    """Each `*` of the output stands for what the same `*` of the input matched."""
+    if "*" not in source or source in inputs:
+        return [(source, target)]
+    option = f"--state {source}={target}"
+    if source.count("*") != target.count("*"):
+        raise ConfigError(f"{option}: the input and the output must have the same number of '*'.")
+    pattern = re.compile("(.*)".join(map(re.escape, source.split("*"))))
+    if not (found := list(filter(None, map(pattern.fullmatch, inputs)))):
+        raise ConfigError(f"{option}: no input matches '{source}'. They are {', '.join(inputs)}.")
+    template = target.replace("%", "%%").replace("*", "%s")
+    return [(match[0], template % match.groups()) for match in found]
+
+
+def _check_state(pairs: Sequence[tuple[str, str]], model: ir.Model) -> None:
     inputs = {value.name or "": value for value in model.graph.inputs}
     outputs = {value.name or "": value for value in model.graph.outputs}
     for number, (source, target) in enumerate(pairs):

@@ -1,0 +1,128 @@
+"""Turning passages of text into feeds for one model."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.position_limit import position_limit
+from lpconvert.errors import SampleError, brief
+from lpconvert.graph.walk import name_of
+from lpconvert.samples.decoder import Decoder
+from lpconvert.samples.input_roles import input_roles
+from lpconvert.samples.inputs import Feed, inputs_of
+from lpconvert.samples.texts import Passage
+from lpconvert.samples.token_inputs import TokenInputs, find_token_inputs, laid_out
+from lpconvert.samples.tokenizer import TextTokenizer
+from lpconvert.settings.options import SampleOptions
+
+# Attention's memory grows with the square of the length, and that of logits with the vocabulary.
+_DEFAULT_LENGTH = 512
+# RoBERTa keeps its first rows for padding, so its table has this many beyond a power of two.
+_RESERVED_POSITIONS = 2
+
+
+def text_inputs(model: ir.Model, decoder: Decoder | None, source: object) -> TokenInputs:
+    """The inputs that text fills, which must be all that the model needs."""
+    inputs = inputs_of(model)
+    tokens = decoder.tokens if decoder else find_token_inputs(inputs)
+    filled = set(decoder.made_inputs if decoder else ())
+    if tokens and "embeds" not in tokens.ids.name:
+        filled |= {x.name for x in (tokens.ids, *tokens.derived) if len(x.dims or ()) <= 2}
+    unfilled = [x for x in inputs if x.name not in filled and not x.is_optional]
+    if unfilled or tokens is None:
+        spec = (unfilled or inputs)[0]
+        hint = " If an output feeds it, add --state." if tokens and not decoder else ""
+        raise SampleError(
+            f"{source} holds text, which cannot fill the input '{spec.name}', {spec.describe()}. "
+            f"Give samples as arrays.{hint}"
+        )
+    return tokens
+
+
+class TextFeeds:
+    """Ids, masks, token types and positions, within the model's lengths and tables."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        tokens: TokenInputs,
+        tokenizer: TextTokenizer,
+        options: SampleOptions,
+        *,
+        has_cache: bool,
+    ) -> None:
+        self._tokens, self._tokenizer = tokens, tokenizer
+        rows = {name_of(value): role.limit for value, role in input_roles(model).items()}
+        self._vocabulary = rows[tokens.ids.name]
+        tables = [rows[x.name] for x in tokens.positions if not has_cache]
+        has_reserved = any(x and (x - _RESERVED_POSITIONS).bit_count() == 1 for x in tables)
+        self._first_position = _RESERVED_POSITIONS * has_reserved
+        positions = position_limit(model, [x.name for x in tokens.positions])
+        # With a cache, a fixed length is that of one call, and a passage may take several.
+        fixed = None if has_cache else tokens.fixed_length
+        limits = {
+            "as --max-length asks": options.max_length,
+            "the model's fixed length": fixed,
+            "all that the model has positions for": positions and positions - self._first_position,
+            "the default of --max-length": None if options.max_length or fixed else _DEFAULT_LENGTH,
+        }
+        given = ((why, limit) for why, limit in limits.items() if limit)
+        self._why, self._limit = min(given, key=lambda x: x[1])
+        is_batched = len(tokens.ids.dims or "??") > 1
+        self._fixed_rows = tokens.ids.fixed_batch if is_batched else 1
+        self._rows = self._fixed_rows or options.batch_size or 1
+        self._is_asked = self._limit == options.max_length
+        self._cut: list[str] = []
+
+    def notes(self) -> list[str]:
+        if not self._cut or self._is_asked:
+            return []
+        more = f" and {len(self._cut) - 1:,} more were" if len(self._cut) > 1 else " was"
+        return [f"{self._cut[0]}{more} cut to {self._limit:,} tokens, {self._why}."]
+
+    def feeds(self, passages: Iterable[Passage]) -> Iterator[tuple[str, Feed]]:
+        """Each batch, with its label."""
+        self._check_id(self._tokenizer.ordinary_tokens - 1, "it has")
+        encoded = ((x.label, ids) for x in passages if len(ids := self._encoded(x)))
+        while batch := list(itertools.islice(encoded, self._rows)):
+            label = "the batch that starts with " * (len(batch) > 1) + batch[0][0]
+            rows = itertools.cycle(encoding for _, encoding in batch)
+            yield label, self._feed(list(itertools.islice(rows, self._fixed_rows or len(batch))))
+
+    def _encoded(self, passage: Passage) -> Any:
+        try:
+            encoding, is_cut = self._tokenizer.encode(passage.text, self._limit)
+        except Exception as error:  # the library raises no class of its own
+            path = self._tokenizer.path
+            raise SampleError(f"{path} cannot encode {passage.label}: {brief(error)}") from error
+        if len(encoding) > self._limit:
+            raise SampleError(
+                f"a length of {self._limit} leaves no room for text in {passage.label}."
+            )
+        self._cut += [passage.label] * is_cut
+        self._check_id(max(encoding.ids, default=0), f"{passage.label} gets")
+        return encoding
+
+    def _check_id(self, largest: int, what: str) -> None:
+        if self._vocabulary is not None and largest >= self._vocabulary:
+            raise SampleError(
+                f"{self._tokenizer.path} does not fit the model: {what} the id {largest:,}, but "
+                f"the model's table has {self._vocabulary:,} rows. Add --tokenizer with its own."
+            )
+
+    def _feed(self, encodings: list[Any]) -> Feed:
+        """Rows are padded on the right, where a causal model's real tokens never look."""
+        tokens, each = self._tokens, self._tokens.fixed_length or 1
+        shape = len(encodings), -(-max(map(len, encodings)) // each) * each
+        padding = self._tokenizer.padding_id
+        ids = np.full(shape, padding if padding < (self._vocabulary or np.inf) else 0)
+        mask, types = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        for row, encoding in enumerate(encodings):
+            real = row, slice(len(encoding))
+            ids[real], mask[real], types[real] = encoding.ids, 1, encoding.type_ids
+        given = (tokens.ids, ids), (tokens.mask, mask), (tokens.types, types)
+        feed = {spec.name: laid_out(array, spec) for spec, array in given if spec is not None}
+        return tokens.completed(feed, first_position=self._first_position)

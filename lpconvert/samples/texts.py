@@ -1,0 +1,108 @@
+"""Finding and reading passages of text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lpconvert.errors import SampleError
+from lpconvert.samples import polygraphy
+from lpconvert.samples.discover import JSON_SUFFIXES, TEXT_SUFFIXES, data_files, is_answer
+from lpconvert.samples.inputs import Input
+from lpconvert.samples.passed_over import may_hold_samples
+from lpconvert.samples.stored import MAX_SAMPLE_BYTES, reading
+from lpconvert.settings.files import as_text
+
+_COLUMN = "text"
+_NOTES = re.compile(r"readme|licen[cs]e|notice", re.IGNORECASE)
+
+
+class Passage(NamedTuple):
+    label: str
+    text: str
+
+
+def text_files(source: Path, inputs: Sequence[Input]) -> list[Path]:
+    """The files of a source of text. Beside arrays or images, text is notes."""
+    if not source.is_dir():
+        return [source] if source.is_file() and _is_text(source, inputs) else []
+    files = [path for path in data_files(source) if not is_answer(path.relative_to(source))]
+    texts = {path: None for path in files if _is_text(path, inputs)}
+    if any(may_hold_samples(path, inputs) for path in files if path not in texts):
+        return []
+    return [path for path in texts if not _NOTES.fullmatch(path.stem)]
+
+
+def _is_text(path: Path, inputs: Sequence[Input]) -> bool:
+    if path.suffix.lower() in JSON_SUFFIXES:
+        with suppress(SampleError):  # it is reported when the file is read for its arrays
+            first: dict[str, object] = next(polygraphy.read_feeds(path), {})
+            return bool(_text_keys(list(first))) and not any(x.name in first for x in inputs)
+    return path.suffix.lower() in TEXT_SUFFIXES
+
+
+def read_passages(path: Path, *, is_one: bool) -> Iterator[Passage]:
+    """Without blank ones. A .txt file has one to a line, unless `is_one`."""
+    if path.suffix.lower() in JSON_SUFFIXES:
+        found = _of_json(path)
+    elif path.suffix.lower() == ".csv":
+        found = _of_csv(path)
+    elif is_one:
+        found = iter([Passage(str(path), _content(path))])
+    else:
+        lines = enumerate(_content(path).split("\n"), 1)
+        found = (Passage(f"{path}:{number}", line) for number, line in lines)
+    return (Passage(label, text.strip()) for label, text in found if text.strip())
+
+
+def _content(path: Path) -> str:
+    with reading(path), path.open("rb") as raw, as_text(raw) as file:
+        if path.stat().st_size > MAX_SAMPLE_BYTES:
+            raise SampleError(f"{path} is larger than the limit of {MAX_SAMPLE_BYTES >> 30} GiB.")
+        try:
+            return file.read()
+        except UnicodeDecodeError as error:
+            raise SampleError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _of_csv(path: Path) -> Iterator[Passage]:
+    content = _content(path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+    reader = csv.reader(io.StringIO(content), strict=True)
+    rows = (row for row in reader if "".join(row).strip())
+    try:
+        header = next(rows, [_COLUMN])
+        column = header.index(_text_key(header, str(path)))
+        for row in rows:
+            label = f"{path}:{reader.line_num}"
+            if len(row) <= column or "".join(row[len(header) :]).strip():
+                raise SampleError(
+                    f"{label} has {len(row)} fields, but the header has {len(header)}. "
+                    "Put text that holds a comma in double quotes."
+                )
+            yield Passage(label, row[column])
+    except csv.Error as error:
+        raise SampleError(f"{path}:{reader.line_num} is not valid CSV: {error}.") from error
+
+
+def _of_json(path: Path) -> Iterator[Passage]:
+    for number, row in enumerate(polygraphy.read_feeds(path)):
+        label = f"{path}[{number}]"
+        text = row[_text_key(list(row), label)]
+        if not isinstance(text, str | None):
+            raise SampleError(f"{label}: '{_COLUMN}' must be a string.")
+        yield Passage(label, text or "")
+
+
+def _text_keys(keys: list[str]) -> list[str]:
+    return [key for key in keys if key.strip().lower() == _COLUMN]
+
+
+def _text_key(keys: list[str], label: str) -> str:
+    if len(found := _text_keys(keys)) != 1:
+        listed = ", ".join(f"'{key[:40]}'" for key in keys[:8]) or "none"
+        raise SampleError(f"{label} must have one column named '{_COLUMN}'. It has {listed}.")
+    return found[0]
