@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import set_inputs
-from lpconvert.graph.walk import input_at, is_op, rank_of, required_input
+from lpconvert.graph.walk import input_at, is_op, required_input
 from lpconvert.precisions.blockwise.lower.writer import Writer
 from lpconvert.quant.blocks import BlockWeight, pack
 
@@ -52,17 +52,15 @@ class StandardWriter(Writer):
         table, *beside = (
             build.typed(to, "Cast", x, to=to) if (to := _BYTE_OF.get(x.dtype)) else x for x in parts
         )
-        # ONNX Runtime takes a lone scale for the whole tensor's, and then refuses a block size.
-        may_be_lone = not rank_of(indices := required_input(node, 1))
-        indices = build.unsqueeze(indices, 0) if may_be_lone else indices
+        # Without the extra axis, ONNX Runtime takes a lone scale for a whole tensor's, and fuses
+        # the DequantizeLinear with a product after it into a kernel that knows no blocks.
+        indices = build.unsqueeze(required_input(node, 1), 0)
         set_inputs(node, [table, indices])
         rows = [build.op("Gather", x, indices) for x in beside]
         gathered, size = node.outputs[0], weight.format.block_size
         result = self.then(gathered, "DequantizeLinear", *rows, axis=-1, block_size=size)
-        gathered.type = table.type
-        if may_be_lone:
-            self.then(result, "Squeeze", build.ints([0]))
-            gathered.shape = result.shape = None
+        self.then(result, "Squeeze", build.ints([0]))
+        gathered.type, gathered.shape, result.shape = table.type, None, None
 
     def _is_by_channel(self, weight: BlockWeight) -> bool:
         return self.conventions.int8_by_channel and weight.format.bits == 8
