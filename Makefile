@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 DIGITS := examples/digits
 DEMO := $(DIGITS)/model.onnx --eval $(DIGITS)/eval --output build/demo/
 BENCH := .venv-bench
+OPTIMUM := .venv-optimum
 CORPUS ?= $(HOME)/.cache/lpconvert-bench/corpus
 
 .PHONY: demo test test-downloads lint bench
@@ -40,8 +41,9 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	touch $@ $(VENV)/.installed
 
 # The peers and PyTorch get an environment of their own. docs/benchmarks.md explains ARGS.
-bench: $(BENCH)/.installed $(if $(wildcard $(CORPUS)/*),,$(BENCH)/.installed-corpus)
-	$(BENCH)/bin/python -m benchmarks $(ARGS) --corpus $(CORPUS)
+bench: $(BENCH)/.installed $(if $(wildcard $(CORPUS)/*),,$(BENCH)/.installed-corpus) \
+		$(if $(and $(wildcard $(CORPUS)/smollm2),$(wildcard $(CORPUS)/gpt2)),,$(OPTIMUM)/.installed)
+	OPTIMUM_CLI=$(OPTIMUM)/bin/optimum-cli $(BENCH)/bin/python -m benchmarks $(ARGS) --corpus $(CORPUS)
 
 $(BENCH)/.installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH)
@@ -50,4 +52,9 @@ $(BENCH)/.installed: pyproject.toml benchmarks/requirements.txt
 
 $(BENCH)/.installed-corpus: benchmarks/requirements-corpus.txt | $(BENCH)/.installed
 	$(BENCH)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+$(OPTIMUM)/.installed: benchmarks/requirements-optimum.txt
+	$(PYTHON) -m venv $(OPTIMUM)
+	$(OPTIMUM)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@

@@ -7,16 +7,22 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import conversions, cost, gpu, tables
+from benchmarks import conversions, cost, gpu, language_models, tables
 from benchmarks.corpus import FUSABLE, MODELS, TRANSFORMERS, CorpusModel
-from benchmarks.plot import plot_int8
+from benchmarks.language_models import DECODERS
+from benchmarks.plot import plot_int4, plot_int8
 from benchmarks.process import ROOT
 from benchmarks.results import Results
 
 PAGE = ROOT / "docs" / "benchmarks.md"
-MEASURED = ("int8", "fp16", "transformers", "gpu", "fusion", "bf16", "cost")
+MEASURED = ("int8", "fp16", "transformers", "gpu", "fusion", "bf16", "decoders", "billion", "cost")
 SECTIONS = (*MEASURED, "docs")
-SUBSETS = {"transformers": TRANSFORMERS, "gpu": TRANSFORMERS, "fusion": FUSABLE}
+SUBSETS = {
+    "transformers": TRANSFORMERS,
+    "gpu": TRANSFORMERS,
+    "fusion": FUSABLE,
+    "decoders": DECODERS,
+}
 
 
 def main() -> None:
@@ -31,6 +37,8 @@ def main() -> None:
             _publish(cache / "results")
         elif section == "cost":
             cost.measure(results)
+        elif section == "billion":
+            language_models.measure_large(results)
         elif section == "bf16":
             results.ensure("digits", "openvino", _run_openvino)
         elif section == "gpu" and not gpu.is_present():
@@ -40,6 +48,8 @@ def main() -> None:
                 model = CorpusModel(corpus, name)
                 if section == "gpu":
                     results.ensure(name, "cuda", functools.partial(gpu.measure, model))
+                elif section == "decoders":
+                    language_models.measure(model, results, args.tools)
                 else:
                     conversions.measure(section, model, results, args.tools, compare=args.compare)
 
@@ -48,8 +58,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
-    add("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME", help="%(choices)s")
-    tools = sorted({tool for section in conversions.TOOLS.values() for tool in section})
+    models = (*MODELS, *DECODERS)
+    add("--models", nargs="+", choices=models, default=models, metavar="NAME", help="%(choices)s")
+    tools = sorted(set(language_models.TOOLS).union(*conversions.TOOLS.values()))
     add("--tools", nargs="+", choices=tools, default=(), metavar="NAME", help="%(choices)s")
     add("--cache", type=Path, default="~/.cache/lpconvert-bench", help="default: %(default)s")
     add("--corpus", type=Path, help="where the models are, or are built (default: CACHE/corpus)")
@@ -76,6 +87,8 @@ def _publish(folder: Path) -> None:
             continue
         if section == "int8":
             plot_int8(results, PAGE.parent / "images" / "int8.png")
+        elif section == "decoders":
+            plot_int4(results, PAGE.parent / "images" / "int4.png")
         blocks = [*getattr(tables, section)(results), *(f"Measured on {x}." for x in machines)]
         start, end = f"<!-- {section}:start -->", f"<!-- {section}:end -->"
         page = "\n\n".join([page.partition(start)[0] + start, *blocks, end + page.split(end)[1]])

@@ -8,8 +8,10 @@ Each model is written to OUT/<name>/:
     calib/NNNN.npz   one inference each; keys are input names, batch axis included
     eval/NNNN.npz    the same, from other sentences, photos or files than calib
     labels.json      recognisers only: the charset and the true text of each eval sample
+    calib.txt        language models only: the text of calib, with tokenizer.json beside it
 
-It needs requirements-corpus.txt, the espeak-ng program and the DejaVu fonts.
+It needs requirements-corpus.txt, the espeak-ng program and the DejaVu fonts. The language models
+need OPTIMUM_CLI to name the optimum-cli of another environment, with requirements-optimum.txt.
 
 Models come from Hugging Face, or from their makers' wheels (downloaded with pip,
 never installed). Sampling is seeded per model. The text and magika's files come
@@ -18,10 +20,13 @@ from the Python standard library, so they differ between Python builds.
 
 import argparse
 import ast
+import difflib
 import functools
+import heapq
 import io
 import json
 import os
+import pdb
 import re
 import shutil
 import subprocess
@@ -382,12 +387,50 @@ def yolox(folder, rng):
     return samples[:24], samples[24:]
 
 
+def passages(texts, words=150):
+    """Running text, cut into lines of the same number of words."""
+    running = " ".join(texts).split()
+    return [" ".join(running[at : at + words]) for at in range(0, len(running) - words, words)]
+
+
+def export_decoder(folder, rng, repo):
+    """Optimum's export with a key-value cache, its tokenizer, and calib.txt."""
+    from tokenizers import Tokenizer
+
+    export = os.environ["OPTIMUM_CLI"], "export", "onnx", "--task", "text-generation-with-past"
+    subprocess.run([*export, "-m", repo, folder], check=True)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    empty_cache = {
+        x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32)
+        for x in open_session(folder).get_inputs()
+        if "past" in x.name
+    }
+
+    def sample(text):
+        ids = np.int64([tokenizer.encode(text).ids[:128]])
+        mask, positions = np.ones_like(ids), np.arange(ids.size)[None]
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": positions} | empty_cache
+
+    calib = pick(rng, passages(dict.fromkeys(topics.values())), 32)
+    (folder / "calib.txt").write_text("\n".join(calib) + "\n", encoding="utf-8")
+    prose = [heapq.__about__, pdb.__doc__, difflib.SequenceMatcher.__doc__, argparse.__doc__]
+    return [*map(sample, calib)], [*map(sample, pick(rng, passages(prose), 8))]
+
+
+def smollm2(folder, rng):
+    return export_decoder(folder, rng, "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def gpt2(folder, rng):
+    return export_decoder(folder, rng, "openai-community/gpt2")
+
+
 MODELS = {
     build.__name__.replace("_", "-"): build
     for build in (
         minilm, silero_vad, silero_vad_cell, ddddocr, rapidocr_rec, magika,
         resnet50, distilbert_sst2, t5_small_encoder, whisper_tiny_encoder, digits_lstm,
-        dinov2_small, yolox,
+        dinov2_small, yolox, smollm2, gpt2,
     )
 }  # fmt: skip
 

@@ -120,6 +120,6 @@ def _build(corpus: Path, name: str) -> None:
     if subprocess.run([sys.executable, script, staging, name]).returncode:
         raise SystemExit(
             f"Cannot build {name}. It needs the packages in benchmarks/requirements-corpus.txt, "
-            "the espeak-ng program and the DejaVu fonts."
+            "the espeak-ng program and the DejaVu fonts, or OPTIMUM_CLI for a language model."
         )
     (staging / name).rename(corpus / name)

@@ -71,10 +71,10 @@ def _trials() -> dict[tuple[str, str], Callable[[Path], Result]]:
 
 def measure(results: Results) -> None:
     for (row, column), trial in _trials().items():
-        results.ensure(row, column, functools.partial(_in_scratch, trial, results))
+        results.ensure(row, column, functools.partial(in_scratch, trial, results))
 
 
-def _in_scratch(trial: Callable[[Path], Result], results: Results) -> Result:
+def in_scratch(trial: Callable[[Path], Result], results: Results) -> Result:
     # Not the system's temporary folder, which may be held in memory.
     results.folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="scratch-", dir=results.folder.parent) as scratch:

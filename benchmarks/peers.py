@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 
 PER_CHANNEL_OPSET = 13
+BLOCKED_OPSET, BLOCK_SIZE = 21, 32
 
 
 def ort_dynamic(source: str, output: str) -> None:
@@ -72,6 +73,58 @@ def nncf_static(source: str, output: str, calib: str, model_type: str = "") -> N
         model_type=nncf.ModelType(model_type) if model_type else None,
     )
     onnx.save(quantized, output)
+
+
+def ort_int4(source: str, output: str) -> None:
+    _ort_blocks(onnx.load(source), "MatMul", "Gather").save_model_to_file(output)
+
+
+def ort_k_quant(source: str, output: str) -> None:
+    """k_quant knows only MatMul, so the default algorithm takes the embedding table."""
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+    config = nbits.KQuantWeightOnlyQuantConfig()
+    quantizer = nbits.MatMulNBitsQuantizer(
+        onnx.load(source), block_size=BLOCK_SIZE, accuracy_level=4, algo_config=config
+    )
+    quantizer.process()
+    _ort_blocks(quantizer.model.model, "Gather").save_model_to_file(output)
+
+
+def _ort_blocks(model: onnx.ModelProto, *ops: str, bits: int = 4) -> Any:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(
+        model, bits, BLOCK_SIZE, is_symmetric=True, accuracy_level=4, op_types_to_quantize=ops
+    )
+    quantizer.process()
+    return quantizer.model
+
+
+def nncf_int4(source: str, output: str, calib: str) -> None:
+    """NNCF's forms of the table and the output layer are dequantized whole at every call.
+
+    So ONNX Runtime takes both, with the output layer in 8 bits, as NNCF would have it.
+    """
+    import nncf
+
+    # Below this opset NNCF writes MatMulNBits with zero points that ONNX Runtime refuses.
+    model = onnx.version_converter.convert_version(onnx.load(source), BLOCKED_OPSET)
+    output_layer = [node.name for node in model.graph.node if "logits" in node.output]
+    feeds = list(_feeds(calib))
+    model = nncf.compress_weights(
+        model,
+        mode=nncf.CompressWeightsMode.INT4_ASYM,
+        group_size=BLOCK_SIZE,
+        all_layers=True,
+        ignored_scope=nncf.IgnoredScope(names=output_layer, types=["Gather"]),
+        dataset=nncf.Dataset(feeds),
+        subset_size=len(feeds),
+        awq=True,
+        scale_estimation=True,
+    )
+    model = _ort_blocks(model, "MatMul", bits=8).model
+    _ort_blocks(model, "Gather").save_model_to_file(output)
 
 
 def common_fp16(source: str, output: str) -> None:

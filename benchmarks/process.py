@@ -15,8 +15,10 @@ ROOT = Path(__file__).resolve().parent.parent
 CPU_LIMIT_S = 900
 
 
-def lpconvert(*arguments: object, keep_stdout: bool = False) -> dict[str, Any]:
-    result = _measure([Path(sys.executable).with_name("lpconvert"), *arguments], CPU_LIMIT_S)
+def lpconvert(
+    *arguments: object, keep_stdout: bool = False, cpu_limit_s: int = CPU_LIMIT_S
+) -> dict[str, Any]:
+    result = _measure([Path(sys.executable).with_name("lpconvert"), *arguments], cpu_limit_s)
     return result if keep_stdout else _without_stdout(result)
 
 

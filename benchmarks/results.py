@@ -31,7 +31,7 @@ class Results:
 
     def ensure(self, row: str, column: str, measure: Callable[[], Result]) -> None:
         path = self._path(row, column)
-        if path.exists() and not {"all", row, column} & {*self.redo}:
+        if path.exists() and not ({"all", row} & {*self.redo} or is_named(column, self.redo)):
             return
         result = measure()
         print(f"{self.folder.name} {row} {column}: {json.dumps(result)}", file=sys.stderr)
@@ -46,6 +46,11 @@ class Results:
 
     def _path(self, row: str, column: str) -> Path:
         return self.folder / row / f"{column}.json"
+
+
+def is_named(tool: str, names: Collection[str]) -> bool:
+    """`lpconvert` also names each of its settings, such as `lpconvert-int4`."""
+    return tool in names or ("lpconvert" in names and tool.startswith("lpconvert-"))
 
 
 def invalid(error: Exception) -> Result:

@@ -16,7 +16,11 @@ def write_wide_model(path: Path, size: float, *, external: bool) -> None:
     rng, nodes, weights = np.random.default_rng(0), [], []
     for layer in range(round(size / (4 * WIDE * WIDE))):
         weight = _weight(rng, f"w{layer}", (WIDE, WIDE), fan_in=WIDE)
-        weights.append(_moved_out(weight, path.with_suffix(".data")) if external else weight)
+        if external:
+            weight = moved_out(
+                numpy_helper.to_array(weight), weight.name, path.with_suffix(".data")
+            )
+        weights.append(weight)
         nodes.append(helper.make_node("MatMul", [f"x{layer}", weight.name], [f"p{layer}"]))
         nodes.append(helper.make_node("Relu", [f"p{layer}"], [f"x{layer + 1}"]))
     _save(path, nodes, weights, ("batch", WIDE), ("batch", WIDE))
@@ -63,21 +67,22 @@ def write_samples(folder: Path, count: int, shape: tuple[int, ...]) -> None:
         np.savez(folder / f"{index:04d}.npz", x0=rng.standard_normal(shape, np.float32))
 
 
+def moved_out(array: np.ndarray, name: str, data_file: Path) -> TensorProto:
+    """Append a float32 array to the file, and return the tensor that points to it."""
+    stub = TensorProto(name=name, data_type=TensorProto.FLOAT, dims=array.shape)
+    stub.data_location = TensorProto.EXTERNAL
+    with data_file.open("ab") as file:
+        offset, length = file.tell(), file.write(array.data)
+    for key, value in {"location": data_file.name, "offset": offset, "length": length}.items():
+        stub.external_data.add(key=key, value=str(value))
+    return stub
+
+
 def _weight(
     rng: np.random.Generator, name: str, shape: tuple[int, ...], fan_in: int
 ) -> TensorProto:
     array = rng.standard_normal(shape, np.float32) * np.float32(np.sqrt(2 / fan_in))
     return numpy_helper.from_array(array, name)
-
-
-def _moved_out(weight: TensorProto, data_file: Path) -> TensorProto:
-    stub = TensorProto(name=weight.name, data_type=weight.data_type, dims=weight.dims)
-    stub.data_location = TensorProto.EXTERNAL
-    with data_file.open("ab") as file:
-        offset, length = file.tell(), file.write(weight.raw_data)
-    for key, value in {"location": data_file.name, "offset": offset, "length": length}.items():
-        stub.external_data.add(key=key, value=str(value))
-    return stub
 
 
 def _save(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from benchmarks.conversions import TOOLS, applies
 from benchmarks.corpus import INT8_BUDGETS, MODELS
 from benchmarks.cost import METHODS, NODE_COUNTS, SAMPLE_COUNTS
+from benchmarks.language_models import DECODERS
 from benchmarks.masks import MASKS
 from benchmarks.results import Result, Results
 from tests.judge import EXACT_DB
@@ -20,6 +21,13 @@ TITLES = {
     "nncf": "NNCF",
     "onnxconverter-common": "onnxconverter-common",
     "ort": "ORT's converter",
+    "ort-int4": "ORT default",
+    "ort-k-quant": "ORT `k_quant`",
+    "lpconvert-int4": "lpconvert int4",
+    "lpconvert-max-kl": "lpconvert int4, `--max-kl 0.05`",
+    "lpconvert-no-search": "lpconvert int4, `--no-search`",
+    "lpconvert-no-samples": "lpconvert int4, no samples",
+    "lpconvert-int8": "lpconvert int8",
 }
 _AGREEMENT_DB = 0.2
 _ABSENT = "not run"
@@ -105,6 +113,33 @@ def fusion(results: Results) -> Iterator[str]:
 def bf16(results: Results) -> Iterator[str]:
     if result := results.get("digits", "openvino"):
         yield f"```text\n{result['text']}\n```"
+
+
+def decoders(results: Results) -> Iterator[str]:
+    for name, tools in DECODERS.items():
+        row = {tool: results.get(name, tool) for tool in tools}
+        if sizes := [x["fp32_megabytes"] for x in row.values() if x and "kl" in x]:
+            yield f"{name}, which is {sizes[0]:.0f} MB in fp32:"
+        elif any(row.values()):
+            yield f"{name}:"
+        else:
+            continue
+        yield _table(
+            ["Tool", "KL", "Top-1", "MB", "Prompt", "Token", "CPU time", "Peak memory"],
+            ([TITLES[tool], *_next_token(result)] for tool, result in row.items()),
+        )
+    yield "![KL divergence against size, for each model and tool](images/int4.png)"
+
+
+def billion(results: Results) -> Iterator[str]:
+    if result := results.get("llama", "lpconvert"):
+        fp32, peak = result["fp32_megabytes"], result["peak_mib"] * 2**20 / 1e6
+        size = f"{result['megabytes']:,.0f} MB" if "megabytes" in result else "-"
+        outcome = _failure(result) if "error" in result else "passed"
+        yield _table(
+            ["fp32", "int4", "Outcome", "CPU time", "Peak memory", "Peak memory / fp32"],
+            [[f"{fp32:,.0f} MB", size, outcome, *_spent(result), f"{peak / fp32:.2f}"]],
+        )
 
 
 def cost(results: Results) -> Iterator[str]:
@@ -221,6 +256,22 @@ def _accuracy(result: Result | None) -> list[str]:
         "-" if key not in result else "invalid" if result[key] is None else f"{result[key]:.1f} dB"
         for key in ("sqnr_db", *MASKS)
     ]
+
+
+def _next_token(result: Result | None) -> list[str]:
+    if result is None or "kl" not in result:
+        return [_failure(result), *"-" * 6]
+    return [
+        f"{result['kl']:.3f}" + (f" ({_failure(result)})" if "error" in result else ""),
+        f"{result['top1']:.1%}",
+        f"{result['megabytes']:.0f}",
+        *(f"{result[key]:.2f}x" for key in ("prompt_speedup", "token_speedup")),
+        *_spent(result),
+    ]
+
+
+def _spent(result: Result) -> list[str]:
+    return [f"{result['cpu_s']:,.0f} s", f"{result['peak_mib']:,} MiB"]
 
 
 def _read_right(result: Result | None) -> str:

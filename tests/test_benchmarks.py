@@ -5,18 +5,29 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
+from tokenizers import Tokenizer
 
 from tests import judge
 from tests.passes.fusion.exports.feeds import EXPORTS, make_feed
 
 with mock.patch.dict(os.environ):  # the package sets variables for the processes that it starts
-    from benchmarks import corpus, gpu, kernels, masks, process, tables
+    from benchmarks import (
+        corpus,
+        gpu,
+        kernels,
+        masks,
+        next_token,
+        process,
+        synthetic_decoder,
+        tables,
+    )
     from benchmarks.results import Results
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -28,6 +39,14 @@ def test_a_run_measures_only_what_is_missing_or_asked_for_again(tmp_path):
         results = Results(tmp_path, redo)
         results.ensure("minilm", "lpconvert", lambda value=value: {"value": value})
         assert results.get("minilm", "lpconvert")["value"] == expected
+
+
+def test_redoing_lpconvert_covers_each_of_its_settings_and_no_peer(tmp_path):
+    for value, redo in [(1, ()), (2, ["lpconvert", "ort"])]:
+        results = Results(tmp_path, redo)
+        for tool in ("lpconvert-int4", "ort-int4"):
+            results.ensure("gpt2", tool, {"value": value}.copy)
+    assert [results.get("gpt2", x)["value"] for x in ("lpconvert-int4", "ort-int4")] == [2, 1]
 
 
 def test_a_peers_failure_is_a_cell_of_the_table(tmp_path):
@@ -151,3 +170,88 @@ def test_a_silent_fallback_to_the_cpu_is_not_taken_for_a_gpu(monkeypatch):
     for provider, is_present in [("CPUExecutionProvider", False), ("CUDAExecutionProvider", True)]:
         runtime.InferenceSession().get_providers.return_value = [provider]
         assert gpu.is_present() is is_present
+
+
+TINY = synthetic_decoder.Size(hidden=64, mlp=96, layers=2, heads=4, cache_heads=2, vocabulary=500)
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus") / "gpt2"
+    synthetic_decoder.write_decoder(folder, TINY)
+    (folder / "eval").mkdir()
+    ids = np.random.default_rng(0).integers(TINY.vocabulary, size=(1, 128))
+    empty = np.zeros((1, TINY.cache_heads, 0, TINY.head), np.float32)
+    cache = {f"past_key_values.{n}.{part}": empty for n in (0, 1) for part in ("key", "value")}
+    tokens = {"input_ids": ids, "attention_mask": ids * 0 + 1, "position_ids": [np.arange(128)]}
+    np.savez(folder / "eval" / "0.npz", **tokens, **cache)
+    return corpus.CorpusModel(folder.parent, "gpt2")
+
+
+def test_the_synthetic_decoder_stores_its_table_once_and_the_same_every_time(decoder):
+    data = decoder.folder / "model.data"
+    before = data.read_bytes()
+    synthetic_decoder.write_decoder(decoder.folder, TINY)
+    onnx.checker.check_model(decoder.path, full_check=True)
+    assert data.read_bytes() == before
+    assert len(before) == 4 * 64 * (500 + 2 * (2 * 64 + 2 * 32 + 3 * 96))
+
+
+def test_the_synthetic_text_fits_its_tokenizer(decoder):
+    tokenizer = Tokenizer.from_file(str(decoder.folder / "tokenizer.json")).compile()
+    lines = (decoder.folder / "calib.txt").read_text().splitlines()
+    ids = np.array([tokenizer.encode(line).ids for line in lines])
+    assert ids.shape == (8, 48)
+    assert ids.max() < TINY.vocabulary and len(np.unique(ids)) > 200
+
+
+def test_the_synthetic_decoder_steps_on_its_cache_as_it_reads_a_whole_text(decoder):
+    session, feed = judge.session(str(decoder.path), optimise=False), decoder.feeds[0]
+    stepped = np.concatenate([logits for logits, _ in next_token._calls(session, feed)])
+    whole = session.run(["logits"], feed)[0][0]
+    np.testing.assert_allclose(stepped, whole[: len(stepped)], atol=1e-4)
+    assert 2 < whole.std() < 4
+    assert np.mean(whole.argmax(-1) == feed["input_ids"][0]) < 0.5
+
+
+def test_next_token_scores_ignore_an_offset_and_see_a_broken_cache(decoder):
+    session = judge.session(str(decoder.path), optimise=False)
+
+    def scores(change):
+        def run(names, feed):
+            logits, *cache = session.run(names, feed)
+            return change(logits, cache)
+
+        changed = mock.Mock(run=run, get_outputs=session.get_outputs)
+        return next_token.compare(session, changed, decoder.feeds)
+
+    shifted = scores(lambda logits, cache: [logits + 50, *cache])
+    assert (shifted["kl"], shifted["top1"]) == (pytest.approx(0, abs=1e-8), 1)
+    assert scores(lambda logits, cache: [logits, *(-x for x in cache)])["kl"] > 1e-3
+    with pytest.raises(ValueError, match="not finite"):
+        scores(lambda logits, cache: [logits * np.nan, *cache])
+
+
+def test_kl_is_the_references_expectation(decoder):
+    def constant(*probabilities):
+        outputs = [SimpleNamespace(name="logits")]
+        return mock.Mock(run=lambda *_: [np.log([[probabilities]])], get_outputs=lambda: outputs)
+
+    feed = {"attention_mask": decoder.feeds[0]["attention_mask"]}
+    with mock.patch.object(next_token, "time", mock.Mock(thread_time=itertools.count().__next__)):
+        scores = next_token.compare(constant(0.9, 0.1), constant(0.4, 0.6), [feed])
+    assert scores["kl"] == pytest.approx(0.9 * np.log(0.9 / 0.4) + 0.1 * np.log(0.1 / 0.6))
+    assert scores["top1"] == 0
+
+
+def test_a_language_model_that_misses_its_budget_keeps_its_scores_and_says_so(decoder, tmp_path):
+    results, spent = Results(tmp_path), {"cpu_s": 1200.0, "peak_mib": 2000}
+    scores = next_token.score(decoder, decoder.path) | {"prompt_speedup": 1, "token_speedup": 2}
+    results.ensure("gpt2", "lpconvert-int4", (spent | scores | {"error": "exit 1: "}).copy)
+    assert list(tables.decoders(results))[1].splitlines()[2:] == [
+        "| ORT default | not run | - | - | - | - | - | - |",
+        "| lpconvert int4 | 0.000 (failed) | 100.0% | 0 | 1.00x | 2.00x | 1,200 s | 2,000 MiB |",
+    ]
+    results.ensure("llama", "lpconvert", (spent | {"fp32_megabytes": 1000, "megabytes": 160}).copy)
+    row = "| 1,000 MB | 160 MB | passed | 1,200 s | 2,000 MiB | 2.10 |"
+    assert next(tables.billion(results)).endswith(row)
