@@ -1,4 +1,4 @@
-"""Convert ONNX models to fp16, bf16 or int8, and show that they still compute the same thing.
+"""Convert ONNX models to fp16, bf16, int8 or int4, and show that they still compute the same.
 
 The names in `__all__` are the public API. Submodules are internal and may change.
 """
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         run_jobs,
         to_bf16,
         to_fp16,
+        to_int4,
         to_int8,
     )
 
@@ -33,6 +34,7 @@ __all__ = [
     "run_jobs",
     "to_bf16",
     "to_fp16",
+    "to_int4",
     "to_int8",
 ]
 

@@ -34,7 +34,12 @@ def to_bf16(model: _File | None = None, **options: Any) -> Report:
 
 def to_int8(model: _File | None = None, **options: Any) -> Report:
     """Calibrate and quantize, as `lpconvert quantize` does."""
-    return convert_model("quantize", model, options)
+    return convert_model("quantize", model, {"format": "int8"} | options)
+
+
+def to_int4(model: _File | None = None, **options: Any) -> Report:
+    """Store weights in blocks, as `lpconvert quantize --format int4` does."""
+    return convert_model("quantize", model, {"format": "int4"} | options)
 
 
 def fuse_model(model: _File | None = None, **options: Any) -> Report:

@@ -65,6 +65,14 @@ class Target:
     def computes_in_half(self) -> bool:
         return self.half_ops != "none"
 
+    def leaves_half(self, precision: Precision) -> bool:
+        """Whether a conversion's result has 16-bit arithmetic."""
+        if precision is Precision.INT4:
+            return self.blocks.fp16_remainder
+        if precision is Precision.INT8:
+            return self.int8.fp16_remainder
+        return precision is not Precision.FP32 and self.computes_in_half
+
     def pays(self, fusion: str, precision: Precision) -> bool:
         """Whether the file lists a fusion for the arithmetic that a conversion leaves."""
         is_storage = precision in (Precision.FP16, Precision.BF16) and not self.computes_in_half
@@ -137,7 +145,9 @@ def choose_target(
             Precision.INT4: target.blocks.microsoft_ops,
         }
         runtime_ops = own.get(precision, False)
-    blocks = replace(target.blocks, microsoft_ops=runtime_ops and target.blocks.microsoft_ops)
+    blocks = replace(target.blocks, microsoft_ops=False)
+    if runtime_ops and target.blocks.microsoft_ops:
+        blocks = replace(target.blocks, int8_by_channel=False)
     int8 = replace(target.int8, microsoft_ops=runtime_ops and target.int8.microsoft_ops)
     return replace(target, runtime_ops=runtime_ops, int8=int8, blocks=blocks)
 

@@ -5,10 +5,10 @@ provider: cpu
 default_for: [fp32, int8, int4]
 half_ops: none
 fusions:
-  runtime_rms_norm: [fp32, int8]
-  gelu: [fp32, int8]
-  rotary: [fp32, int8]
-  attention: [fp32, int8]
+  runtime_rms_norm: [fp32, int8, int4]
+  gelu: [fp32, int8, int4]
+  rotary: [fp32, int8, int4]
+  attention: [fp32, int8, int4]
   residual_sum: [fp32]
 int8:
   symmetric: false

@@ -8,20 +8,23 @@ tf32: true
 rounds_each_step: true
 no_int8: >-
   ONNX Runtime's CUDA provider has no fast int8 path.
-  For NVIDIA GPUs use --target tensorrt, or convert with lpconvert fp16.
+  For NVIDIA GPUs use --target tensorrt or --format int4, or convert with lpconvert fp16.
+# In int4, packed_attention would keep its weight in float, and joined_products would keep the
+# search from raising one projection alone.
 fusions:
-  runtime_rms_norm: [fp32, fp16, bf16]
-  gelu: [fp32, fp16, bf16]
-  silu: [fp32, fp16, bf16]
-  skip_norm: [fp32, fp16, bf16]
-  rotary: [fp32, fp16, bf16]
+  runtime_rms_norm: [fp32, fp16, bf16, int4]
+  gelu: [fp32, fp16, bf16, int4]
+  silu: [fp32, fp16, bf16, int4]
+  skip_norm: [fp32, fp16, bf16, int4]
+  rotary: [fp32, fp16, bf16, int4]
   packed_attention: [fp32, fp16, bf16]
-  grouped_attention: [fp32, fp16, bf16]
-  attention: [fp32, fp16, bf16]
-  bias_gelu: [fp32, fp16, bf16]
+  grouped_attention: [fp32, fp16, bf16, int4]
+  attention: [fp32, fp16, bf16, int4]
+  bias_gelu: [fp32, fp16, bf16, int4]
   joined_products: [fp32, fp16, bf16]
 blocks:
   microsoft_ops: true
+  int8_by_channel: true
   fp16_remainder: true
 oldest_release:
   # Earlier kernels sum the squares in 16 bits, and give zeros once they overflow.
@@ -29,6 +32,7 @@ oldest_release:
   com.microsoft.SkipSimplifiedLayerNormalization fp16: 27
   # These kernels came a few at a time, and only this release's were examined.
   Attention: 32
+  com.microsoft.GatherBlockQuantized: 32
   bf16: 32
 
 # The CUDA kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.

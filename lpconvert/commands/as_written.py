@@ -12,6 +12,7 @@ from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.graph.walk import HALF_TYPES, all_nodes, all_values
 from lpconvert.model_io import load_model
+from lpconvert.passes.exact_block_products import exact_block_products
 from lpconvert.passes.prepare import normalise
 from lpconvert.passes.published_types import to_fp32
 from lpconvert.runtime import Runtime, Session
@@ -47,6 +48,12 @@ def open_as_written(
         to_fp32(file.model, [ir.DataType.DOUBLE], offset_arithmetic(file.model))
         return OpenedFile(runtime.open(file.model, optimise=optimise), refusal=str(refusal))
     raise refusal
+
+
+def open_with_exact_inputs(path: Path, runtime: Runtime) -> Session:
+    """A file whose block-wise products read their inputs as they are, as in an emulated model."""
+    normalise(model := load_model(path).model)
+    return runtime.open(exact_block_products(model), optimise=False)
 
 
 def _may_hold_half(model: ir.Model) -> bool:

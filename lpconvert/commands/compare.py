@@ -20,7 +20,7 @@ from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
-from lpconvert.evaluate.session import check_loads
+from lpconvert.evaluate.session import check_loads, needs_emulation
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import name_of
 from lpconvert.model_io import LoadedModel, load_model
@@ -111,7 +111,7 @@ def _measure(
     prepare(model)
     _check_interface(reference.model, model)
     if file.digest != reference.file.digest:  # a copy has the same quirks as its original
-        reference.unfuse_quantizers()
+        reference.unfuse_quantizers(beside_half=needs_emulation(model, reference.runtime))
     metrics = metrics_for(reference, metrics)
     verdict = judge(reference, model, reference.eval, "eval", budget, metrics, session=session)
     add_evidence(verdict, reference, reference.model, model, reference.eval)

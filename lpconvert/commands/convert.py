@@ -96,7 +96,9 @@ class _Pipeline:
         self._check_destinations()
         as_deployed = self.reference.session
         if self.name != "fuse":
-            self.reference.unfuse_quantizers()
+            self.reference.unfuse_quantizers(
+                beside_half=self.target.leaves_half(self.command.precision)
+            )
         self.metrics = metrics_for(self.reference, self.metrics)
         file = self.settings.plan
         saved = read_plan(file, *self._plan_identity()) if file else None

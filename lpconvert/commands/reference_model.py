@@ -11,7 +11,7 @@ import onnx_ir as ir
 from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.main_type import main_type
 from lpconvert.analysis.wide_offsets import offset_arithmetic
-from lpconvert.commands.as_written import OpenedFile, open_as_written
+from lpconvert.commands.as_written import OpenedFile, open_as_written, open_with_exact_inputs
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
@@ -21,6 +21,7 @@ from lpconvert.graph.inference import check_valid
 from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
 from lpconvert.graph.walk import HALF_TYPES, is_tensor_of, nodes_of, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
+from lpconvert.passes.exact_block_products import exact_block_products, has_block_products
 from lpconvert.passes.prepare import prepare
 from lpconvert.passes.published_types import (
     remove_idle_casts,
@@ -62,6 +63,7 @@ class ReferenceModel:
     own_noise: float = 0.0
     """The noise ratio between two runs of the original, which random ops make differ."""
     is_unfused: bool = False
+    has_exact_inputs: bool = False
 
     @property
     def prepared(self) -> ir.Model:
@@ -73,17 +75,30 @@ class ReferenceModel:
         emulate = self.published_type != ir.DataType.FLOAT16
         return open_as_written(self.file.path, self.runtime, optimise=optimise, emulate=emulate)
 
-    def unfuse_quantizers(self) -> None:
-        """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks."""
-        is_quantized = nodes_of(self.model, "DequantizeLinear") and self.runtime.provider == "cpu"
-        if is_quantized and self.session and not needs_emulation(self.model, self.runtime):
-            self.session, self.is_unfused = self.open_original(optimise=False).session, True
+    def unfuse_quantizers(self, *, beside_half: bool = False) -> None:
+        """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks.
+
+        Beside a 16-bit model, that goes for its block-wise products too.
+        """
+        is_quantized = nodes_of(self.model, "DequantizeLinear")
+        in_blocks = beside_half and has_block_products(self.model)
+        if not (is_quantized or in_blocks) or not self.session or self.runtime.provider != "cpu":
+            return
+        if needs_emulation(self.model, self.runtime):
+            return
+        self.is_unfused, self.has_exact_inputs = True, in_blocks
+        if in_blocks:
+            self.session = open_with_exact_inputs(self.file.path, self.runtime)
+        else:
+            self.session = self.open_original(optimise=False).session
 
     def check_valid(self, converted: ir.Model) -> None:
         check_valid(converted, self.complaints)
 
     def open_alike(self, rewritten: ir.Model) -> Session:
         """Open an exact rewrite as the original was opened, so that only a mistake shows."""
+        if self.has_exact_inputs:
+            rewritten = exact_block_products(rewritten)
         if self.is_unfused:
             return self.runtime.open(rewritten, optimise=False)
         return open_faithfully(rewritten, self.runtime)

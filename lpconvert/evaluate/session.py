@@ -21,6 +21,7 @@ from lpconvert.graph.walk import (
 )
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.passes.emulate_tf32 import emulate_tf32, tf32_operands
+from lpconvert.passes.exact_block_products import exact_block_products
 from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.passes.spell_out_recurrent import plain_recurrent_nodes, spell_out_recurrent
 from lpconvert.runtime import Runtime, Session
@@ -63,6 +64,8 @@ def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = N
     """
     if not (rounding := emulated_rounding(model, runtime, target)):
         return runtime.open(model)
+    if target is None or target.computes_in_half:
+        model = exact_block_products(model)
     in_steps: set[str] = set()
     if _IN_TF32 in rounding or _AT_EACH_STEP in rounding:
         model = model.clone()

@@ -7,10 +7,11 @@ SHAPE_READERS = ("Shape", "Size")
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
+BLOCK_PRODUCT, BLOCK_LOOKUP = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 PRODUCTS = (
     *(*LINEAR, *RECURRENT, "DeformConv", "Einsum"),
     *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
-    *("com.microsoft.MatMulBnb4", "com.microsoft.MatMulNBits"),
+    *("com.microsoft.MatMulBnb4", BLOCK_PRODUCT),
 )
 ATTENTION_BIAS_SLOTS = {
     "Attention": 3,

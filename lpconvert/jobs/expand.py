@@ -119,6 +119,8 @@ def _matches(pattern: str, folder: Path) -> dict[Path, Path]:
 def _job(model: Path, name: Path, precision: str, written: Mapping[str, Any], flags: Flags) -> Job:
     command = COMMAND_OF[precision]
     forced = {key: value for key, value in flags.options().items() if applies_to(key, command)}
+    if applies_to("format", command):
+        forced["format"] = precision
     options = {
         key: _filled(value, name, precision) if _names_files(key) else value
         for key, value in {**written, **forced}.items()

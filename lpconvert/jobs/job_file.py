@@ -13,11 +13,17 @@ from lpconvert.settings.options import OPTIONS, applies_to, option_name, parse_o
 
 JOB_FILE_VERSION = 1
 DEFAULT_JOB_FILE = "lpconvert.yaml"
-COMMAND_OF = {"fp16": "fp16", "bf16": "bf16", "int8": "quantize", "fused": "fuse"}
+COMMAND_OF = {
+    "fp16": "fp16",
+    "bf16": "bf16",
+    "int8": "quantize",
+    "int4": "quantize",
+    "fused": "fuse",
+}
 
 _TOP_KEYS = ("version", "defaults", "models")
 _JOB_KEYS = ("output_dir", "depends_on")
-_PRECISION_OF = {command: precision for precision, command in COMMAND_OF.items()}
+_PRECISION_OF = {command: precision for precision, command in reversed(COMMAND_OF.items())}
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,8 @@ def _mapping(written: Any, file: Path, where: str) -> Mapping[str, Any]:
 
 def _options(keys: Mapping[str, Any], file: Path, where: str, *others: str) -> dict[str, Any]:
     """A key set to null is kept, as None, so that it can withdraw a default."""
+    if "format" in keys:
+        raise ConfigError(f"{file}: {where}: in place of 'format', write `precisions: [int4]`.")
     for key, value in keys.items():
         if key in OPTIONS and isinstance(value, Mapping) and value.keys() & COMMAND_OF.keys():
             precision = next(name for name in value if name in COMMAND_OF)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from lpconvert.graph.walk import all_nodes, op_name, stored_tensor
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
+from lpconvert.target import BlockConventions, load_target
 
 PLAN_VERSION = 2
 _FORMAT = "lpconvert-plan"
@@ -89,6 +91,9 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
     if not isinstance(fusions, list) or not all(isinstance(kind, str) for kind in fusions):
         raise ConfigError(f"{file}: 'fusions' must be a list of names.")
     nodes = {name: _decision(x, name, file, precision) for name, x in content["nodes"].items()}
+    for name, decision in nodes.items():
+        if problem := _block_problem(decision, load_target(target).blocks):
+            raise ConfigError(f"{file}: node '{name}' {problem}.")
     return SavedPlan(Plan(nodes), fusions)
 
 
@@ -134,11 +139,25 @@ def _decision(entry: Any, node: str, file: Path, lowest: Precision) -> Decision:
             Reason(entry.get("reason", Reason.INCLUDED)),
             str(entry.get("detail", "Set in the plan.")),
             None if storage is None else Precision(storage),
+            entry.get("block_size"),
         )
     except (AttributeError, KeyError, ValueError) as error:
         raise ConfigError(f"{file}: node '{node}' has a malformed entry: {error}") from error
-    storages = {None, lowest, Precision.FP16 if lowest is Precision.INT8 else lowest}
-    if decision.storage not in storages or (decision.is_lowered and decision.precision != lowest):
+    held = {lowest, Precision.INT8} if lowest is Precision.INT4 else {lowest}
+    storages = {None, *held, Precision.FP16 if lowest.is_quantized else lowest}
+    if decision.storage not in storages or (decision.is_lowered and decision.precision not in held):
         problem = f"has a precision that a {lowest} plan cannot hold"
         raise ConfigError(f"{file}: node '{node}' {problem}.")
-    return decision
+    # A node that a reviewer raised to float may still carry its block size.
+    is_quantized = decision.stores(Precision.INT4) or decision.stores(Precision.INT8)
+    return decision if is_quantized else replace(decision, block_size=None)
+
+
+def _block_problem(decision: Decision, conventions: BlockConventions) -> str | None:
+    if (size := decision.block_size) is None:
+        return None
+    may_be_any = conventions.int8_by_channel and not decision.stores(Precision.INT4)
+    if type(size) is int and (size in conventions.sizes or (may_be_any and size > 0)):
+        return None
+    sizes = ", ".join(map(str, sorted(conventions.sizes)))
+    return f"has the block size {size!r}, and the target takes {sizes}"

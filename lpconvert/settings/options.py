@@ -110,7 +110,7 @@ class DecisionOptions:
         "The runtime you deploy on. Default: cuda for 16 bits, else cpu.")
     runtime_ops: bool | None = _option(None, FLAG, _SAMPLED, "Decisions",
         "Write ONNX Runtime's own fused ops where the target runs them faster. Transformers gain "
-        "most. Default: only for int8 on cpu.")
+        "most. Default: only for int8 on cpu, and int4 on cpu or cuda.")
     keep_io_types: bool = _option(True, FLAG, HALF, "Decisions",
         "Make inputs and outputs 16-bit too.")
     keep_cache_types: bool = _option(True, FLAG, LOWERING, "Decisions",

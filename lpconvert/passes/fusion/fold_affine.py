@@ -60,7 +60,7 @@ class OutputScaleFold(Rule):
 class BatchNormFold(OutputScaleFold):
     kind = "batch_norm"
     anchor_ops = ("BatchNormalization",)
-    precisions = (Precision.FP16, Precision.BF16, Precision.INT8)
+    precisions = (Precision.FP16, Precision.BF16, Precision.INT8, Precision.INT4)
 
 
 class InputScaleFold(Rule):

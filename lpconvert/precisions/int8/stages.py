@@ -14,7 +14,7 @@ from lpconvert.graph.walk import opset_of
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.int8 import planner
-from lpconvert.precisions.int8.config_warnings import config_warnings
+from lpconvert.precisions.int8.config_warnings import config_warnings, has_int8_form
 from lpconvert.precisions.int8.fit_qparams import calibrate_plan
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.import_qat import saturating_layers
@@ -32,7 +32,7 @@ from lpconvert.precisions.int8.rules import activations, speed
 from lpconvert.precisions.int8.rules.smoothing import choose_smoothing
 from lpconvert.precisions.int8.scales_file import Scales
 from lpconvert.precisions.int8.smooth import apply_smoothing
-from lpconvert.precisions.int8.with_fp16 import with_fp16_remainder
+from lpconvert.precisions.with_fp16 import with_fp16_remainder
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import CalibrationResult
 from lpconvert.runtime import Runtime
@@ -48,6 +48,7 @@ def int8_recipe(
     *,
     may_run: bool = True,
     replayed: Plan | None = None,
+    keep_cache_types: bool = True,
 ) -> Recipe:
     target, conventions = context.target, context.target.int8
     limits = weight_limits(target, reduce_range=options.reduce_range, may_run=may_run)
@@ -116,7 +117,10 @@ def int8_recipe(
         recipe = _check_kernels(recipe, context.runtime, keep)
     left_out = left_out_warnings(recipe.model, recipe.plan, Precision.INT8, recipe.shapes)
     recipe = replace(recipe, notes=[*recipe.notes, *left_out])
-    return with_fp16_remainder(recipe, context) if conventions.fp16_remainder else recipe
+    if not conventions.fp16_remainder:
+        return recipe
+    is_quantizable = partial(has_int8_form, graph=recipe.graph)
+    return with_fp16_remainder(recipe, context, is_quantizable, keep_cache_types=keep_cache_types)
 
 
 def _unvaried(

@@ -58,7 +58,7 @@ def test_tensorrt_gets_standard_ops_symmetric_int8_and_an_fp16_remainder(tmp_pat
 
 
 def test_cuda_points_to_tensorrt_and_no_samples_is_an_error(tmp_path, network):
-    with pytest.raises(LpconvertError, match=r"no fast int8 path.*tensorrt"):
+    with pytest.raises(LpconvertError, match=r"no fast int8 path.*tensorrt or --format int4"):
         quantize(tmp_path, *network, target="cuda")
     with pytest.raises(LpconvertError, match="--calib"):
         quantize(tmp_path, network[0])

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor, remove_unused
 from lpconvert.graph.walk import all_nodes, name_of, op_names, opset_of
-from lpconvert.passes.plain_layers import with_plain_layers
+from lpconvert.passes.plain_layers import forget_written_ops, with_plain_layers
 from lpconvert.precisions.blockwise.lower.dynamic import DynamicWriter
 from lpconvert.precisions.blockwise.lower.microsoft import MicrosoftWriter
 from lpconvert.precisions.blockwise.lower.standard import StandardWriter
@@ -45,4 +45,5 @@ def lower_blockwise(
     dynamic = [(x, y) for x, y in layers if isinstance(y, QuantizedWeight)]
     DynamicWriter(editor, conventions).write(dynamic)
     remove_unused(model)
+    forget_written_ops(model)
     return model

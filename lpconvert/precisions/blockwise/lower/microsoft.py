@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
+from lpconvert.graph.op_traits import BLOCK_LOOKUP, BLOCK_PRODUCT
 from lpconvert.graph.walk import input_at, is_op
 from lpconvert.precisions.blockwise.lower.writer import Writer
 from lpconvert.quant.blocks import BlockWeight, pack
@@ -22,7 +24,7 @@ class MicrosoftWriter(Writer):
         bias, holds_bias = input_at(node, 2), self.conventions.holds_bias
         self.rewrite(
             node,
-            "com.microsoft.MatMulNBits",
+            BLOCK_PRODUCT,
             [node.inputs[0], *self._parts(node, weight), None, bias if holds_bias else None],
             K=weight.k,
             N=weight.channels,
@@ -34,28 +36,42 @@ class MicrosoftWriter(Writer):
             self.then(node.outputs[0], "Add", bias)
 
     def _lookup(self, node: ir.Node, weight: BlockWeight) -> None:
+        """What leads up to it is folded at load, so the file holds a tied table once.
+
+        Kernels differ on the default zero point, and on where a row's zero points start if it ends
+        in half a byte. Neither is left to them.
+        """
         build, form = Builder(self.editor, node), weight.format
-        blocks, *beside = self._parts(node, weight)
-        assert blocks is not None
+        blocks, scales, zeros = self._parts(node, weight)
+        count = form.blocks(weight.k)
+        if count * form.bits % 8:
+            order, count = [*range(count), 0], count + 1
+            blocks, scales = (build.gather(x, order, axis=1) for x in (blocks, scales))
+        if zeros is None:
+            middle = build.constant("zero_point", pack(np.full(2, form.middle), form.bits)[:1])
+            zeros = build.op(
+                "Expand", middle, build.ints([weight.channels, count * form.bits // 8])
+            )
         self.rewrite(
             node,
-            "com.microsoft.GatherBlockQuantized",
-            [build.reshape(blocks, [weight.channels, -1]), node.inputs[1], *beside],
+            BLOCK_LOOKUP,
+            [build.reshape(blocks, [weight.channels, -1]), node.inputs[1], scales, zeros],
             bits=form.bits,
             block_size=form.block_size,
             gather_axis=0,
             quantize_axis=1,
         )
-        if weight.k % form.block_size:
-            self.then(node.outputs[0], "Slice", *(build.ints([x]) for x in (0, weight.k, -1)))
-            node.outputs[0].shape = None
+        if count * form.block_size > weight.k:
+            padded = node.outputs[0]
+            self.then(padded, "Slice", *(build.ints([x]) for x in (0, weight.k, -1)))
+            padded.shape = None
 
-    def _parts(self, node: ir.Node, weight: BlockWeight) -> list[ir.Value | None]:
-        zeros, bits = weight.zero_points, weight.format.bits
-        return [
-            self.stored(node, weight, "quantized", lambda: weight.packed),
-            self.stored(node, weight, "scale", lambda: weight.scales),
-            None
-            if zeros is None
-            else self.stored(node, weight, "zero_point", lambda: pack(zeros, bits)),
-        ]
+    def _parts(
+        self, node: ir.Node, weight: BlockWeight
+    ) -> tuple[ir.Value, ir.Value, ir.Value | None]:
+        blocks = self.stored(node, weight, "quantized", lambda: weight.packed)
+        scales = self.stored(node, weight, "scale", lambda: weight.scales)
+        if (zeros := weight.zero_points) is None:
+            return blocks, scales, None
+        packed = self.stored(node, weight, "zero_point", lambda: pack(zeros, weight.format.bits))
+        return blocks, scales, packed

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
-from lpconvert.graph.edit import set_inputs
 from lpconvert.graph.walk import input_at, is_op, required_input
 from lpconvert.precisions.blockwise.lower.writer import Writer
 from lpconvert.quant.blocks import BlockWeight, pack
 
+_FLOAT = ir.DataType.FLOAT
 _INT4_IR_VERSION = 10
 _BYTE_OF: dict[ir.DataType | None, ir.DataType] = {
     ir.DataType.INT4: ir.DataType.INT8,
@@ -45,22 +45,29 @@ class StandardWriter(Writer):
 
     def _lookup(self, node: ir.Node, weight: BlockWeight) -> None:
         build, parts = Builder(self.editor, node), self._parts(node, weight, k_axis=1)
-        if self.conventions.needs_adjacent_dequantize or self._is_by_channel(weight):
+        if self.conventions.needs_adjacent_dequantize:
             node.replace_input_with(0, self._dequantized(build, weight, parts, k_axis=1))
             return
         # Gather takes no 4-bit type. Runtimes fold these Casts as they load the model.
-        table, *beside = (
+        table, scales, *zeros = (
             build.typed(to, "Cast", x, to=to) if (to := _BYTE_OF.get(x.dtype)) else x for x in parts
         )
-        # Without the extra axis, ONNX Runtime takes a lone scale for a whole tensor's, and fuses
-        # the DequantizeLinear with a product after it into a kernel that knows no blocks.
-        indices = build.unsqueeze(required_input(node, 1), 0)
-        set_inputs(node, [table, indices])
-        rows = [build.op("Gather", x, indices) for x in beside]
-        gathered, size = node.outputs[0], weight.format.block_size
-        result = self.then(gathered, "DequantizeLinear", *rows, axis=-1, block_size=size)
-        self.then(result, "Squeeze", build.ints([0]))
-        gathered.type, gathered.shape, result.shape = table.type, None, None
+        indices, blocks = required_input(node, 1), np.arange(weight.k) // weight.format.block_size
+
+        def spread(part: ir.Value) -> ir.Value:
+            rows = build.op("Gather", part, indices)
+            rows = rows if part is scales else build.typed(_FLOAT, "Cast", rows, to=_FLOAT)
+            if self._is_by_channel(weight):
+                return build.unsqueeze(rows, -1)
+            return build.gather(rows, blocks.tolist(), axis=-1)
+
+        # Spelled out, since CUDA has no DequantizeLinear for bytes in blocks.
+        node.replace_input_with(0, table)
+        result = self.then(node.outputs[0], "Cast", to=_FLOAT)
+        node.outputs[0].type = table.type
+        for part in zeros:
+            result = self.then(result, "Sub", spread(part))
+        self.then(result, "Mul", spread(scales))
 
     def _is_by_channel(self, weight: BlockWeight) -> bool:
         return self.conventions.int8_by_channel and weight.format.bits == 8
@@ -70,7 +77,7 @@ class StandardWriter(Writer):
     ) -> ir.Value:
         blocked = {"axis": k_axis, "block_size": weight.format.block_size}
         attributes = {"axis": 1 - k_axis} if self._is_by_channel(weight) else blocked
-        return build.typed(ir.DataType.FLOAT, "DequantizeLinear", *parts, **attributes)
+        return build.typed(_FLOAT, "DequantizeLinear", *parts, **attributes)
 
     def _parts(self, node: ir.Node, weight: BlockWeight, k_axis: int) -> list[ir.Value]:
         layouts = _laid_out.setdefault(weight, {})
@@ -106,7 +113,7 @@ def _lay_out(weight: BlockWeight, k_axis: int, is_by_channel: bool) -> list[_Par
         is_vector = is_by_channel and matrix is not integers
         matrix = matrix.ravel() if is_vector else matrix if k_axis else matrix.T
         if matrix.dtype == np.float32:
-            return _Part(matrix.ravel(), ir.DataType.FLOAT, matrix.shape)
+            return _Part(matrix.ravel(), _FLOAT, matrix.shape)
         return _Part(pack(matrix.ravel(), form.bits), dtype, matrix.shape)
 
     return [part(x) for x in (integers, weight.scales, zeros) if x is not None]

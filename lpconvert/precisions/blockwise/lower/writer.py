@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import WRITTEN_AS
 from lpconvert.graph.edit import Editor, set_inputs
 from lpconvert.graph.walk import is_op, name_of, required_input
 from lpconvert.passes.edit_layers import append_op
@@ -33,7 +32,6 @@ class Writer:
         self, node: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any
     ) -> None:
         """In place, so that plans and overrides still find the node."""
-        node.metadata_props.setdefault(WRITTEN_AS, node.op_type)
         node.domain, _, node.op_type = op.rpartition(".")
         node.version = None
         if node.domain:

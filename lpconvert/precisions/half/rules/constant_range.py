@@ -8,14 +8,18 @@ import onnx_ir as ir
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis, least_of, outputs_of, peak_of
 from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.op_traits import (
+    BLOCK_LOOKUP,
+    BLOCK_PRODUCT,
     MOVES,
     QUANTIZERS,
     RECURRENT,
     SKIP_NORMS,
 )
 from lpconvert.graph.walk import is_op, op_name, stored_tensor
+from lpconvert.model_io import read_chunks
 from lpconvert.plan import Precision, Reason
 from lpconvert.precisions.half.rules.masks import Masks
+from lpconvert.runtime import cast_array
 
 # In these slots one tiny element is enough to spoil the result.
 _DIVISOR_SLOTS = {
@@ -82,7 +86,9 @@ class ConstantRanges:
         if slot in _BIAS_SLOTS.get(op, ()):
             return None  # it is lost only where the result underflows too
         least = least_of(tensor) if _DIVISOR_SLOTS.get(op) == slot else peak
-        return least if 0 < least < self._half.smallest else None
+        if not 0 < least < self._half.smallest:
+            return None
+        return None if _scales_blocks(node, slot) and _is_exact(tensor, self._half) else least
 
     def _is_outside(self, magnitude: float) -> bool:
         return magnitude > self._half.largest or 0 < magnitude < self._half.smallest
@@ -101,6 +107,16 @@ class ConstantRanges:
         bounds = tensor.numpy() if is_lower_bound else -tensor.numpy()
         tiny = least_of(tensor) < self._half.smallest
         return not tiny and bool((bounds <= self._half.largest).all())
+
+
+def _scales_blocks(node: ir.Node, slot: int) -> bool:
+    if is_op(node, "DequantizeLinear"):
+        return bool(node.attributes.get_int("block_size"))
+    return is_op(node, BLOCK_PRODUCT, BLOCK_LOOKUP) and slot == 2
+
+
+def _is_exact(tensor: ir.TensorProtocol, half: HalfFormat) -> bool:
+    return all(np.array_equal(x, cast_array(x, half.dtype)) for x in read_chunks(tensor))
 
 
 def _attribute_magnitudes(node: ir.Node) -> Iterator[float]:

@@ -1,13 +1,13 @@
-"""int8 with the rest in fp16, for a target that takes each layer's precision from the file."""
+"""A quantized model with the rest in fp16, for a target that takes each type from the file."""
 
 import glob
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from lpconvert.analysis.layers import written_op
+from lpconvert.analysis.layers import LayerKind, as_layer, written_op
 from lpconvert.analysis.left_out import LEFT_OUT
 from lpconvert.cluster import SerialExecutor
 from lpconvert.graph.op_traits import QUANTIZERS
@@ -15,21 +15,19 @@ from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.half.recipe import half_recipe
-from lpconvert.precisions.int8.config_warnings import has_int8_form
-from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.recipe import Int8Recipe
 from lpconvert.settings.config import resolve_config
 from lpconvert.settings.policy import Override, Policy
 
 
 @dataclass(frozen=True)
 class WithFp16Remainder:
-    """Plans speak of int8 alone. Each lowering then goes through the fp16 conversion."""
+    """Plans speak of the quantized layers alone. Each lowering then goes through the fp16 conversion."""
 
     quantized: Recipe
     context: Context
     """For fp16, without samples."""
     notes: Sequence[str]
+    keep_cache_types: bool
 
     @property
     def model(self) -> ir.Model:
@@ -50,37 +48,50 @@ class WithFp16Remainder:
         changed = (name for name, first in self.plan.decisions.items() if first.changes_model)
         raised = [name for name in changed if not plan[name].changes_model]
         context = _excluding(self.context, raised)
-        half = half_recipe(self.quantized.lower(plan), Precision.FP16, context)
+        model = self.quantized.lower(plan)
+        half = half_recipe(model, Precision.FP16, context, keep_cache_types=self.keep_cache_types)
         return half.lower(half.plan)
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         return self.quantized.scales(plan)
 
 
-def with_fp16_remainder(quantized: Int8Recipe, context: Context) -> WithFp16Remainder:
-    policy = _remainder_policy(quantized.graph)
+def _holds_matrix(node: ir.Node) -> bool:
+    layer = as_layer(node)
+    return layer is not None and layer.kind in (LayerKind.DENSE, LayerKind.TABLE)
+
+
+def with_fp16_remainder(
+    quantized: Recipe,
+    context: Context,
+    is_quantizable: Callable[[ir.Node], bool] = _holds_matrix,
+    *,
+    keep_cache_types: bool = True,
+) -> WithFp16Remainder:
+    policy = _remainder_policy(quantized.model, context.policy, is_quantizable)
     # Ranges are observed once. They hardly depend on which layers the search keeps in float.
-    context = replace(context, policy=policy)
-    first = half_recipe(quantized.lower(quantized.plan), Precision.FP16, context)
+    context, model = replace(context, policy=policy), quantized.lower(quantized.plan)
+    first = half_recipe(model, Precision.FP16, context, keep_cache_types=keep_cache_types)
     unsafe = (Reason.OVERFLOW, Reason.UNDERFLOW)
     out_of_range = [name for name, x in first.plan.decisions.items() if x.reason in unsafe]
-    # Its layers that are left out of fp16 are in int8, or have been named already.
+    # Its layers that are left out of fp16 are quantized, or have been named already.
     of_half = [note for note in first.notes if not note.startswith(LEFT_OUT)]
     notes = list(dict.fromkeys([*quantized.notes, *of_half]))
     if out_of_range:
         notes.append(f"{len(out_of_range)} float nodes pass fp16's range and stay in fp32.")
     later = Context(policy, context.target, context.runtime, SerialExecutor())
-    return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes)
+    return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes, keep_cache_types)
 
 
-def _remainder_policy(graph: Int8Graph) -> Policy:
-    """Including a node that has an int8 form asks for int8, and not for fp16 at any risk."""
-    policy = graph.policy
+def _remainder_policy(
+    model: ir.Model, policy: Policy, is_quantizable: Callable[[ir.Node], bool]
+) -> Policy:
+    """Including a node that can be quantized asks for that, and not for fp16 at any risk."""
     included = [
         glob.escape(name_of(node))
-        for node in all_nodes(graph.model.graph)
+        for node in all_nodes(model.graph)
         if policy.override(name_of(node), written_op(node)) is Override.INCLUDE
-        and not has_int8_form(node, graph)
+        and not is_quantizable(node)
     ]
     overrides = replace(policy.overrides, include_ops=(), include_nodes=tuple(included))
     preset = resolve_config("fp16", {}).policy
