@@ -1,7 +1,7 @@
 """Let products with block-wise weights read their inputs as they are, as a GPU's kernels do.
 
 A CPU's fast MatMulNBits rounds its input to int8. Without that, 4 bits are still bearable, but 8
-bits and a blocked DequantizeLinear unpack the whole weight at every call, so that is done once here.
+bits and a blocked DequantizeLinear unpack the whole weight at every call. Here that is done once.
 """
 
 import numpy as np

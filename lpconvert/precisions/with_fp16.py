@@ -21,7 +21,7 @@ from lpconvert.settings.policy import Override, Policy
 
 @dataclass(frozen=True)
 class WithFp16Remainder:
-    """Plans speak of the quantized layers alone. Each lowering then goes through the fp16 conversion."""
+    """Plans speak of quantizing alone. Each lowering then goes through the fp16 conversion."""
 
     quantized: Recipe
     context: Context

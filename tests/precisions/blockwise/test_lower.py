@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import to_proto
+from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.graph.walk import all_nodes, op_names
 from lpconvert.plan import Precision
 from lpconvert.precisions.blockwise.lower import blockwise_form, lower_blockwise
@@ -139,7 +140,8 @@ def test_branches_and_a_tied_table_share_one_copy(name, bits):
     weight = rounded(table, target, bits, block=64)
     weights = {f"{x}_node": weight for x in "rpsq"}
     model = lowered(build(BRANCHES, table=table, w=table.T), weights, target)
-    assert to_proto(model).ByteSize() < 1.2 * weight.format.stored_bytes(64, 256) + 2000
+    stored = [slot.tensor.nbytes for slot in tensor_slots(model)]
+    assert [size for size in stored if size > table.size / 4] == [weight.packed.nbytes]
     session, matrix = Runtime().open(model), weight.dequantized()
     for sign in (1, -1):
         got = session.run({"ids": ids, "c": np.array(sign > 0)})["y"]

@@ -52,14 +52,15 @@ class StandardWriter(Writer):
         table, scales, *zeros = (
             build.typed(to, "Cast", x, to=to) if (to := _BYTE_OF.get(x.dtype)) else x for x in parts
         )
-        indices, blocks = required_input(node, 1), np.arange(weight.k) // weight.format.block_size
+        indices, size = required_input(node, 1), weight.format.block_size
 
         def spread(part: ir.Value) -> ir.Value:
             rows = build.op("Gather", part, indices)
             rows = rows if part is scales else build.typed(_FLOAT, "Cast", rows, to=_FLOAT)
             if self._is_by_channel(weight):
                 return build.unsqueeze(rows, -1)
-            return build.gather(rows, blocks.tolist(), axis=-1)
+            blocks = self.stored(node, weight, "blocks", lambda: np.arange(weight.k) // size)
+            return build.op("Gather", rows, blocks, axis=-1)
 
         # Spelled out, since CUDA has no DequantizeLinear for bytes in blocks.
         node.replace_input_with(0, table)
