@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.walk import input_at, name_of, required_input
-from lpconvert.precisions.blockwise.lower.writer import Writer
+from lpconvert.precisions.blockwise.lower.writer import WeightWriter
 from lpconvert.quant.quantized_weight import QuantizedWeight
 
 _FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 
 
-class DynamicWriter(Writer):
+class DynamicWriter(WeightWriter):
     def write(self, layers: Sequence[tuple[ir.Node, QuantizedWeight]]) -> None:
         """`layers` are in graph order."""
         readers = Counter((node.inputs[0], node.graph) for node, _ in layers)

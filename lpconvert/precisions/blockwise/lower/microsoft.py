@@ -8,14 +8,14 @@ import onnx_ir as ir
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.op_traits import BLOCK_LOOKUP, BLOCK_PRODUCT
 from lpconvert.graph.walk import input_at, is_op
-from lpconvert.precisions.blockwise.lower.writer import Writer
+from lpconvert.precisions.blockwise.lower.writer import WeightWriter
 from lpconvert.quant.blocks import BlockWeight, pack
 
 # On a CPU this rounds each block of the input to int8, and is the only fast level.
 _INT8_INPUTS = 4
 
 
-class MicrosoftWriter(Writer):
+class MicrosoftWriter(WeightWriter):
     def write(self, layers: Sequence[tuple[ir.Node, BlockWeight]]) -> None:
         for node, weight in layers:
             (self._lookup if is_op(node, "Gather") else self._product)(node, weight)

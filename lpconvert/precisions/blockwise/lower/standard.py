@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.walk import input_at, is_op, required_input
-from lpconvert.precisions.blockwise.lower.writer import Writer
+from lpconvert.precisions.blockwise.lower.writer import WeightWriter
 from lpconvert.quant.blocks import BlockWeight, pack
 
 _FLOAT = ir.DataType.FLOAT
@@ -20,10 +20,10 @@ _BYTE_OF: dict[ir.DataType | None, ir.DataType] = {
 }
 _ROLES = ("quantized", "scale", "zero_point")
 # Laying a weight out unpacks it, and the search lowers each one many times.
-_laid_out: WeakKeyDictionary[BlockWeight, dict[object, list["_Part"]]] = WeakKeyDictionary()
+_laid_out: WeakKeyDictionary[BlockWeight, dict[object, list["_StoredArray"]]] = WeakKeyDictionary()
 
 
-class StandardWriter(Writer):
+class StandardWriter(WeightWriter):
     def write(self, layers: Sequence[tuple[ir.Node, BlockWeight]]) -> None:
         # ONNX Runtime has a fast kernel only for [K, channels], and cannot load a body whose
         # product takes that from outside. What it folds out of a Transpose counts as the body's.
@@ -89,7 +89,7 @@ class StandardWriter(Writer):
         return [self.stored(node, weight, role, part.tensor) for role, part in parts]
 
 
-class _Part(NamedTuple):
+class _StoredArray(NamedTuple):
     """A tensor takes the name of the value that holds it, so each model needs a new one."""
 
     data: np.ndarray
@@ -102,7 +102,7 @@ class _Part(NamedTuple):
         return ir.Tensor(self.data.view(self.dtype.numpy()).reshape(self.shape))
 
 
-def _lay_out(weight: BlockWeight, k_axis: int, is_by_channel: bool) -> list[_Part]:
+def _lay_out(weight: BlockWeight, k_axis: int, is_by_channel: bool) -> list[_StoredArray]:
     """The integers, the scales and any zero points. Without those, the integers are signed."""
     form, zeros = weight.format, weight.zero_points
     dtype = ir.DataType[f"{'INT' if zeros is None else 'UINT'}{form.bits}"]
@@ -110,11 +110,11 @@ def _lay_out(weight: BlockWeight, k_axis: int, is_by_channel: bool) -> list[_Par
     if zeros is None:
         integers = integers ^ form.middle  # less the middle, in two's complement
 
-    def part(matrix: np.ndarray) -> _Part:
+    def part(matrix: np.ndarray) -> _StoredArray:
         is_vector = is_by_channel and matrix is not integers
         matrix = matrix.ravel() if is_vector else matrix if k_axis else matrix.T
         if matrix.dtype == np.float32:
-            return _Part(matrix.ravel(), _FLOAT, matrix.shape)
-        return _Part(pack(matrix.ravel(), form.bits), dtype, matrix.shape)
+            return _StoredArray(matrix.ravel(), _FLOAT, matrix.shape)
+        return _StoredArray(pack(matrix.ravel(), form.bits), dtype, matrix.shape)
 
     return [part(x) for x in (integers, weight.scales, zeros) if x is not None]

@@ -14,7 +14,7 @@ from lpconvert.target import BlockConventions
 Data = np.ndarray | ir.TensorProtocol
 
 
-class Writer:
+class WeightWriter:
     def __init__(self, editor: Editor, conventions: BlockConventions) -> None:
         self.editor, self.conventions = editor, conventions
         self._stored: dict[Hashable, ir.Value] = {}
