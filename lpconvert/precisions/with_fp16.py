@@ -49,7 +49,7 @@ class WithFp16Remainder:
         raised = [name for name in changed if not plan[name].changes_model]
         context = _excluding(self.context, raised)
         model = self.quantized.lower(plan)
-        half = half_recipe(model, Precision.FP16, context, keep_cache_types=self.keep_cache_types)
+        half = half_recipe(model, Precision.FP16, context)
         return half.lower(half.plan)
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
@@ -71,7 +71,7 @@ def with_fp16_remainder(
     policy = _remainder_policy(quantized.model, context.policy, is_quantizable)
     # Ranges are observed once. They hardly depend on which layers the search keeps in float.
     context, model = replace(context, policy=policy), quantized.lower(quantized.plan)
-    first = half_recipe(model, Precision.FP16, context, keep_cache_types=keep_cache_types)
+    first = half_recipe(model, Precision.FP16, context)
     unsafe = (Reason.OVERFLOW, Reason.UNDERFLOW)
     out_of_range = [name for name, x in first.plan.decisions.items() if x.reason in unsafe]
     # Its layers that are left out of fp16 are quantized, or have been named already.
