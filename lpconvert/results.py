@@ -44,6 +44,11 @@ class OutputResult:
     gated: bool = True
     parts: list["OutputResult"] = field(default_factory=list)
     """Where the graph joins unlike things into this output. Each holds the budget."""
+    kl: float | None = None
+    """For next-token logits: the mean of KL(original || converted) over `tokens`, in nats."""
+    tokens: int | None = None
+    original_perplexity: float | None = None
+    perplexity: float | None = None
 
 
 def judged(outputs: list[OutputResult]) -> list[OutputResult]:
@@ -131,6 +136,7 @@ class Fallback:
     precision: str
     storage: str | None
     gain_db: float
+    kl_removed: float | None = None
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,9 @@ class SearchResult:
     sqnr_db_before: float | None
     sqnr_db_after: float | None
     kept: list[Fallback]
+    kl_before: float | None = None
+    kl_after: float | None = None
+    """Where the budget is one on KL divergence."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,7 +112,7 @@ def _measure(
     _check_interface(reference.model, model)
     if file.digest != reference.file.digest:  # a copy has the same quirks as its original
         reference.unfuse_quantizers(beside_half=needs_emulation(model, reference.runtime))
-    metrics = metrics_for(reference, metrics)
+    metrics = metrics_for(reference, metrics, budget)
     verdict = judge(reference, model, reference.eval, "eval", budget, metrics, session=session)
     add_evidence(verdict, reference, reference.model, model, reference.eval)
     if disorder is not None:

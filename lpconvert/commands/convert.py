@@ -99,7 +99,7 @@ class _Pipeline:
             self.reference.unfuse_quantizers(
                 beside_half=self.target.leaves_half(self.command.precision)
             )
-        self.metrics = metrics_for(self.reference, self.metrics)
+        self.metrics = metrics_for(self.reference, self.metrics, self.budget)
         file = self.settings.plan
         saved = read_plan(file, *self._plan_identity()) if file else None
         rules, notes = choose_rules(self.command.precision, self.target, self.settings, saved)

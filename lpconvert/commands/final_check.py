@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.commands.reference_model import ReferenceModel
-from lpconvert.errors import SampleError
+from lpconvert.errors import ConfigError, SampleError
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.metrics import ErrorAccumulator, sqnr_db
@@ -66,13 +66,27 @@ def not_measured(reference: ReferenceModel, why: str) -> Verdict:
     return Verdict(HowMeasured("none", 0, "none", reference.runtime.provider, why))
 
 
-def metrics_for(reference: ReferenceModel, metrics: MetricSettings) -> MetricSettings:
-    """With the parts and the rows of the original's outputs."""
+def metrics_for(
+    reference: ReferenceModel, metrics: MetricSettings, budget: Budget
+) -> MetricSettings:
+    """With the kinds, the parts and the rows of the original's outputs."""
     sets = [x for x in (reference.calib, reference.eval, reference.probes) if x is not None]
     if reference.session is None or not sets:
         return metrics
     model, runtime = reference.model, reference.runtime
-    return metrics.with_parts_and_rows(model, runtime, reference.session, sets[0])
+    metrics = metrics.with_parts_and_rows(model, runtime, reference.session, sets[0])
+    logits = metrics.kinds.next_token
+    if logits is not None and logits.output not in metrics.kinds.ungated:
+        return replace(metrics, kl_per_noise=budget.kl_per_noise)
+    if "max_kl" in budget.explicit:
+        raise ConfigError(
+            f"--max-kl applies to {logits.output}, which --gate-outputs leaves out."
+            if logits
+            else "--max-kl needs next-token logits: an output that scores the whole vocabulary at "
+            "each position, without seeing later tokens. This model has none on these samples; "
+            "use --min-sqnr or --min-top1."
+        )
+    return metrics
 
 
 def judge(
@@ -111,6 +125,9 @@ def judge(
         [_result(errors, metrics, samples) for errors in measurement.by_output.values()],
         worst_sample=_sample_at(max(x.worst_sample() for x in measurement.outputs)[1], samples),
     )
+    if measurement.cache is not None:
+        pooled = replace(measurement.cache.result(), worst_sample_sqnr_db=None, gated=False)
+        verdict.outputs.append(pooled)
     if role != SYNTHETIC:
         budget.require_measurable(measurement)
         verdict.checks = budget.checks(measurement)

@@ -18,6 +18,7 @@ from lpconvert.evaluate.session import open_faithfully
 from lpconvert.passes.emulate_tf32 import tf32_operands
 from lpconvert.samples import Samples
 from lpconvert.samples.run import first_samples, run_samples
+from lpconvert.search.reference_cache import within_token_limit
 from lpconvert.search.trials import confirming_limit
 from lpconvert.target import Target
 
@@ -78,7 +79,7 @@ def _crowding_noise(
     """The original's noise ratio in TF32, if that takes up too much of the budget."""
     if not target.tf32 or samples is None or reference.session is None:
         return None
-    samples = first_samples(samples, confirming_limit(samples))
+    samples = within_token_limit(first_samples(samples, confirming_limit(samples)), metrics)
     session = open_faithfully(reference.model, reference.runtime, target)
     try:
         measured = metrics.measure(run_samples(reference.session, samples), session, samples)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lpconvert.errors import ConfigError
-from lpconvert.evaluate.measure import Measurement
+from lpconvert.evaluate.divergence import NextTokenErrors
+from lpconvert.evaluate.measure import KlPerNoise, Measurement
 from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.evaluate.outputs.classes import LEAST_KEPT
 from lpconvert.plan import Precision
@@ -15,13 +16,16 @@ from lpconvert.settings.options import BudgetOptions, flag_of
 # Fusion only reorders fp32 arithmetic.
 FP32_SQNR_DB = 60.0
 _FINE_SQNR_DB = {Precision.FP32: FP32_SQNR_DB, Precision.INT16: 40.0, Precision.FP16: 40.0}
-_COARSE_SQNR_DB = 25.0
+_COARSE_SQNR_DB, _FOUR_BIT_SQNR_DB = 25.0, 15.0
+_KL, _FOUR_BIT_KL = 0.02, 0.1
+_FOUR_BITS_OR_FEWER = (Precision.INT4, Precision.FP4, Precision.INT2)
 # About as many labels change as the error's amplitude is of the signal's: 1% at 40 dB, 5% at 25.
 _FINE_LABELS, _COARSE_LABELS = 0.99, 0.95
 # A row has a threshold, its neighbours and the last place to be close to, where a label has one.
 _FINE_ROWS, _COARSE_ROWS = 0.95, 0.9
 _FILL_ERROR = 0.1
-_LIMITS = ("min_sqnr", "min_cosine", "min_top1", "atol", "rtol", "min_metric")
+_LEAST_KL = 1e-12
+_LIMITS = ("min_sqnr", "min_cosine", "min_top1", "max_kl", "atol", "rtol", "min_metric")
 # The search aims this far inside the budget.
 _MARGIN_DB = 0.25
 
@@ -35,15 +39,41 @@ class Budget:
     explicit: tuple[str, ...]
     """The limits that the user gave. Without any, the precision's default applies."""
     is_fine: bool = True
+    max_kl: float | None = None
+    """For next-token logits, if the model has them."""
+    kl_replaces_sqnr: bool = False
+    """Logits carry a large offset that softmax ignores, so their SQNR says little."""
 
     @classmethod
     def from_options(cls, options: BudgetOptions, precision: Precision) -> "Budget":
         if options.min_metric is not None and options.metric is None:
             raise ConfigError("--min-metric needs --metric FILE.py:FUNC.")
         explicit = tuple(name for name in _LIMITS if getattr(options, name) is not None)
-        min_sqnr = options.min_sqnr if explicit else _FINE_SQNR_DB.get(precision, _COARSE_SQNR_DB)
+        if explicit:
+            min_sqnr, max_kl = options.min_sqnr, options.max_kl
+        elif precision in _FOUR_BITS_OR_FEWER:
+            min_sqnr, max_kl = _FOUR_BIT_SQNR_DB, _FOUR_BIT_KL
+        else:
+            min_sqnr, max_kl = _FINE_SQNR_DB.get(precision, _COARSE_SQNR_DB), _KL
         limits = min_sqnr, options.min_cosine, options.min_top1, options.min_metric
-        return cls(*limits, explicit, is_fine=precision in _FINE_SQNR_DB)
+        is_fine = precision in _FINE_SQNR_DB
+        by_kl_alone = precision.is_quantized and not (explicit or is_fine)
+        return cls(*limits, explicit, is_fine, max_kl, by_kl_alone)
+
+    @property
+    def kl_per_noise(self) -> KlPerNoise | None:
+        """For a model with next-token logits."""
+        if self.max_kl is None:
+            return None
+        if self.min_sqnr is None:
+            return KlPerNoise(0.0, float(self.explicit != ("max_kl",)))
+        rate = max(self.max_kl, _LEAST_KL) * 10 ** (min(self.min_sqnr, 300) / 10)
+        return KlPerNoise(0.0 if self.kl_replaces_sqnr else rate, rate)
+
+    def kl_of(self, measurement: Measurement) -> float | None:
+        """The logits' KL, where that and not their SQNR is what the budget limits."""
+        logits, rates = measurement.logits, self.kl_per_noise
+        return logits.kl if logits and rates and not rates.logits else None
 
     @property
     def _is_metric_alone(self) -> bool:
@@ -53,6 +83,8 @@ class Budget:
         checks = [check for x in measurement.outputs for check in self._output_checks(x)]
         if (limit := self.min_metric) is not None:
             checks.append(_at_least("min_metric", None, "The metric", measurement.metric, limit))
+        if measurement.cache is not None:
+            checks += self._integrity_checks(measurement.cache)
         return checks
 
     def require_measurable(self, measurement: Measurement) -> None:
@@ -60,7 +92,8 @@ class Budget:
         checks = self.checks(measurement)
         applied = {"atol", "rtol", *(check.limit_name for check in checks)}
         for name in self.explicit if all(check.passed for check in checks) else ():
-            if name not in applied and not any(x.is_quantity for x in measurement.outputs):
+            is_spared = name != "max_kl" and any(x.is_quantity for x in measurement.outputs)
+            if name not in applied and not is_spared:
                 is_empty = not any(x.is_measured for x in measurement.outputs)
                 why = ", which hold no finite value on these samples" if is_empty else ""
                 raise ConfigError(f"{flag_of(name)} applies to none of the model's outputs{why}.")
@@ -77,6 +110,8 @@ class Budget:
         excess = 0.0
         for output in measurement.outputs:
             used = [output.tolerance_used**2]
+            if isinstance(output, NextTokenErrors) and self.max_kl is not None:
+                used.append((output.kl or 0.0) / max(self.max_kl, _LEAST_KL))
             if self._is_judged_by_error(output):
                 if self.min_sqnr is not None:
                     used.append(output.cautious_noise_ratio * 10 ** (min(self.min_sqnr, 300) / 10))
@@ -96,6 +131,8 @@ class Budget:
             yield from self._integrity_checks(output)
             yield from self._row_checks(output)
         result = output.result()
+        if isinstance(output, NextTokenErrors) and self.max_kl is not None and output.is_measured:
+            yield _kl_check(output.name, result.kl, self.max_kl)
         if self._is_judged_by_error(output):
             if self.min_sqnr is not None:
                 yield _at_least("min_sqnr", output, "SQNR", result.sqnr_db, self.min_sqnr)
@@ -139,6 +176,8 @@ class Budget:
     def _is_judged_by_error(self, output: ErrorAccumulator) -> bool:
         if output.has_parts or not output.floats:
             return False
+        if isinstance(output, NextTokenErrors):
+            return not self.kl_replaces_sqnr
         if not output.is_quantity:
             return True
         has_error_limit = self.min_sqnr is not None or self.min_cosine is not None
@@ -159,6 +198,13 @@ def _class_checks(output: ErrorAccumulator) -> Iterator[Check]:
         label, seen, kept = lost
         detail = f"Of {seen} labels {label!r} in {output.title}, only {kept} stay."
         yield Check("class", output.name, LEAST_KEPT, kept / seen, False, detail, output.part)
+
+
+def _kl_check(name: str, kl: float | None, limit: float) -> Check:
+    if kl is None:
+        return Check("max_kl", name, limit, None, False, f"KL divergence of {name} is undefined.")
+    detail = f"KL divergence of {name} is {kl:.3g}; the budget is {limit:g}."
+    return Check("max_kl", name, limit, kl, kl <= limit, detail)
 
 
 def size_check(ratio: float, max_size: float) -> Check:

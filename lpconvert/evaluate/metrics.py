@@ -9,7 +9,7 @@ import numpy as np
 
 from lpconvert.analysis.masks import is_signal
 from lpconvert.evaluate.outputs.classes import ClassCounts
-from lpconvert.evaluate.outputs.fills import BANDS, MagnitudeBands, lost_masks
+from lpconvert.evaluate.outputs.fills import BANDS, ORDINARY, MagnitudeBands, lost_masks
 from lpconvert.results import OutputResult
 
 EXACT_DB = 150.0
@@ -27,8 +27,26 @@ def sqnr_db(signal: float, noise: float) -> float | None:
     return min(10 * math.log10(signal / noise), EXACT_DB) if signal > 0 else None
 
 
+def standard_error(signals: np.ndarray, noises: np.ndarray) -> float:
+    """How far the ratio of their sums may be off, as a share of itself, for want of more samples.
+
+    A handful of samples that agree may all have missed the rare bad one, hence the floor.
+    """
+    if not (signals.any() and noises.any()):
+        return 0.0
+    residuals = noises - signals * noises.sum() / signals.sum()
+    return max(float(np.linalg.norm(residuals) / noises.sum()), 1 / len(noises))
+
+
+def outlier_ratio(noises: list[float]) -> float:
+    """If one sample of many holds much of the noise, its multiple of the mean; else 1."""
+    noises = [noise for noise in noises if math.isfinite(noise)]
+    share = max(noises, default=0.0) / (sum(noises) or 1.0)
+    return share * len(noises) if len(noises) >= _MANY_SAMPLES and share >= _DOMINANT_SHARE else 1.0
+
+
 @dataclass
-class _SampleNoise:
+class SampleNoise:
     position: float
     sums: np.ndarray = field(default_factory=lambda: np.zeros((BANDS, 3)))
     """Signal power, noise power and dot product, for each band of magnitudes."""
@@ -73,7 +91,7 @@ class ErrorAccumulator:
     closeness: float = 0.0
     bands: MagnitudeBands = field(default_factory=MagnitudeBands)
     classes: ClassCounts = field(default_factory=ClassCounts)
-    samples: list[_SampleNoise] = field(default_factory=list)
+    samples: list[SampleNoise] = field(default_factory=list)
 
     def add(
         self,
@@ -85,7 +103,7 @@ class ErrorAccumulator:
         lost: np.ndarray | None = None,
     ) -> None:
         """`lost` holds the original's values in rows that the result lacks."""
-        self.samples.append(sample := _SampleNoise(position))
+        self.samples.append(sample := SampleNoise(position))
         wanted, found = list(_arrays(expected)), list(_arrays(actual))
         if [x.shape for x in wanted] != [x.shape for x in found] or _keys(expected) != _keys(
             actual
@@ -108,6 +126,27 @@ class ErrorAccumulator:
                 self._add_odds(want, got)
             if self.is_quantity or not is_exact:
                 self._add_floats(want.astype(np.float64), got.astype(np.float64), sample)
+
+    def add_quickly(self, want: np.ndarray, got: np.ndarray, sample: SampleNoise) -> bool:
+        """Add float32 arrays in float32. False if some values were too large, or not finite."""
+        if (sums := self.bands.add_ordinary(want, got)) is None:
+            with np.errstate(all="ignore"):
+                odd = ~((np.abs(want) < ORDINARY) & (np.abs(got - want) < ORDINARY))
+            self._add_floats(want[odd].astype(np.float64), got[odd].astype(np.float64), sample)
+            self.add_quickly(want[~odd], got[~odd], sample)
+            return False
+        self.floats += want.size
+        sample.sums[0] += sums
+        if self.tolerance is not None:
+            self._check_tolerance(want.astype(np.float64), got)
+        return True
+
+    def add_non_finite(self, want: np.ndarray, got: np.ndarray, sample: SampleNoise) -> None:
+        count = int(
+            ((np.isfinite(want) & ~np.isfinite(got)) | (np.isinf(want) & np.isnan(got))).sum()
+        )
+        self.new_non_finite += count
+        sample.is_broken |= bool(count)
 
     def add_rows(self, paired: int, misses: float) -> None:
         """For the sample that was added last."""
@@ -173,23 +212,12 @@ class ErrorAccumulator:
 
     @property
     def outlier_ratio(self) -> float:
-        """If one sample of many holds much of the noise, its multiple of the mean; else 1."""
-        noises = [noise for noise in self.sample_noises if math.isfinite(noise)]
-        share = max(noises, default=0.0) / (sum(noises) or 1.0)
-        has_outlier = self.floats and len(noises) >= _MANY_SAMPLES and share >= _DOMINANT_SHARE
-        return share * len(noises) if has_outlier else 1.0
+        return outlier_ratio(self.sample_noises) if self.floats else 1.0
 
     @property
     def relative_standard_error(self) -> float:
-        """How far `noise_ratio` may be off, as a share of itself, for want of more samples.
-
-        A handful of samples that agree may all have missed the rare bad one, hence the floor.
-        """
         signals, noises, _ = self._sums().T
-        if not (signals.any() and noises.any()):
-            return 0.0
-        residuals = noises - signals * noises.sum() / signals.sum()
-        return max(float(np.linalg.norm(residuals) / noises.sum()), 1 / len(self.samples))
+        return standard_error(signals, noises)
 
     def worst_sample(self) -> tuple[float, int]:
         """The highest noise ratio of one sample, and its place in the order of running."""
@@ -249,19 +277,18 @@ class ErrorAccumulator:
         self.races += int(usable.sum())
         self.closeness += float(np.square(before.prod(-1)).sum())
 
-    def _add_floats(self, want: np.ndarray, got: np.ndarray, sample: _SampleNoise) -> None:
+    def _add_floats(self, want: np.ndarray, got: np.ndarray, sample: SampleNoise) -> None:
         counts, is_finite = is_signal(want), np.isfinite(got)
-        broken = int(((np.isfinite(want) & ~is_finite) | (np.isinf(want) & np.isnan(got))).sum())
+        self.add_non_finite(want, got, sample)
         lost = lost_masks(want[~counts], got[~counts])
-        self.new_non_finite += broken
         self.lost_masks += lost
-        sample.is_broken |= bool(broken or lost)
+        sample.is_broken |= bool(lost)
         self.floats += int(counts.sum())
         want, got = want[counts & is_finite], got[counts & is_finite]
         self._check_tolerance(want, got)
         sample.sums += self.bands.add(want, got)
 
-    def _add_others(self, want: np.ndarray, got: np.ndarray, sample: _SampleNoise) -> None:
+    def _add_others(self, want: np.ndarray, got: np.ndarray, sample: SampleNoise) -> None:
         equal = int(np.sum(want == got))
         self.others += want.size
         self.equal += equal

@@ -38,7 +38,9 @@ def output_warnings(
             f"Nothing could be measured in {', '.join(names)}: the original gives no finite value "
             "there on any sample. Use other samples, or choose other outputs with --gate-outputs."
         )
-    for output in (x.result() for x in wholes if budget.min_top1 is None):
+    # Where many next tokens are about as likely, the first place says little. KL weighs them all.
+    by_kl = measurement.logits if budget.max_kl is not None else None
+    for output in (x.result() for x in wholes if budget.min_top1 is None and x is not by_kl):
         if (agreement := output.top1_agreement) is not None and agreement < _WORRYING_AGREEMENT:
             changed = f"{1 - agreement:.0%} of the top-1 predictions in {output.name} changed."
             yield f"{changed} Gate on that with --min-top1."
@@ -54,6 +56,9 @@ def _fault_on_probes(output: OutputResult, budget: Budget) -> str | None:
         return "is not finite"
     if output.shape_mismatches:
         return "changes shape"
+    if output.kl is not None and budget.kl_replaces_sqnr:
+        is_poor = output.kl > (budget.max_kl or 0) * 10 ** (_PROBE_ALLOWANCE_DB / 10)
+        return f"has a KL divergence of {output.kl:.2g}" if is_poor else None
     least = (budget.min_sqnr or 0) - _PROBE_ALLOWANCE_DB
     is_poor = output.sqnr_db is not None and output.sqnr_db < least
     return f"has only {output.sqnr_db:z.1f} dB" if is_poor else None

@@ -107,6 +107,7 @@ def _output_cells(output: OutputResult) -> dict[str, str]:
     remarks = " (spectrogram)" * output.is_spectrogram + " (not gated)" * (not output.gated)
     return {
         "Output": f"{output.name}{remarks}" or " ",
+        "KL": number(output.kl),
         "SQNR": decibels(output.sqnr_db),
         "Worst sample": decibels(output.worst_sample_sqnr_db),
         "Cosine": NOTHING if output.cosine is None else f"{output.cosine:.6f}",
@@ -166,7 +167,15 @@ def _accuracy(report: Report) -> list[str]:
     if how.data == "none":
         return [f"Not measured. {how.detail}".strip()]
     text = how.detail or f"Measured on {samples_used(how)}."
-    return [text] if how.metric is None else [text, f"Your metric: {how.metric:.6g}"]
+    lines = [text, *(_next_token(x) for x in report.outputs if x.kl is not None)]
+    return lines if how.metric is None else [*lines, f"Your metric: {how.metric:.6g}"]
+
+
+def _next_token(logits: OutputResult) -> str:
+    text = f"Next token: KL {number(logits.kl)}, top-1 agreement {percent(logits.top1_agreement)}"
+    if logits.perplexity is not None:
+        text += f", perplexity {logits.original_perplexity:.4g} -> {logits.perplexity:.4g}"
+    return f"{text}, over {counted(logits.tokens or 0, 'token')}"
 
 
 def _budget(report: Report) -> list[str]:
@@ -204,16 +213,19 @@ def _search(report: Report) -> list[str]:
     evaluations = counted(search.evaluations, "evaluation")
     if not search.kept:
         return [f"Changed nothing, after {evaluations}"]
+    change = f"{decibels(search.sqnr_db_before)} -> {decibels(search.sqnr_db_after)}"
+    if search.kl_after is not None:
+        change = f"KL {number(search.kl_before)} -> {number(search.kl_after)}"
     lines = [
-        f"{decibels(search.sqnr_db_before)} -> {decibels(search.sqnr_db_after)} in "
-        f"{evaluations}, by raising "
+        f"{change} in {evaluations}, by raising "
         f"{counted(sum(len(kept.nodes) for kept in search.kept), 'node')}"
     ]
-    for kept in sorted(search.kept, key=lambda kept: -kept.gain_db):
+    for kept in sorted(search.kept, key=lambda kept: -(kept.kl_removed or kept.gain_db)):
         others = f" and {len(kept.nodes) - 1:,} more" if len(kept.nodes) > 1 else ""
         weights = f" with {kept.storage} weights" if kept.storage else ""
         first = "".join(kept.nodes[:1])
-        lines.append(f"{kept.gain_db:+.1f} dB  {first}{others} in {kept.precision}{weights}")
+        gain = f"{kept.gain_db:+.1f} dB" if kept.kl_removed is None else f"{-kept.kl_removed:+.2g}"
+        lines.append(f"{gain}  {first}{others} in {kept.precision}{weights}")
     return lines
 
 

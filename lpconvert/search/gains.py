@@ -1,5 +1,6 @@
 """Say what the search kept, and share its measured gain out among those nodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,13 +29,15 @@ def fallbacks_of(
     if not any(shares.values()):
         shares = dict.fromkeys(moved, 1.0)
     total_db = (found.after.sqnr_db or 0.0) - (found.before.sqnr_db or 0.0)
+    total_kl = _kl_removed(found.before.kl, found.after.kl)
     # Whatever a node's decision allows, a weight that it shares may have stayed in fp32.
     written = {node.name: node.storage for node in describe_nodes(lowered, plan)}
     fallbacks = []
     for index in sorted(moved, key=lambda index: -shares[index]):
-        first, gain_db = moved[index][0], total_db * shares[index] / sum(shares.values())
+        first, share = moved[index][0], shares[index] / sum(shares.values())
         storage = plan[first].storage and written.get(first, plan[first].storage)
-        fallbacks.append(Fallback(moved[index], plan[first].precision, storage, gain_db))
+        gains = total_db * share, None if total_kl is None else total_kl * share
+        fallbacks.append(Fallback(moved[index], plan[first].precision, storage, *gains))
     return fallbacks
 
 
@@ -51,9 +54,18 @@ def explained(plan: Plan, result: SearchResult) -> Plan:
         by = f"this node and {others} more" if others else "this node"
         gain = f"{fallback.gain_db:z.1f} dB"
         detail = f"Kept by the search, which gained about {gain} by {by}, of {total}."
+        if fallback.kl_removed is not None:
+            detail = (
+                f"Kept by the search, which took the KL divergence from {result.kl_before:.3g} to "
+                f"{result.kl_after:.3g}, about {fallback.kl_removed:.2g} of that by {by}."
+            )
         for node in fallback.nodes:
             decisions[node] = replace(plan[node], reason=Reason.BUDGET, detail=detail)
     return Plan(decisions)
+
+
+def _kl_removed(before: float | None, after: float | None) -> float | None:
+    return None if before is None or after is None or math.isinf(before) else before - after
 
 
 def _moved(group: FallbackGroup, plan: Plan) -> list[str]:

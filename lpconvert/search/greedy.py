@@ -37,6 +37,8 @@ class Outcome(NamedTuple):
     """How many times larger `excess` is with one standard error added."""
     outlier_ratio: float = 1.0
     """Where one sample holds much of the noise, its multiple of the mean."""
+    kl: float | None = None
+    """Where the budget is one on KL divergence. The ranking's noises are then divergences too."""
 
     @property
     def sqnr_db(self) -> float | None:
@@ -201,7 +203,8 @@ class _Path:
     def _needless(self, promotions: _Promotions, needed: set[Promotion]) -> list[Promotion]:
         """Promotions whose noise the budget has room for, those of the costliest groups first."""
         excess = self._confirm(promotions).excess
-        known = [(excess, self._remaining(promotions)), (self._start.excess, self._start.noise)]
+        start = self._start
+        known = [(excess, self._remaining(promotions)), (start.excess, start.kl or start.noise)]
         excess_per_noise = min((x / y for x, y in known if 0 < x < math.inf and y), default=0.0)
         by_group: dict[int, list[Promotion]] = {}
         for promotion in promotions:

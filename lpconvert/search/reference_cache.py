@@ -1,5 +1,6 @@
 """Samples with the original model's outputs for them, recorded once for many trials."""
 
+import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from lpconvert.samples import Samples
 from lpconvert.samples.run import SampleResult, first_samples, run_samples
 
 _MAX_BYTES_IN_MEMORY, _MAX_BYTES = 4 << 20, 256 << 20
+# A language model's recording is limited by this instead: 0.8 GB for a vocabulary of 50,000.
+_MAX_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,28 @@ class _Recording:
             yield pickle.load(self.file)
 
 
+def within_token_limit(samples: Samples, metrics: MetricSettings) -> Samples:
+    """For a language model, whole passages until there are enough tokens to judge it by."""
+    kind, tokens = metrics.kinds.next_token, 0
+    for count, stream in enumerate(samples.streams, 1) if kind else ():
+        tokens += sum(math.prod(kind.shape(samples[index])) for index in stream if kind)
+        if tokens >= _MAX_TOKENS:
+            return samples.select(samples.streams[:count])
+    return samples
+
+
 @contextmanager
-def recorded(original: Session, samples: Samples, limit: int) -> Iterator[ReferenceOutputs]:
+def recorded(
+    original: Session, samples: Samples, limit: int, metrics: MetricSettings
+) -> Iterator[ReferenceOutputs]:
     """At most `limit` samples. Large outputs go to disk, so that memory does not grow with them."""
+    samples = within_token_limit(first_samples(samples, limit), metrics)
     with SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY, prefix="lpconvert-") as file:
         starts = []
-        for step in run_samples(original, first_samples(samples, limit)):
+        for step in run_samples(original, samples):
             starts.append(file.tell())
-            _write(step, file)
-            if file.tell() > _MAX_BYTES:
+            _write(metrics.needed(step, samples), file)
+            if file.tell() > _MAX_BYTES and metrics.kinds.next_token is None:
                 break
         yield ReferenceOutputs(first_samples(samples, len(starts)), _Recording(file, starts))
 

@@ -114,6 +114,7 @@ class _ModelTrials:
             noise=max(result.noise_ratio for result in results),
             error_factor=upper / excess if 0 < excess < math.inf else 1.0,
             outlier_ratio=max(x.outlier_ratio for result in results for x in result.outputs),
+            kl=self.budget.kl_of(results[hardest]),
         )
 
     def worth(self, levels: Levels) -> Worth:
@@ -159,12 +160,15 @@ def meet_budget(
     groups = recipe.fallback_groups()
     with ExitStack() as stack:
         stack.callback(advance, "Searching", 1, 1)
-        references = [stack.enter_context(recorded(original, x, limit)) for x in sample_sets]
+        references = [
+            stack.enter_context(recorded(original, x, limit, metrics)) for x in sample_sets
+        ]
         trials = _ModelTrials(recipe, groups, context, budget, metrics, references, original_size)
         found = greedy.search(groups, trials, spare_cost)
     plan = recipe.replan(trials.choices(found.levels)) if found.promotions else recipe.plan
     kept = fallbacks_of(found, groups, plan, recipe.lower(plan)) if found.promotions else []
-    result = SearchResult(trials.count, found.before.sqnr_db, found.after.sqnr_db, kept)
+    before, after = found.before, found.after
+    result = SearchResult(trials.count, before.sqnr_db, after.sqnr_db, kept, before.kl, after.kl)
     return explained(plan, result), result, [] if found.after.holds else [_why_none(found)]
 
 

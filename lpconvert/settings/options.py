@@ -76,7 +76,7 @@ class SampleOptions:
 @dataclass(frozen=True)
 class BudgetOptions:
     min_sqnr: float | None = _option(None, number(), GATING, "Budget",
-        "Least SQNR in dB. With no budget given: 40 for fp16, 25 for bf16 and int8.")
+        "Least SQNR in dB. With no budget given: 40 for fp16, 25 for bf16 and int8, 15 for int4.")
     min_cosine: float | None = _option(None, number(-1, 1), GATING, "Budget",
         "Least cosine similarity.")
     min_top1: float | None = _option(None, number(0, 1), GATING, "Budget",

@@ -22,7 +22,7 @@ def _negation(size, count):
 @pytest.mark.parametrize("size", [4, 1 << 18])
 def test_a_recording_replays_whole_or_in_part_from_memory_or_from_disk(size):
     session, samples = _negation(size, 6)
-    with recorded(session, samples, 5) as reference:
+    with recorded(session, samples, 5, MetricSettings()) as reference:
         parts = [reference, reference.first(2), reference.at([4, 1])]
         seen = [[-step.outputs["y"][-1] for step in part.results] for part in parts]
         assert seen == [[0, 1, 2, 3, 4], [0, 1], [4, 1]]
@@ -36,7 +36,10 @@ def test_a_full_temporary_folder_is_named(size, count):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5 << 20, before[1]))
     try:
-        with pytest.raises(OutputError, match="Point TMPDIR"), recorded(session, samples, count):
+        with (
+            pytest.raises(OutputError, match="Point TMPDIR"),
+            recorded(session, samples, count, MetricSettings()),
+        ):
             pass
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -13,6 +13,7 @@ from lpconvert.analysis.masks import MASK
 # Band 0 holds all below 2**9, which leaves room for a logit on top of a fill of -1,000. Each of the
 # others is an octave, and the last has no end.
 _FIRST_OCTAVE, BANDS = 9, 20
+ORDINARY = 2.0**_FIRST_OCTAVE
 _GAP, _SPREAD = 10.0, 1.1
 # A fill beyond MASK still masks at this, to which some converters clip it.
 _SATURATED = -9.9e3
@@ -29,13 +30,26 @@ class MagnitudeBands:
     def add(self, want: np.ndarray, got: np.ndarray) -> np.ndarray:
         """Take finite values. Return each band's signal power, noise power and dot product."""
         sums, sizes = np.zeros((BANDS, 3)), np.abs(want)
-        if sizes.max(initial=0.0) >= 2**_FIRST_OCTAVE:
+        if sizes.max(initial=0.0) >= ORDINARY:
             bands = np.clip(np.frexp(sizes)[1] - _FIRST_OCTAVE, 0, BANDS - 1)
             for band in np.unique(bands):
                 sums[band] = self._add_to(band, want[bands == band], got[bands == band])
         elif want.size:
             sums[0] = self._add_to(0, want, got)
         return sums
+
+    def add_ordinary(self, want: np.ndarray, got: np.ndarray) -> list[float] | None:
+        """As `add`, for float32 values of band 0, in a few passes. None if there are others."""
+        with np.errstate(all="ignore"):
+            want, errors = want.ravel(), (got - want).ravel()
+        largest = max(-want.min(initial=0), want.max(initial=0))
+        worst = max(-errors.min(initial=0), errors.max(initial=0))
+        if not (largest < ORDINARY and worst < ORDINARY):
+            return None
+        self.largest[0] = max(self.largest[0], largest)
+        self.abs_error[0] = max(self.abs_error[0], worst)
+        signal = float(want @ want)
+        return [signal, float(errors @ errors), signal + float(want @ errors)]
 
     def _add_to(self, band: int, want: np.ndarray, got: np.ndarray) -> list[float]:
         size, error = np.abs(want), np.abs(want - got)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.constants import is_constant
 from lpconvert.errors import ConfigError, suggestion
+from lpconvert.evaluate.outputs.next_token import NextToken
 from lpconvert.evaluate.outputs.parts import OutputParts
 from lpconvert.evaluate.outputs.rows import Selection
 from lpconvert.graph.op_traits import RESHAPES
@@ -27,6 +28,9 @@ class OutputKinds:
     """The sequences that the graph lists item by item."""
     parts: OutputParts | None = None
     selections: Sequence[Selection] = ()
+    next_token: NextToken | None = None
+    may_be_cache: Collection[str] = ()
+    """These go ungated, in one row, where the samples read them back as a decoder's cache."""
 
     @classmethod
     def for_model(cls, model: ir.Model, options: BudgetOptions) -> "OutputKinds":
@@ -40,7 +44,9 @@ class OutputKinds:
             if not isinstance(outputs[name].type, ir.TensorType) or dtype == ir.DataType.STRING:
                 raise ConfigError(f"--audio-output '{name}' is not a tensor of numbers.")
         tuples = [name for name, x in outputs.items() if producer_of(x, "SequenceConstruct")]
-        return cls(options.audio_output, _ungated(list(outputs), options.gate_outputs), tuples)
+        ungated = _ungated(list(outputs), options.gate_outputs)
+        may_be_cache = frozenset(ungated if options.gate_outputs else outputs)
+        return cls(options.audio_output, ungated, tuples, may_be_cache=may_be_cache)
 
 
 def class_axes(model: ir.Model, options: BudgetOptions) -> dict[str, int]:

@@ -29,6 +29,10 @@ class OutputParts:
         self._session: Session | None = None
         self._seen: dict[Hashable, dict[str, np.ndarray]] = {}
 
+    @property
+    def reads_feeds(self) -> bool:
+        return bool(self._outputs)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
 
