@@ -23,7 +23,7 @@ from lpconvert.passes.split_fused_ops import FUSED_PRODUCTS, split_fused_ops
 from lpconvert.plan import Precision
 from lpconvert.results import FusionResult
 from lpconvert.samples import Samples, open_feeds
-from lpconvert.samples.run import SampleResult, first_samples, run_samples
+from lpconvert.samples.run import SampleResult, first_calls, run_samples
 from lpconvert.samples.variations import variations
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
@@ -137,13 +137,14 @@ def _expected(
     samples = reference.probes if reference.calib is None else reference.calib
     if reference.session is None or samples is None:
         return []
-    samples = first_samples(samples, count)
+    samples = first_calls(samples, count)
     try:
         session = reference.open_alike(unfused)
         expected = [(samples, results := list(run_samples(session, samples)))]
     except (RunError, SampleError):
         return []
-    for feed in variations(unfused, results[0].feed) if varies else ():
+    seeds = results[: 1 + samples.are_passages] if varies else []  # a prompt, and a step
+    for feed in (x for seed in seeds for x in variations(unfused, seed.feed)):
         with suppress(RunError, SampleError):  # it need not be one that the original takes
             varied = open_feeds([feed], unfused)
             expected.append((varied, list(run_samples(session, varied))))

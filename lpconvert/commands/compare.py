@@ -60,7 +60,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
     reference = open_reference(original, settings, None, loader_is_eval=True)
     assert reference.eval is not None
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
-    inputs = [*reference.file.files, converted, *input_files(config)]
+    inputs = [*reference.file.files, converted, *input_files(config, original)]
     ops, nodes = {}, list[NodeResult]()
     try:
         file = load_model(converted)

@@ -135,7 +135,8 @@ class _Pipeline:
             results = [to.model, to.report, to.failed_report, settings.save_plan]
             results += [to.failed_model] * settings.keep_failed
             results += [path for path in settings.report if path.resolve() != to.report.resolve()]
-            check_destinations(results, [*self.reference.file.files, *input_files(self.config)])
+            file = self.reference.file
+            check_destinations(results, [*file.files, *input_files(self.config, file.path)])
 
     def _stages(self) -> LoweringStages:
         return LoweringStages(

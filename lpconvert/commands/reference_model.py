@@ -19,7 +19,7 @@ from lpconvert.evaluate.session import check_loads, needs_emulation, open_faithf
 from lpconvert.graph.checker import Complaint, complaints
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
-from lpconvert.graph.walk import HALF_TYPES, is_tensor_of, nodes_of, opset_of
+from lpconvert.graph.walk import ENDLESS, HALF_TYPES, is_tensor_of, nodes_of, opset_of
 from lpconvert.model_io import LoadedModel, find_model, load_model
 from lpconvert.passes.exact_block_products import exact_block_products, has_block_products
 from lpconvert.passes.prepare import prepare
@@ -32,12 +32,16 @@ from lpconvert.passes.published_types import (
 from lpconvert.plan import Precision
 from lpconvert.results import ModelFile
 from lpconvert.runtime import Runtime, Session
-from lpconvert.samples import Loader, Samples, open_feeds, open_samples
+from lpconvert.samples import Loader, Samples, open_samples
 from lpconvert.samples.find_probes import find_probes
-from lpconvert.samples.run import first_samples, run_samples
+from lpconvert.samples.run import first_calls, first_samples, run_samples
 from lpconvert.settings.options import SampleOptions, Settings
 
 _TYPE_OF = {precision: half.dtype for precision, half in HALF_FORMATS.items()}
+_OTHER_CALLS = {
+    1: "The original does not run on a prompt, so it was given one token at a time.",
+    ENDLESS: "The original does not run on its own cache, so each sample was given in one call.",
+}
 
 
 @dataclass
@@ -228,9 +232,10 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
             "The reference is a copy of the original, sorted, inlined and with its layers in fp32. "
             f"{opened.refusal}"
         )
-    for samples in (reference.calib, reference.eval):
-        if samples is not None:
-            next(run_samples(reference.session, first_samples(samples, 1)))
+    reference.calib, reference.eval = (
+        samples and _tried(samples, opened.session, reference.notes)
+        for samples in (reference.calib, reference.eval)
+    )
     # Samples may leave a branch untaken, whose range and fusions only probes can then check.
     has_branches = reference.precision is not None and nodes_of(reference.model, *CONTROL_FLOW)
     if reference.calib is None or reference.precision is Precision.FP16 or has_branches:
@@ -241,6 +246,26 @@ def _start(reference: ReferenceModel, settings: Settings) -> None:
     elif reference.published_type == ir.DataType.DOUBLE:
         with suppress(RunError, SampleError):  # the verdict reports what does not run
             _check_fp32_copy(reference, reference.session)
+
+
+def _tried(samples: Samples, session: Session, notes: list[str]) -> Samples:
+    """A decoder may refuse a prompt, or a filled cache, though its shapes do not say so."""
+    try:
+        _run_first(samples, session)
+    except SampleError:
+        ways = _OTHER_CALLS.items() if samples.are_passages and samples.state else ()
+        for tokens, note in ways:
+            with suppress(SampleError):
+                _run_first(others := samples.in_calls_of(tokens), session)
+                notes += [note] * (note not in notes)
+                return others
+        raise
+    return samples
+
+
+def _run_first(samples: Samples, session: Session) -> None:
+    for _ in run_samples(session, first_calls(samples, 1)):
+        pass
 
 
 def _check_fp32_copy(reference: ReferenceModel, original: Session) -> None:
@@ -263,8 +288,7 @@ def _noise_of(candidate: Session, reference: ReferenceModel, original: Session) 
 
 def _find_probes(reference: ReferenceModel, session: Session, seed: int) -> None:
     try:
-        feeds = find_probes(reference.prepared, session, seed)
-        reference.probes = open_feeds(feeds, reference.prepared)
+        reference.probes = find_probes(reference.prepared, session, seed)
     except SampleError as error:
         if reference.calib is None:
             reference.not_measured = f"There are no samples, and no synthetic input ran: {error}"

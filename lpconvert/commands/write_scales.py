@@ -51,7 +51,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
     reference = open_reference(path, settings, Precision.INT8)
     assert reference.calib is not None
     if not settings.dry_run:
-        check_destinations([destination], [*reference.file.files, *input_files(config)])
+        check_destinations([destination], [*reference.file.files, *input_files(config, path)])
     reference.model = with_plain_products(reference, Policy())  # the file must serve any overrides
     rules = rules_for(Precision.INT8, target) if settings.fuse else []
     model, _ = int8_form(fuse_checked(reference, rules, config.policy, target).model, target)

@@ -13,5 +13,15 @@ from lpconvert.samples.discover import data_files
 from lpconvert.samples.inputs import Feed
 from lpconvert.samples.opening import SampleSource, open_feeds, open_samples
 from lpconvert.samples.spool import Loader
+from lpconvert.samples.tokenizer import tokenizer_file
 
-__all__ = ["Feed", "Loader", "SampleSource", "Samples", "data_files", "open_feeds", "open_samples"]
+__all__ = [
+    "Feed",
+    "Loader",
+    "SampleSource",
+    "Samples",
+    "data_files",
+    "open_feeds",
+    "open_samples",
+    "tokenizer_file",
+]

@@ -1,10 +1,12 @@
 """Samples that are read when they are asked for."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from lpconvert.samples.decoder import Decoder
 from lpconvert.samples.inputs import Feed
 from lpconvert.samples.passages import PassageStore
 from lpconvert.samples.store import Store
@@ -31,6 +33,12 @@ class Samples:
         """Warnings about their source, for the report."""
         self.tokenizer: Any = None
         """A `tokenizers.CompiledTokenizer`, if the model has one. Workers do not get it."""
+
+    @classmethod
+    def of_passages(cls, passages: Store, decoder: Decoder) -> "Samples":
+        calls = PassageStore(passages, decoder)
+        state = decoder.cache.pairs if len(calls) > len(passages) else ()
+        return cls(calls, state, range(len(calls)), calls.stream_starts())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tokenizer": None}
@@ -77,11 +85,11 @@ class Samples:
             return self._store.decoder.carried(feed, outputs)
         return {name: outputs[source] for name, source in self.state}
 
-    def in_one_call(self) -> "Samples":
-        """All the source's passages, each run whole."""
+    def in_calls_of(self, tokens: int) -> "Samples":
+        """All the source's passages, with this many tokens in each call."""
         assert isinstance(self._store, PassageStore)
-        store = PassageStore(self._store.passages, self._store.decoder, in_steps=False)
-        return self._alike(Samples(store, (), range(len(store)), range(len(store))))
+        decoder = dataclasses.replace(self._store.decoder, tokens_in_a_call=tokens)
+        return self._alike(Samples.of_passages(self._store.passages, decoder))
 
     def select(self, streams: Iterable[Sequence[int]]) -> "Samples":
         """The samples at these indices, numbered afresh, with each run of them as a stream."""

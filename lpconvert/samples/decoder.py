@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.kv_cache import KeyValueCache, head_shape
 from lpconvert.errors import SampleError
-from lpconvert.graph.walk import name_of
+from lpconvert.graph.walk import ENDLESS, name_of
 from lpconvert.samples.inputs import Feed, Input, inputs_of
 from lpconvert.samples.token_inputs import TokenInputs, find_token_inputs
 
@@ -29,14 +29,16 @@ class Decoder:
     cache: KeyValueCache
     past: tuple[Input, ...]
     """The inputs that outputs feed, with the sizes that the graph implies."""
+    tokens_in_a_call: int | None
+    """None for a prompt of any length, and then single tokens."""
 
     @property
     def grows(self) -> bool:
         """Whether the cache gets longer with each token."""
-        return any(length_axis(spec) is not None for spec in self._own_past)
+        return any(length_axis(spec) is not None for spec in self.own_past)
 
     @property
-    def _own_past(self) -> list[Input]:
+    def own_past(self) -> list[Input]:
         return [spec for spec in self.past if spec.name not in self.cache.of_encoder]
 
     @property
@@ -49,7 +51,7 @@ class Decoder:
         """What a whole passage must hold. It may be longer than one call takes."""
         loosened, made = [], self.made_inputs
         for spec in self.inputs:
-            dims, axis = spec.dims, self._token_axis(spec)
+            dims, axis = spec.dims, self.token_axis(spec)
             if dims and axis is not None:
                 dims = tuple(None if at == axis % len(dims) else x for at, x in enumerate(dims))
             is_optional = spec.is_optional or spec.name in made
@@ -58,20 +60,14 @@ class Decoder:
 
     def call_ends(self, length: int) -> Sequence[int]:
         """After how many of a passage's tokens each call ends."""
-        known = {self.tokens.ids, *self.tokens.derived}
-        others = (x for x in self.inputs if x not in known and x.dtype.kind in "iu")
-        if any(_COUNTER_NAME.search(x.name) and "encoder" not in x.name for x in others):
-            return [length]
-        # One that cannot fill the encoder's cache is exported for single steps alone.
-        is_for_steps = bool(self.cache.of_encoder - dict(self.cache.pairs).keys())
-        if each := self.tokens.fixed_length or int(is_for_steps):
+        if each := self.tokens_in_a_call:
             return [*range(each, length, each), length]
         return range(length - min(_STEPS, length // 2), length + 1)
 
     def calls(self, passage: Feed, label: str) -> "Calls":
         rows, length = self.tokens.rows_and_length(passage[self.tokens.ids.name].shape)
-        given = [x.name for x in self._own_past if x.name in passage]
-        if missing := given and [x.name for x in self._own_past if x.name not in passage]:
+        given = [x.name for x in self.own_past if x.name in passage]
+        if missing := given and [x.name for x in self.own_past if x.name not in passage]:
             raise SampleError(
                 f"{label} holds '{given[0]}', but not '{missing[0]}'. "
                 "Give the whole cache, or leave it out."
@@ -79,7 +75,7 @@ class Decoder:
         feed = passage | {
             x.name: _empty(x, rows, label) for x in self.past if x.name not in passage
         }
-        lengths = (feed[x.name].shape[at] for x in self._own_past if (at := length_axis(x)))
+        lengths = (feed[x.name].shape[at] for x in self.own_past if (at := length_axis(x)))
         past = max(lengths, default=0)
         if (switch := self.cache.switch) is not None:
             spec = next(x for x in self.inputs if x.name == switch)
@@ -88,13 +84,20 @@ class Decoder:
         feed = self.tokens.completed(feed, past)
         return Calls(self, feed, self._without_end_padding(feed, length), length)
 
+    def cached_tokens(self, feed: Feed) -> int | None:
+        """How many tokens a call's mask says that the cache holds."""
+        ids, mask = self.tokens.ids, self.tokens.mask
+        if mask is None or mask.name not in feed:
+            return None
+        return max(feed[mask.name].shape[-1] - feed[ids.name].shape[self.tokens.axis], 0)
+
     def _without_end_padding(self, feed: Feed, length: int) -> Sequence[int]:
         """As many calls, but with steps that take real tokens."""
         ends = self.call_ends(length)
         mask = feed.get(self.tokens.mask.name) if self.tokens.mask else None
-        if mask is None or mask.ndim != 2 or mask.dtype.kind == "f" or self.tokens.fixed_length:
+        if mask is None or mask.ndim != 2 or self.tokens_in_a_call:
             return ends
-        spare = min(int(np.argmax(mask[:, ::-1].any(0))), ends[0] - 1) if mask.size else 0
+        spare = min(int(np.argmax((mask[:, ::-1] == 1).any(0))), ends[0] - 1) if mask.size else 0
         return [end - spare for end in ends] if len(ends) > 1 else ends
 
     def carried(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
@@ -114,7 +117,7 @@ class Decoder:
         is_step = self.cache.switch is not None and feed[self.cache.switch].any()
         return self.cache.of_encoder if is_step else frozenset()
 
-    def _token_axis(self, spec: Input) -> int | None:
+    def token_axis(self, spec: Input) -> int | None:
         """Along which an input has one entry for each token of a call."""
         tokens = self.tokens
         if spec is tokens.ids:
@@ -141,7 +144,7 @@ class Calls:
         decoder, feed = self.decoder, dict(self.passage)
         start, end = self.ends[number - 1] if number else 0, self.ends[number]
         for spec in decoder.inputs if len(self.ends) > 1 else ():
-            if spec.name not in feed or (axis := decoder._token_axis(spec)) is None:
+            if spec.name not in feed or (axis := decoder.token_axis(spec)) is None:
                 continue
             array = feed[spec.name]
             if spec is decoder.tokens.mask and decoder.grows:  # it covers the cache too
@@ -164,7 +167,11 @@ def find_decoder(model: ir.Model, cache: KeyValueCache | None) -> Decoder | None
         return None
     values = {name_of(value): value for value in model.graph.inputs}
     past = tuple(_with_heads(x, values[x.name]) for x in inputs if x.name in fed_back)
-    return Decoder(inputs, tokens, cache, past)
+    unknown = (x for x in others if x not in (tokens.ids, *tokens.derived))
+    has_counter = any(x.dtype.kind in "iu" and _COUNTER_NAME.search(x.name) for x in unknown)
+    # One that cannot fill the encoder's cache is exported for single steps alone.
+    usual = tokens.fixed_length or (1 if cache.of_encoder - fed_back.keys() else None)
+    return Decoder(inputs, tokens, cache, past, ENDLESS if has_counter else usual)
 
 
 def _with_heads(spec: Input, value: ir.Value) -> Input:

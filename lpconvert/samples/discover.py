@@ -32,10 +32,13 @@ _NUMBERED_INPUT = re.compile(r"input_(\d+)", re.IGNORECASE)
 
 
 def data_files(source: Path) -> list[Path]:
-    """Every file of a source that may hold samples, in order."""
+    """Every file of a source that may hold samples, in order. Beside arrays, text is notes."""
     if not source.is_dir():
         return [source]
-    return [path for path in all_files(source) if _suffix(path) in (*SUFFIXES, *TEXT_SUFFIXES)]
+    files = all_files(source)
+    has_arrays = any(_suffix(x) in SUFFIXES and _suffix(x) not in JSON_SUFFIXES for x in files)
+    suffixes = SUFFIXES if has_arrays else (*JSON_SUFFIXES, *TEXT_SUFFIXES)
+    return [path for path in files if _suffix(path) in suffixes]
 
 
 def all_files(folder: Path) -> list[Path]:
@@ -67,7 +70,7 @@ class Finder:
         self.read: dict[Path, None] = {}
         """The files that the records come from, in order."""
         self._all_inputs, self._options, self._spool = list(inputs), options, spool
-        self._inputs = [spec for spec in inputs if spec not in state]
+        self._inputs = [spec for spec in inputs if spec.name not in {x.name for x in state}]
         self._needed = [spec for spec in self._inputs if not spec.is_optional]
 
     def records(self, source: Path) -> list[Record]:

@@ -15,7 +15,6 @@ from lpconvert.samples.collection import Samples
 from lpconvert.samples.decoder import Decoder, find_decoder
 from lpconvert.samples.discover import Finder, is_image
 from lpconvert.samples.inputs import Feed, Input, inputs_of
-from lpconvert.samples.passages import PassageStore
 from lpconvert.samples.passed_over import passed_over, passed_over_note
 from lpconvert.samples.spool import Loader, Spool, feeds_of
 from lpconvert.samples.state import state_pairs
@@ -41,9 +40,11 @@ def open_samples(
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     texts = text_files(path, inputs) if path else []
     decoder = find_decoder(model, find_cache(model, pairs))
-    if decoder and not texts and (pairs or not decoder.grows):
-        decoder = None  # the samples are steps already, or hold a cache of a fixed size
-    opener = _Opener(decoder.passage_inputs() if decoder else inputs, options, pairs, decoder)
+    if decoder and not (texts or decoder.grows):
+        decoder = None  # only the samples can say what a cache of a fixed size holds
+    if decoder and (texts or not pairs):
+        inputs, pairs = tuple(decoder.passage_inputs()), ()
+    opener = _Opener(inputs, options, pairs, decoder)
     opener.check_batch_size()
     tokenizer = tokenizer_file(model_path, options.tokenizer)
     if path and texts:
@@ -76,12 +77,12 @@ class _Opener:
     @property
     def state(self) -> list[Input]:
         """The inputs that a stream of the user's own steps feeds back."""
-        return [x for x in self.inputs if x.name in dict(self.pairs) and self.decoder is None]
+        specs = self.decoder.past if self.decoder else self.inputs
+        return [spec for spec in specs if spec.name in dict(self.pairs)]
 
     @property
     def fed(self) -> list[Input]:
-        state = self.state
-        return [spec for spec in self.inputs if spec not in state]
+        return [spec for spec in self.inputs if spec.name not in dict(self.pairs)]
 
     @property
     def batched(self) -> list[Input]:
@@ -143,14 +144,16 @@ class _Opener:
         return self._checked(records, spool, batch_size), finder.read
 
     def _checked(self, records: Sequence[Record], spool: Spool, batch_size: int | None) -> Samples:
-        store = Store(records, self.fed, self.state, batch_size, keep_alive=spool)
-        if self.decoder is None:
-            starts = store.stream_starts() if self.state else range(len(store))
-            samples = Samples(store, self.pairs, range(len(store)), starts)
+        decoder, state = self.decoder, self.state
+        store = Store(records, self.fed, state, batch_size, spool, decoder)
+        if decoder and state and _holds_passages(store, decoder):
+            fed = [x for x in decoder.passage_inputs() if x.name not in dict(self.pairs)]
+            store, state = Store(records, fed, (), batch_size, spool), []
+        if decoder and not state:
+            samples = Samples.of_passages(store, decoder)
         else:
-            calls = PassageStore(store, self.decoder)
-            state = self.decoder.cache.pairs if len(calls) > len(store) else ()
-            samples = Samples(calls, state, range(len(calls)), calls.stream_starts())
+            starts = store.stream_starts() if state else range(len(store))
+            samples = Samples(store, self.pairs, range(len(store)), starts)
         for index in {0, len(samples) - 1}:
             samples[index]
         return samples
@@ -163,3 +166,13 @@ class _Opener:
             arrays = (feed[spec.name] for feed in feeds if spec.name in feed)
             rows = sum(array.shape[spec.batch_axis] for array in arrays)
         return rows if rows <= _MOST_STRAYS else 0
+
+
+def _holds_passages(store: Store, decoder: Decoder) -> bool:
+    """Whether no mask reaches back past its own ids, as those of a stream's steps would."""
+    ids, mask, axis = decoder.tokens.ids, decoder.tokens.mask, decoder.tokens.axis
+    if mask is None or mask.is_optional or not mask.dims:
+        return False
+    return all(
+        store.shape(x, mask.name)[-1] == store.shape(x, ids.name)[axis] for x in range(len(store))
+    )

@@ -13,12 +13,12 @@ from lpconvert.samples.stored import reading
 class PassageStore:
     """Every call of every passage, by number."""
 
-    def __init__(self, passages: Store, decoder: Decoder, *, in_steps: bool = True) -> None:
-        self.passages, self.decoder, self._in_steps = passages, decoder, in_steps
+    def __init__(self, passages: Store, decoder: Decoder) -> None:
+        self.passages, self.decoder = passages, decoder
         self._open: tuple[int, Calls] | None = None
         tokens = decoder.tokens
         shapes = (passages.shape(at, tokens.ids.name) for at in range(len(passages)))
-        counts = (len(decoder.call_ends(x[tokens.axis])) if in_steps else 1 for x in shapes)
+        counts = (len(decoder.call_ends(x[tokens.axis])) for x in shapes)
         self._starts = [0, *itertools.accumulate(counts)]
 
     def __len__(self) -> int:
@@ -40,8 +40,6 @@ class PassageStore:
         with reading(label):
             if opened is None or opened[0] != number:
                 calls = self.decoder.calls(self.passages.read(number), label)
-                if not self._in_steps:
-                    calls = Calls(self.decoder, calls.passage, [calls.length], calls.length)
                 opened = self._open = number, calls
             feed = opened[1].feed(call)
         for spec in self.decoder.inputs:

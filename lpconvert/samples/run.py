@@ -40,3 +40,11 @@ def first_samples(samples: Samples, count: int) -> Samples:
             streams.append(stream[:count])
         count -= len(stream)
     return samples.select(streams)
+
+
+def first_calls(samples: Samples, count: int) -> Samples:
+    """`first_samples`, but with a decoder's prompt and a step on its cache among them."""
+    stepped = [x for x in samples.streams if len(x) > 1] if samples.are_passages else []
+    if not stepped:
+        return first_samples(samples, count)
+    return first_samples(samples.select(stepped), max(count, 2))

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, suggestion
+from lpconvert.samples.decoder import Decoder, length_axis
 from lpconvert.samples.inputs import Dim, Input
 from lpconvert.samples.stored import Arrays
 
@@ -53,9 +54,12 @@ def _check_state(pairs: Sequence[tuple[str, str]], model: ir.Model) -> None:
 
 
 def initial_state(
-    spec: Input, fed: Sequence[Input], feed: dict[str, Any], arrays: Arrays
+    spec: Input, fed: Sequence[Input], feed: dict[str, Any], arrays: Arrays, decoder: Decoder | None
 ) -> np.ndarray | list[np.ndarray]:
-    """Zeros. A free size comes from another input with its name, else a recorded state, else 1."""
+    """Zeros. A free size comes from another input with its name, else a recorded state, else 1.
+
+    A decoder's cache is as long as its mask says, and otherwise empty.
+    """
     if spec.is_sequence:
         return []
     named: dict[Dim, int] = {}
@@ -67,7 +71,10 @@ def initial_state(
     if spec.dims is None:
         return np.zeros(recorded or 1, spec.dtype)
     rank = len(spec.dims)
-    fallback = recorded[len(recorded) - rank :] if len(recorded) >= rank else (1,) * rank
+    is_recorded = len(recorded) >= rank
+    fallback = list(recorded[len(recorded) - rank :]) if is_recorded else [1] * rank
+    if decoder and spec in decoder.own_past and (axis := length_axis(spec)) and not is_recorded:
+        fallback[axis] = decoder.cached_tokens(feed) or 0
     shape = [
         size if isinstance(size, int) else named.get(size, otherwise)
         for size, otherwise in zip(spec.dims, fallback, strict=True)

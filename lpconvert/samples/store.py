@@ -10,6 +10,7 @@ import numpy as np
 
 from lpconvert.errors import SampleError
 from lpconvert.samples.cutting import Cutting, cut_record
+from lpconvert.samples.decoder import Decoder
 from lpconvert.samples.inputs import Feed, Input, describe
 from lpconvert.samples.state import initial_state
 from lpconvert.samples.stored import MAX_SAMPLES, Record, reading
@@ -25,9 +26,10 @@ class Store:
         state: Sequence[Input],
         batch_size: int | None,
         keep_alive: object,
+        decoder: Decoder | None = None,
     ) -> None:
         self._records, self._inputs, self._state = records, inputs, state
-        self._batch_size, self._keep_alive = batch_size, keep_alive
+        self._batch_size, self._keep_alive, self._decoder = batch_size, keep_alive, decoder
         # With a batch size, an input that is fixed at it may get its rows from several records.
         self._loose_inputs = [_with_free_batch(spec, batch_size) for spec in inputs]
         self._open: tuple[int, Cutting] | None = None
@@ -76,7 +78,9 @@ class Store:
             cutting = self._cutting(number)
             feed = self._checked(cutting.read(part, label), label)
             for spec in self._state:
-                feed[spec.name] = initial_state(spec, self._inputs, feed, cutting.arrays)
+                feed[spec.name] = initial_state(
+                    spec, self._inputs, feed, cutting.arrays, self._decoder
+                )
         return feed
 
     def _locate(self, index: int) -> tuple[int, int]:

@@ -31,6 +31,10 @@ def text_inputs(model: ir.Model, decoder: Decoder | None, source: object) -> Tok
     filled = set(decoder.made_inputs if decoder else ())
     if tokens and "embeds" not in tokens.ids.name:
         filled |= {x.name for x in (tokens.ids, *tokens.derived) if len(x.dims or ()) <= 2}
+    if decoder and not decoder.grows and (mask := decoder.tokens.mask) and mask.dims:
+        # Whether the tokens of a fixed cache lie at its start or at its end is not written down.
+        is_of_cache = mask.dims[-1] not in (decoder.tokens.ids.dims or ())[decoder.tokens.axis :]
+        filled -= {mask.name} if is_of_cache else set()
     unfilled = [x for x in inputs if x.name not in filled and not x.is_optional]
     if unfilled or tokens is None:
         spec = (unfilled or inputs)[0]

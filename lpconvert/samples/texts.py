@@ -10,14 +10,21 @@ from typing import NamedTuple
 
 from lpconvert.errors import SampleError
 from lpconvert.samples import polygraphy
-from lpconvert.samples.discover import JSON_SUFFIXES, TEXT_SUFFIXES, data_files, is_answer
+from lpconvert.samples.discover import (
+    JSON_SUFFIXES,
+    PICKLE_SUFFIXES,
+    TEXT_SUFFIXES,
+    all_files,
+    data_files,
+    is_answer,
+)
 from lpconvert.samples.inputs import Input
 from lpconvert.samples.passed_over import may_hold_samples
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, reading
 from lpconvert.settings.files import as_text
 
 _COLUMN = "text"
-_NOTES = re.compile(r"readme|licen[cs]e|notice", re.IGNORECASE)
+_NOTES = re.compile(r"readme|licen[cs]e|notice|vocab|merges", re.IGNORECASE)
 
 
 class Passage(NamedTuple):
@@ -29,6 +36,8 @@ def text_files(source: Path, inputs: Sequence[Input]) -> list[Path]:
     """The files of a source of text. Beside arrays or images, text is notes."""
     if not source.is_dir():
         return [source] if source.is_file() and _is_text(source, inputs) else []
+    if any(path.suffix.lower() in PICKLE_SUFFIXES for path in all_files(source)):
+        return []
     files = [path for path in data_files(source) if not is_answer(path.relative_to(source))]
     texts = {path: None for path in files if _is_text(path, inputs)}
     if any(may_hold_samples(path, inputs) for path in files if path not in texts):

@@ -128,11 +128,12 @@ class Planner:
         policy: Policy,
         target: Target,
         observations: Sequence[Observed],
-        keep_io_types: bool,
+        wanted_interface: Iterable[Sequence[str]],
     ) -> None:
         self.analysis, self.policy, self.target = analysis, policy, target
         self.half, self.precision = half, half.precision
-        self.keep_io_types = keep_io_types
+        self.wanted_interface = wanted_interface
+        """Inputs and outputs to make 16-bit, in groups that must have one type."""
         self.decided: dict[ir.Node, Decision] = {}
         self.spreading: list[ir.Node] = []
         self.constants, self.indices = ConstantRanges(analysis, half), IndexArithmetic(analysis)
@@ -266,13 +267,14 @@ class Planner:
 
     def _half_interface(self) -> frozenset[str]:
         model = self.analysis.model
-        if self.keep_io_types or opset_of(model) < self.half.first_opset:
+        if opset_of(model) < self.half.first_opset:
             return frozenset()
-        return frozenset(
+        fitting = {
             name_of(value)
             for value in (*model.graph.inputs, *model.graph.outputs)
             if is_fp32(value) and value not in self.unfit and value not in self.indices.values
-        )
+        }
+        return frozenset().union(*filter(fitting.issuperset, self.wanted_interface))
 
     def _weights(self, nodes: list[ir.Node]) -> dict[str, dict[str, int]]:
         found: dict[str, dict[str, int]] = {}

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.float_formats import HALF_FORMATS, HalfFormat
+from lpconvert.analysis.kv_cache import find_cache
 from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.errors import ModelError
 from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
@@ -59,14 +60,23 @@ class HalfRecipe:
 
 
 def half_recipe(
-    model: ir.Model, precision: Precision, context: Context, *, keep_io_types: bool = True
+    model: ir.Model,
+    precision: Precision,
+    context: Context,
+    *,
+    keep_io_types: bool = True,
+    keep_cache_types: bool = True,
 ) -> HalfRecipe:
     policy, target, half = context.policy, context.target, HALF_FORMATS[precision]
     model, notes = _at_best_opset(model, half, target)
     analysis = GraphAnalysis(model)
     notes += policy.check_unlisted(map(op_name, fp32_nodes(analysis)))
     observations, failures = observe(analysis, precision, context)
-    partial = Planner(analysis, half, policy, target, observations, keep_io_types).run()
+    names = [name_of(x) for x in (*model.graph.inputs, *model.graph.outputs) if is_fp32(x)]
+    wanted = [] if keep_io_types and keep_cache_types else _cache_groups(model, context)
+    grouped = set[str]().union(*wanted)
+    wanted += [(name,) for name in names if name not in grouped and not keep_io_types]
+    partial = Planner(analysis, half, policy, target, observations, wanted).run()
     plan = partial.plan({})
     notes += [*failures, *unseen_note(model, plan, observations)]
     notes += [*target_note(model, plan, half, target), *_left_out(model, plan, precision, context)]
@@ -75,10 +85,17 @@ def half_recipe(
             f"On {target.title}, {precision} saves space, not time: "
             f"weights are stored in {precision} and all arithmetic stays in fp32."
         )
-    names = [name_of(x) for x in (*model.graph.inputs, *model.graph.outputs) if is_fp32(x)]
-    if not keep_io_types and (kept := [x for x in names if x not in partial.half_interface]):
+    refused = set[str]().union(*wanted) - partial.half_interface
+    if kept := [name for name in names if name in refused]:
         notes.append(f"These inputs and outputs need fp32 and keep it: {', '.join(kept)}.")
     return HalfRecipe(model, partial, plan, notes, context)
+
+
+def _cache_groups(model: ir.Model, context: Context) -> list[tuple[str, ...]]:
+    """An output must have the type of the input that it feeds."""
+    if (cache := find_cache(model, context.samples.state if context.samples else ())) is None:
+        return []
+    return [*cache.pairs, *((name,) for name in cache.of_encoder - dict(cache.pairs).keys())]
 
 
 def _left_out(model: ir.Model, plan: Plan, precision: Precision, context: Context) -> list[str]:

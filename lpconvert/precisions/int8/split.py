@@ -41,7 +41,7 @@ def split_samples(
 ) -> SampleSplit:
     """If there are enough, about a quarter are held out."""
     streams = samples.streams
-    if len(samples) < _MIN_TO_HOLD_OUT:
+    if samples.count < _MIN_TO_HOLD_OUT:
         return SampleSplit(samples, None)
     if len(streams) == 1:  # the check replays the whole stream, of which fitting saw the start
         return SampleSplit(first_samples(samples, len(samples) - len(samples) // 4), samples)

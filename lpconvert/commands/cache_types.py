@@ -1,0 +1,39 @@
+"""What a conversion tells the user about the type of a decoder's cache."""
+
+import onnx_ir as ir
+
+from lpconvert.analysis.kv_cache import find_cache
+from lpconvert.graph.walk import HALF_TYPES, is_fp32, is_op, is_tensor_of
+from lpconvert.samples.state import state_pairs
+from lpconvert.settings.options import Settings
+
+
+def cache_hints(result: ir.Model, settings: Settings) -> list[str]:
+    if not (settings.keep_cache_types and settings.keep_io_types):
+        return []
+    readers = (
+        node for x in _cache_inputs(result, settings) if is_fp32(x) for node in x.consumers()
+    )
+    hint = (
+        "Add --no-keep-cache-types, if your code can hold the key-value cache in 16 bits. "
+        "In fp32 the whole cache is cast at every step."
+    )
+    return [hint] * any(
+        is_op(x, "Cast") and is_tensor_of(x.outputs[0], *HALF_TYPES) for x in readers
+    )
+
+
+def cache_notes(result: ir.Model, settings: Settings) -> list[str]:
+    if settings.keep_cache_types:
+        return []
+    if not (inputs := _cache_inputs(result, settings)):
+        return ["--no-keep-cache-types has no effect: no key-value cache was found."]
+    if not any(is_tensor_of(x, *HALF_TYPES) for x in inputs):
+        return ["--no-keep-cache-types has no effect: this result has no 16-bit use for its cache."]
+    return []
+
+
+def _cache_inputs(model: ir.Model, settings: Settings) -> list[ir.Value]:
+    cache = find_cache(model, state_pairs(settings.state, model))
+    names = cache.names if cache else ()
+    return [x for x in model.graph.inputs if x.name in names]
