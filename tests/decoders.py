@@ -8,6 +8,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from lpconvert.graph.serde import from_proto
+from lpconvert.passes.prepare import prepare
+
 VOCABULARY, HIDDEN, INNER, HEADS, HEAD, POSITIONS = 256, 64, 128, 4, 16, 128
 _SYLLABLES = ["".join(x) for x in itertools.product("bdklmnst", "aeio")]
 WORDS = ["<pad>", "<unk>", *map("".join, itertools.product(_SYLLABLES, repeat=2))][:VOCABULARY]
@@ -34,6 +37,20 @@ def text_lines(count, seed=0, shortest=12, longest=32):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(shortest, longest + 1, count)
     return [" ".join(rng.choice(WORDS[2:], length)) for length in lengths]
+
+
+def loaded(proto):
+    model = from_proto(proto)
+    prepare(model)
+    return model
+
+
+def renamed(proto, **names):
+    """With these words replaced in every name."""
+    text = onnx.printer.to_text(proto)
+    for old, new in names.items():
+        text = text.replace(old, new)
+    return onnx.parser.parse_model(text)
 
 
 def decoder(

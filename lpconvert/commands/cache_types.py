@@ -3,17 +3,20 @@
 import onnx_ir as ir
 
 from lpconvert.analysis.kv_cache import find_cache
-from lpconvert.graph.walk import HALF_TYPES, is_fp32, is_op, is_tensor_of
+from lpconvert.graph.flow import Flow
+from lpconvert.graph.op_traits import SELECTIONS
+from lpconvert.graph.walk import HALF_TYPES, is_op, is_tensor_of
 from lpconvert.samples.state import state_pairs
 from lpconvert.settings.options import Settings
 
 
-def cache_hints(result: ir.Model, settings: Settings) -> list[str]:
-    if not (settings.keep_cache_types and settings.keep_io_types):
+def cache_hints(command: str, result: ir.Model, settings: Settings) -> list[str]:
+    if command == "fuse" or not (settings.keep_cache_types and settings.keep_io_types):
         return []
-    readers = (
-        node for x in _cache_inputs(result, settings) if is_fp32(x) for node in x.consumers()
-    )
+    if not (inputs := _cache_inputs(result, settings)):
+        return []
+    held = Flow(result.graph).downstream(inputs, lambda node: is_op(node, *SELECTIONS, "Concat"))
+    readers = (node for value in held for node in value.consumers())
     hint = (
         "Add --no-keep-cache-types, if your code can hold the key-value cache in 16 bits. "
         "In fp32 the whole cache is cast at every step."

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import onnx_ir as ir
 
 from lpconvert.analysis.runtime_versions import oldest_runtime
+from lpconvert.commands.cache_types import cache_hints, cache_notes
 from lpconvert.commands.checked_fusion import Fused, fuse_checked
 from lpconvert.commands.destinations import (
     Destination,
@@ -227,6 +228,7 @@ class _Pipeline:
         nodes = self._nodes(lowered, verdict)
         changed = bool(fused.kinds) or lowered.recipe is not None
         warnings = [*self.reference.notes, *fused.notes, *lowered.notes, *verdict.warnings]
+        warnings += cache_notes(lowered.model, settings)
         if self.name == "fuse" and not changed:
             warnings.append("There was nothing to fuse.")
         with ExitStack() as stack:
@@ -253,7 +255,8 @@ class _Pipeline:
                 size_ratio=ratio,
                 target=settings.target,
                 warnings=warnings,
-                hints=runtime_ops_hints(
+                hints=cache_hints(self.name, lowered.model, settings)
+                + runtime_ops_hints(
                     self.reference.model,
                     self.command.precision,
                     self.target,

@@ -97,7 +97,13 @@ class LoweringStages:
     def _recipe(self, model: ir.Model, context: Context, replayed: Plan | None) -> Recipe:
         settings, precision = self.settings, self.precision
         if precision is not Precision.INT8:
-            return half_recipe(model, precision, context, keep_io_types=settings.keep_io_types)
+            return half_recipe(
+                model,
+                precision,
+                context,
+                keep_io_types=settings.keep_io_types,
+                keep_cache_types=settings.keep_cache_types,
+            )
         options = settings.only(QuantizationOptions)
         saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
         return int8_recipe(

@@ -21,6 +21,7 @@ from lpconvert.samples.discover import (
 from lpconvert.samples.inputs import Input
 from lpconvert.samples.passed_over import may_hold_samples
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, reading
+from lpconvert.samples.token_inputs import find_token_inputs
 from lpconvert.settings.files import as_text
 
 _COLUMN = "text"
@@ -35,7 +36,12 @@ class Passage(NamedTuple):
 def text_files(source: Path, inputs: Sequence[Input]) -> list[Path]:
     """The files of a source of text. Beside arrays or images, text is notes."""
     if not source.is_dir():
-        return [source] if source.is_file() and _is_text(source, inputs) else []
+        return (
+            [source]
+            if source.is_file()
+            and _is_text(source, inputs, is_named=bool(find_token_inputs(inputs)))
+            else []
+        )
     if any(path.suffix.lower() in PICKLE_SUFFIXES for path in all_files(source)):
         return []
     files = [path for path in data_files(source) if not is_answer(path.relative_to(source))]
@@ -45,11 +51,14 @@ def text_files(source: Path, inputs: Sequence[Input]) -> list[Path]:
     return [path for path in texts if not _NOTES.fullmatch(path.stem)]
 
 
-def _is_text(path: Path, inputs: Sequence[Input]) -> bool:
+def _is_text(path: Path, inputs: Sequence[Input], *, is_named: bool = False) -> bool:
     if path.suffix.lower() in JSON_SUFFIXES:
         with suppress(SampleError):  # it is reported when the file is read for its arrays
             first: dict[str, object] = next(polygraphy.read_feeds(path), {})
-            return bool(_text_keys(list(first))) and not any(x.name in first for x in inputs)
+            # Strings under another name get the error that asks for the column.
+            has_strings = is_named and any(isinstance(x, str) for x in first.values())
+            has_text = has_strings or bool(_text_keys(list(first)))
+            return has_text and not any(x.name in first for x in inputs)
     return path.suffix.lower() in TEXT_SUFFIXES
 
 
@@ -71,10 +80,10 @@ def _content(path: Path) -> str:
     with reading(path), path.open("rb") as raw, as_text(raw) as file:
         if path.stat().st_size > MAX_SAMPLE_BYTES:
             raise SampleError(f"{path} is larger than the limit of {MAX_SAMPLE_BYTES >> 30} GiB.")
-        try:
-            return file.read()
-        except UnicodeDecodeError as error:
-            raise SampleError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        with suppress(UnicodeDecodeError):
+            if "\0" not in (content := file.read()):
+                return content
+    raise SampleError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
 def _of_csv(path: Path) -> Iterator[Passage]:
@@ -113,5 +122,6 @@ def _text_keys(keys: list[str]) -> list[str]:
 def _text_key(keys: list[str], label: str) -> str:
     if len(found := _text_keys(keys)) != 1:
         listed = ", ".join(f"'{key[:40]}'" for key in keys[:8]) or "none"
-        raise SampleError(f"{label} must have one column named '{_COLUMN}'. It has {listed}.")
+        hint = " Columns are separated by commas." * bool(re.search("[;\t|]", listed))
+        raise SampleError(f"{label} must have one column named '{_COLUMN}'. It has {listed}.{hint}")
     return found[0]

@@ -22,7 +22,7 @@ def make_probes(model, seed):
 
 
 def first_that_runs(model, seed=0):
-    feeds = find_probes(model, Runtime().open(model), seed)
+    feeds = list(find_probes(model, Runtime().open(model), seed))
     return feeds, [run(model, **feed) for feed in feeds]
 
 
