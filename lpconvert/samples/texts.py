@@ -36,12 +36,8 @@ class Passage(NamedTuple):
 def text_files(source: Path, inputs: Sequence[Input]) -> list[Path]:
     """The files of a source of text. Beside arrays or images, text is notes."""
     if not source.is_dir():
-        return (
-            [source]
-            if source.is_file()
-            and _is_text(source, inputs, is_named=bool(find_token_inputs(inputs)))
-            else []
-        )
+        takes_text = bool(find_token_inputs(inputs))
+        return [source] * (source.is_file() and _is_text(source, inputs, is_named=takes_text))
     if any(path.suffix.lower() in PICKLE_SUFFIXES for path in all_files(source)):
         return []
     files = [path for path in data_files(source) if not is_answer(path.relative_to(source))]
@@ -80,26 +76,32 @@ def _content(path: Path) -> str:
     with reading(path), path.open("rb") as raw, as_text(raw) as file:
         if path.stat().st_size > MAX_SAMPLE_BYTES:
             raise SampleError(f"{path} is larger than the limit of {MAX_SAMPLE_BYTES >> 30} GiB.")
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (content := file.read()):
-                return content
-    raise SampleError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        try:
+            content = file.read()
+        except UnicodeDecodeError as error:
+            raise SampleError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if (at := content.find("\0")) >= 0:
+        line = content.count("\n", 0, at) + 1
+        raise SampleError(f"{path}:{line} holds a NUL character, as binary files do. Remove it.")
+    return content
 
 
 def _of_csv(path: Path) -> Iterator[Passage]:
     content = _content(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
-    reader = csv.reader(io.StringIO(content), strict=True)
+    first_line = content.lstrip().partition("\n")[0]
+    delimiters = (x for x in ",;\t" if _text_keys(first_line.replace('"', "").split(x)))
+    reader = csv.reader(io.StringIO(content), delimiter=next(delimiters, ","), strict=True)
     rows = (row for row in reader if "".join(row).strip())
     try:
         header = next(rows, [_COLUMN])
-        column = header.index(_text_key(header, str(path)))
+        column = header.index(_text_key(header, f"the first row of {path}"))
         for row in rows:
             label = f"{path}:{reader.line_num}"
             if len(row) <= column or "".join(row[len(header) :]).strip():
                 raise SampleError(
                     f"{label} has {len(row)} fields, but the header has {len(header)}. "
-                    "Put text that holds a comma in double quotes."
+                    f"Put text that holds {reader.dialect.delimiter!r} in double quotes."
                 )
             yield Passage(label, row[column])
     except csv.Error as error:
@@ -122,6 +124,5 @@ def _text_keys(keys: list[str]) -> list[str]:
 def _text_key(keys: list[str], label: str) -> str:
     if len(found := _text_keys(keys)) != 1:
         listed = ", ".join(f"'{key[:40]}'" for key in keys[:8]) or "none"
-        hint = " Columns are separated by commas." * bool(re.search("[;\t|]", listed))
-        raise SampleError(f"{label} must have one column named '{_COLUMN}'. It has {listed}.{hint}")
+        raise SampleError(f"{label} must have one column named '{_COLUMN}'. It has {listed}.")
     return found[0]
