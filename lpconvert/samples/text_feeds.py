@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +14,7 @@ from lpconvert.samples.input_roles import input_roles
 from lpconvert.samples.inputs import Feed, inputs_of
 from lpconvert.samples.texts import Passage
 from lpconvert.samples.token_inputs import TokenInputs, find_token_inputs, laid_out
-from lpconvert.samples.tokenizer import TextTokenizer
+from lpconvert.samples.tokenizer import Encoded, TextTokenizer
 from lpconvert.settings.options import SampleOptions
 
 # Attention's memory grows with the square of the length, and that of logits with the vocabulary.
@@ -89,24 +88,24 @@ class TextFeeds:
 
     def feeds(self, passages: Iterable[Passage]) -> Iterator[tuple[str, Feed]]:
         """Each batch, with its label."""
-        self._check_id(self._tokenizer.ordinary_tokens - 1, "it has")
-        encoded = ((x.label, ids) for x in passages if len(ids := self._encoded(x)))
+        self._check_id(self._tokenizer.largest_ordinary_id(), "it has")
+        encoded = ((x.label, row) for x in passages if (row := self._encoded(x)).ids)
         while batch := list(itertools.islice(encoded, self._rows)):
             label = "the batch that starts with " * (len(batch) > 1) + batch[0][0]
             rows = itertools.cycle(encoding for _, encoding in batch)
             yield label, self._feed(list(itertools.islice(rows, self._fixed_rows or len(batch))))
 
-    def _encoded(self, passage: Passage) -> Any:
+    def _encoded(self, passage: Passage) -> Encoded:
         try:
-            encoding, is_cut = self._tokenizer.encode(passage.text, self._limit)
+            encoding = self._tokenizer.encode(passage.text, self._limit)
         except Exception as error:  # the library raises no class of its own
             path = self._tokenizer.path
             raise SampleError(f"{path} cannot encode {passage.label}: {brief(error)}") from error
-        if len(encoding) > self._limit:
+        if len(encoding.ids) > self._limit:
             raise SampleError(
                 f"a length of {self._limit} leaves no room for text in {passage.label}."
             )
-        self._cut += [passage.label] * is_cut
+        self._cut += [passage.label] * encoding.is_cut
         self._check_id(max(encoding.ids, default=0), f"{passage.label} gets")
         return encoding
 
@@ -117,16 +116,16 @@ class TextFeeds:
                 f"the model's table has {self._vocabulary:,} rows. Add --tokenizer with its own."
             )
 
-    def _feed(self, encodings: list[Any]) -> Feed:
+    def _feed(self, encodings: list[Encoded]) -> Feed:
         """Rows are padded on the right, where a causal model's real tokens never look."""
         tokens, each = self._tokens, self._tokens.fixed_length or 1
-        shape = len(encodings), -(-max(map(len, encodings)) // each) * each
+        shape = len(encodings), -(-max(len(x.ids) for x in encodings) // each) * each
         padding = self._tokenizer.padding_id
         ids = np.full(shape, padding if padding < (self._vocabulary or np.inf) else 0)
         mask, types = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         for row, encoding in enumerate(encodings):
-            real = row, slice(len(encoding))
-            ids[real], mask[real], types[real] = encoding.ids, 1, encoding.type_ids
+            real = row, slice(len(encoding.ids))
+            ids[real], mask[real], types[real] = encoding.ids, 1, encoding.types
         given = (tokens.ids, ids), (tokens.mask, mask), (tokens.types, types)
         feed = {spec.name: laid_out(array, spec) for spec, array in given if spec is not None}
         return tokens.completed(feed, first_position=self._first_position)

@@ -1,8 +1,9 @@
 """Finding and loading the tokenizer that goes with a model."""
 
+import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lpconvert.errors import SampleError, brief
 
@@ -10,6 +11,12 @@ _FILE = "tokenizer.json"
 _PADDING_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>")
 # No token is this long on average, so a huge passage need not be encoded whole to be cut.
 _MAX_TOKEN_CHARACTERS = 256
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    is_cut: bool
 
 
 def tokenizer_file(model: Path | None, given: Path | None) -> Path | None:
@@ -32,28 +39,37 @@ class TextTokenizer:
         if not path.is_file():
             raise SampleError(f"the tokenizer {path} does not exist.")
         try:
-            from tokenizers import Tokenizer, Truncation
+            from tokenizers import Tokenizer
         except ImportError as error:
             raise SampleError(
-                "text needs version 1 of the tokenizers library. Run: pip install 'lpconvert[text]'"
+                "text needs the tokenizers library. Run: pip install 'lpconvert[text]'"
             ) from error
         try:
-            loaded = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-            padding, loaded.padding, loaded.truncation = loaded.padding, None, None
-            self.compiled = loaded.compile()
-        except (OSError, ValueError) as error:
+            saved = json.loads(path.read_bytes())
+            loaded = Tokenizer.from_str(json.dumps({**saved, "padding": None, "truncation": None}))
+            # Version 1 encodes only once compiled. transformers holds its users to 0.2x.
+            self.compiled: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
+            usual = (x for x in map(self.compiled.token_to_id, _PADDING_TOKENS) if x is not None)
+            self.padding_id = int((saved.get("padding") or {}).get("pad_id", next(usual, 0)))
+            self._added_ids = {token["id"] for token in saved.get("added_tokens", ())}
+        except Exception as error:  # the library raises no class of its own
             raise SampleError(f"cannot read {path} as a {_FILE}: {brief(error, 160)}") from error
-        self.path, self._truncation = path, Truncation
-        usual = (x for x in map(self.compiled.token_to_id, _PADDING_TOKENS) if x is not None)
-        self.padding_id: int = padding.pad_id if padding else next(usual, 0)
-        self.ordinary_tokens = len(
-            self.compiled.get_vocab(with_added_tokens=False).keys()
-            - {token.content for token in self.compiled.added_tokens.values()}
-        )
+        self.path = path
 
-    def encode(self, text: str, limit: int) -> tuple[Any, bool]:
-        """The encoding, and whether it was cut. A cut keeps the special tokens at the end."""
+    def largest_ordinary_id(self) -> int:
+        """A model may have no rows for the tokens that were added after its training."""
+        ids = set(self.compiled.get_vocab(with_added_tokens=False).values())
+        return max(ids - self._added_ids, default=0)
+
+    def encode(self, text: str, limit: int) -> Encoded:
+        """A cut keeps the special tokens and one token of text, even beyond the limit."""
         start = text[: limit * _MAX_TOKEN_CHARACTERS]
-        if len(encoding := self.compiled.encode(start)) <= limit:
-            return encoding, len(start) < len(text)
-        return self.compiled.encode(start, truncation=self._truncation(max_length=limit)), True
+        encoding = self.compiled.encode(start)
+        ids, types = encoding.ids, encoding.type_ids
+        if (excess := len(ids) - limit) > 0:
+            own = self.compiled.encode(start, add_special_tokens=False).ids
+            ends = range(len(own), len(ids) + 1)
+            end = next(at for at in ends if ids[at - len(own) : at] == own)
+            cut = slice(end - min(excess, len(own) - 1), end)
+            del ids[cut], types[cut]
+        return Encoded(ids, types, excess > 0 or len(start) < len(text))

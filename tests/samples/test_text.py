@@ -3,13 +3,14 @@
 import csv
 import io
 import json
+import os
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Padding, Truncation, processors
 
 from lpconvert.errors import SampleError
 from lpconvert.samples import data_files, open_samples
@@ -48,10 +49,12 @@ def ids_of(samples):
 
 
 def bert_tokenizer(folder):
-    saved = tokenizer()
-    saved.post_processor = processors.TemplateProcessing([{"ids": [2]}, {"seq": "A"}, {"ids": [3]}])
-    saved.padding, saved.truncation = Padding(length=64, pad_id=4), Truncation(max_length=4)
-    saved.save(str(folder / "tokenizer.json"))
+    saved = json.loads(tokenizer().to_str())
+    saved["post_processor"] = {"type": "BertProcessing", "cls": [WORDS[2], 2], "sep": [WORDS[3], 3]}
+    saved["padding"] = {"strategy": {"Fixed": 64}, "direction": "Left", "pad_to_multiple_of": None}
+    saved["padding"] |= {"pad_id": 4, "pad_type_id": 0, "pad_token": WORDS[4]}
+    saved["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,8 @@ def bert_tokenizer(folder):
         {"2.txt": A.replace(" ", "\n"), "10.txt": B, "README.txt": A, "labels.txt": A, "3.txt": ""},
         {"a.txt": A, "b.txt": B, "notes.json": '{"source": "a book"}'},
         {"a.csv": f'\ufeffid, Text \r\n1,"{A}"\r\n,\r\n2,\r\n3,{B}\r\n'},
+        {"a.csv": f'"id";"text"\n1,5;{A}\n2;"{B}"'},
+        {"a.csv": f"text\tsource, if any\n{A}\tx\n{B}\ty"},
         {"a.csv": f"\ntext\n{A}\n{B},\n"},
         {"a.jsonl": f'\ufeff{{"text": "{A}", "id": 1}}\r\n\r\n{{"text": null}}\n{{"text": "{B}"}}'},
         {"a.json": json.dumps([{"text": A}, {"text": B}])},
@@ -102,9 +107,10 @@ def test_text_beside_arrays_is_notes(read, tmp_path):
         ({"a.txt": ""}, "a.txt holds no text"),
         ({"a.txt": " \n", "b.csv": "text\n"}, "data holds no text"),
         ({"a.txt": "café".encode("cp1252")}, "a.txt is not UTF-8"),
-        ({"a.txt": b"ba\0\0\0\1be"}, "a.txt is not UTF-8"),
+        ({"a.txt": b"ba\0\0\0\1be"}, "a.txt:1 holds a NUL"),
         ({"a.csv": "sentence,label\nx,1"}, "one column named 'text'. It has 'sentence', 'label'"),
-        ({"a.csv": "id;text\n1;x"}, "It has 'id;text'. Columns are separated by commas"),
+        ({"a.csv": "A title\ntext\nx"}, "the first row of .* It has 'A title'"),
+        ({"a.csv": "id;text\n1;x;y"}, "Put text that holds ';' in double quotes"),
         ({"a.csv": "text\nyes, and no"}, "a.csv:2 has 2 fields, but the header has 1"),
         ({"a.csv": 'text\n"open\nmore'}, "a.csv:3 is not valid CSV"),
         ({"a.jsonl": '{"text": "x"}\n{"body": "x"}'}, r"a.jsonl\[1\] must have one column"),
@@ -233,3 +239,12 @@ def test_text_stays_within_the_table_of_positions(read, given_inputs, positions,
     result = run(model, **samples[0])["y"]
     assert result.shape[1] == length and result.max() == 34, "the last row is reached"
     assert "all that the model has positions for" in samples.notes[0]
+
+
+@pytest.mark.download
+def test_all_this_with_a_tokenizers_that_transformers_accepts(tmp_path):
+    install = "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "tokenizers==0.21.0"
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    tests = [sys.executable, "-m", "pytest", __file__]
+    assert subprocess.run(tests, env=os.environ | {"PYTHONPATH": paths}).returncode == 0
