@@ -32,7 +32,7 @@ class Samples:
         self.notes: list[str] = []
         """Warnings about their source, for the report."""
         self.tokenizer: Any = None
-        """The model's tokenizer, ready to encode and decode, if it has one. Workers do not get it."""
+        """Ready to encode and decode, if the model has one. Workers do not get it."""
 
     @classmethod
     def of_passages(cls, passages: Store, decoder: Decoder) -> "Samples":

@@ -46,9 +46,10 @@ class TextTokenizer:
             ) from error
         try:
             saved = json.loads(path.read_bytes())
-            loaded = Tokenizer.from_str(json.dumps({**saved, "padding": None, "truncation": None}))
+            plain = json.dumps({**saved, "padding": None, "truncation": None})
+            loaded: Any = Tokenizer.from_str(plain)
             # Version 1 encodes only once compiled. transformers holds its users to 0.2x.
-            self.compiled: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
+            self.compiled = loaded.compile() if hasattr(loaded, "compile") else loaded
             usual = (x for x in map(self.compiled.token_to_id, _PADDING_TOKENS) if x is not None)
             self.padding_id = int((saved.get("padding") or {}).get("pad_id", next(usual, 0)))
             self._added_ids = {token["id"] for token in saved.get("added_tokens", ())}
