@@ -49,11 +49,29 @@ class OutputResult:
     tokens: int | None = None
     original_perplexity: float | None = None
     perplexity: float | None = None
+    step_kl: float | None = None
+    """Over only the tokens that were given after a prompt, on the model's own cache."""
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """What each model writes after a prompt. Without a tokenizer, the texts list ids."""
+
+    prompt: str
+    original: str
+    converted: str
+    tokens: int
+    same_tokens: int
+    """How many the two share before they part."""
 
 
 def judged(outputs: list[OutputResult]) -> list[OutputResult]:
     """What holds the budget: the gated outputs, or their parts."""
     return [x for output in outputs if output.gated for x in output.parts or [output]]
+
+
+def judged_logits(outputs: list[OutputResult]) -> OutputResult | None:
+    return next((x for x in judged(outputs) if x.kl is not None), None)
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,9 @@ class HowMeasured:
     """A sentence; where nothing was measured, it says why."""
     metric: float | None = None
     speedup: float | None = None
+    """For a decoder with a cache, of one token."""
+    prompt_speedup: float | None = None
+    prompt_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -168,6 +189,7 @@ class Report:
     target: str | None = None
     measured: HowMeasured
     outputs: list[OutputResult] = field(default_factory=list)
+    continuations: list[Continuation] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
@@ -210,6 +232,8 @@ class JobResult:
     size_ratio: float | None = None
     sqnr_db: float | None = None
     """Of the worst output."""
+    kl: float | None = None
+    """Of a language model's logits."""
     measured_on: str = "none"
     problems: list[str] = field(default_factory=list)
     """The error, or each limit that was missed."""

@@ -25,6 +25,7 @@ from lpconvert.commands.final_check import (
     SYNTHETIC,
     Verdict,
     add_evidence,
+    add_speed,
     metrics_for,
     not_measured,
 )
@@ -37,7 +38,6 @@ from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
 from lpconvert.evaluate.session import check_loads, open_faithfully
-from lpconvert.evaluate.timing import measure_speedup
 from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
@@ -60,8 +60,6 @@ class _Conversion:
     """See `greedy.search`. The coarser the format, the more its user wants speed over margin."""
 
 
-# Timings move by a few percent, so a model at the same speed draws no warning.
-_SLOWER = 0.97
 _CONVERSIONS = {
     "fp16": _Conversion(Precision.FP16, "fp16.onnx", spare_cost=0.5),
     "bf16": _Conversion(Precision.BF16, "bf16.onnx", spare_cost=0.1),
@@ -194,11 +192,7 @@ class _Pipeline:
         if lowered.recipe is not None:
             add_evidence(verdict, reference, lowered.fp32, lowered.model, samples)
         if self._runs_int8_here(lowered) and verdict.outputs:
-            speedup = measure_speedup(reference.model, lowered.model, samples[0], reference.runtime)
-            verdict.measured = replace(verdict.measured, speedup=round(speedup, 2))
-            if speedup < _SLOWER:
-                warning = f"On this machine the result runs at {speedup:.2f} of fp32's speed."
-                verdict.warnings.append(warning)
+            add_speed(verdict, reference, lowered.model, samples)
         return verdict
 
     def _runs_int8_here(self, lowered: Lowered) -> bool:

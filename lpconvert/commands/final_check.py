@@ -10,14 +10,16 @@ import onnx_ir as ir
 from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import ConfigError, SampleError
 from lpconvert.evaluate.budget import Budget
+from lpconvert.evaluate.continuations import continuations
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.metrics import ErrorAccumulator, sqnr_db
 from lpconvert.evaluate.output_warnings import output_warnings, unmeasured
 from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.per_node import Findings, gather_evidence
 from lpconvert.evaluate.session import emulated_rounding, open_faithfully
+from lpconvert.evaluate.timing import measure_speedups
 from lpconvert.progress import track
-from lpconvert.results import Check, HowMeasured, OutputResult
+from lpconvert.results import Check, Continuation, HowMeasured, OutputResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.run import run_samples
@@ -25,6 +27,8 @@ from lpconvert.target import Target
 from lpconvert.version import versions
 
 SYNTHETIC = "synthetic"
+# Timings move by a few percent, so a model at the same speed draws no warning.
+_SLOWER = 0.97
 _DATA_PHRASES = {
     "eval": "evaluation samples",
     "calib": "calibration samples",
@@ -39,6 +43,7 @@ class Verdict:
     outputs: list[OutputResult] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    continuations: list[Continuation] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     worst_sample: int | None = None
     is_complete: bool = True
@@ -55,6 +60,7 @@ class Verdict:
             "passed": self.passed,
             "measured": self.measured,
             "outputs": self.outputs,
+            "continuations": self.continuations,
             "checks": self.checks,
             "first_overflow": self.findings.first_overflow,
             "worst_nodes": self.findings.worst_nodes,
@@ -110,6 +116,10 @@ def judge(
     expected = track(run_samples(reference.session, samples), "Measuring", len(samples))
     try:
         measurement = metrics.measure(expected, session, samples)
+        logits = measurement.logits
+        can_write = logits and not logits.shape_mismatches and role != SYNTHETIC
+        kind = metrics.kinds.next_token if can_write else None
+        written = list(continuations(reference.session, session, samples, kind)) if kind else []
     except SampleError as error:
         for _ in run_samples(reference.session, samples):  # raises if the sample itself is at fault
             pass
@@ -117,12 +127,13 @@ def judge(
         if role != SYNTHETIC:
             verdict.checks.append(Check("valid", None, None, None, False, verdict.measured.detail))
         return verdict
-    detail = f"Measured on {len(samples)} {_DATA_PHRASES[role]}"
+    detail = f"Measured on {samples.count} {_DATA_PHRASES[role]}"
     detail += f", emulating {emulated}." if emulated else "."
     method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(
-        HowMeasured(role, len(samples), method, provider, detail, measurement.metric),
+        HowMeasured(role, samples.count, method, provider, detail, measurement.metric),
         [_result(errors, metrics, samples) for errors in measurement.by_output.values()],
+        continuations=written,
         worst_sample=_sample_at(max(x.worst_sample() for x in measurement.outputs)[1], samples),
     )
     if measurement.cache is not None:
@@ -170,6 +181,17 @@ def add_evidence(
             samples = samples.select([[verdict.worst_sample], *others])
         verdict.findings = gather_evidence(fp32, converted, samples, reference.runtime)
         verdict.warnings += verdict.findings.notes
+
+
+def add_speed(
+    verdict: Verdict, reference: ReferenceModel, converted: ir.Model, samples: Samples
+) -> None:
+    call, prompt, tokens = measure_speedups(reference.model, converted, samples, reference.runtime)
+    verdict.measured = replace(
+        verdict.measured, speedup=call, prompt_speedup=prompt, prompt_tokens=tokens
+    )
+    if call < _SLOWER:
+        verdict.warnings.append(f"On this machine the result runs at {call:.2f} of fp32's speed.")
 
 
 def _randomness_warning(noise: float) -> str:

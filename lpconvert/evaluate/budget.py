@@ -25,6 +25,9 @@ _FINE_LABELS, _COARSE_LABELS = 0.99, 0.95
 _FINE_ROWS, _COARSE_ROWS = 0.95, 0.9
 _FILL_ERROR = 0.1
 _LEAST_KL = 1e-12
+# The ends of texts may be harder than the rest. A token's KL also has a long tail, so the mean of
+# a few may be several times the true one.
+_STEP_RATIO, _STEP_SPREAD = 2.0, 10.0
 _LIMITS = ("min_sqnr", "min_cosine", "min_top1", "max_kl", "atol", "rtol", "min_metric")
 # The search aims this far inside the budget.
 _MARGIN_DB = 0.25
@@ -133,6 +136,8 @@ class Budget:
         result = output.result()
         if isinstance(output, NextTokenErrors) and self.max_kl is not None and output.is_measured:
             yield _kl_check(output.name, result.kl, self.max_kl)
+        if isinstance(output, NextTokenErrors) and not self._is_metric_alone:
+            yield from _step_checks(output, _KL if self.max_kl is None else self.max_kl)
         if self._is_judged_by_error(output):
             if self.min_sqnr is not None:
                 yield _at_least("min_sqnr", output, "SQNR", result.sqnr_db, self.min_sqnr)
@@ -205,6 +210,20 @@ def _kl_check(name: str, kl: float | None, limit: float) -> Check:
         return Check("max_kl", name, limit, None, False, f"KL divergence of {name} is undefined.")
     detail = f"KL divergence of {name} is {kl:.3g}; the budget is {limit:g}."
     return Check("max_kl", name, limit, kl, kl <= limit, detail)
+
+
+def _step_checks(logits: NextTokenErrors, usual: float) -> Iterator[Check]:
+    """Steps are few of the tokens in any pooled figure, but all that generating consists of."""
+    prompts, steps = logits.of_calls(steps=False), logits.of_calls(steps=True)
+    if logits.is_broken or (kl := steps.mean) is None or steps.tokens > prompts.tokens:
+        return
+    limit = max(usual, prompts.mean or 0.0) * (_STEP_RATIO + _STEP_SPREAD / math.sqrt(steps.tokens))
+    if kl > limit:
+        detail = (
+            f"KL divergence of {logits.name} is {kl:.3g} in single steps on the model's own cache, "
+            f"against {prompts.mean or 0.0:.3g} in prompts."
+        )
+        yield Check("step_kl", logits.name, limit, kl, False, detail)
 
 
 def size_check(ratio: float, max_size: float) -> Check:

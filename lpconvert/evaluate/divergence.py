@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from lpconvert.samples.run import SampleResult
 
 # A few float32 arrays of this many values fit in a processor's second cache.
 _CHUNK_VALUES = 1 << 16
+
+
+class Divergence(NamedTuple):
+    total: float
+    tokens: int
+
+    @property
+    def mean(self) -> float | None:
+        return max(self.total / self.tokens, 0.0) if self.tokens else None
 
 
 @dataclass
@@ -105,8 +114,13 @@ class NextTokenErrors(ErrorAccumulator):
         """The mean over positions, in nats; infinite for an output that is broken outright."""
         if self.is_broken:
             return math.inf
-        count = sum(self.positions)
-        return max(sum(self.divergences) / count, 0.0) if count else None
+        return Divergence(sum(self.divergences), sum(self.positions)).mean
+
+    def of_calls(self, *, steps: bool) -> Divergence:
+        """That of the prompts, or of the calls after them, which read the model's own cache."""
+        chosen = [at for at, x in enumerate(self.samples) if (x.position > 0) == steps]
+        total = sum(self.divergences[at] for at in chosen)
+        return Divergence(total, sum(self.positions[at] for at in chosen))
 
     @property
     def relative_standard_error(self) -> float:
@@ -130,4 +144,4 @@ class NextTokenErrors(ErrorAccumulator):
             with np.errstate(over="ignore"):
                 before, after = np.exp(-self.log_likelihoods / self.targets).tolist()
             result = replace(result, original_perplexity=before, perplexity=after)
-        return replace(result, kl=self.kl)
+        return replace(result, kl=self.kl, step_kl=self.of_calls(steps=True).mean)

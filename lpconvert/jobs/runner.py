@@ -16,7 +16,7 @@ from lpconvert.jobs.summary import RENDERERS
 from lpconvert.model_io import write_text
 from lpconvert.progress import track
 from lpconvert.report.summary import failures
-from lpconvert.results import JobResult, Report, RunReport, Status, judged
+from lpconvert.results import JobResult, Report, RunReport, Status, judged, judged_logits
 from lpconvert.version import versions
 
 
@@ -119,6 +119,7 @@ def _outcome(job: Job, report: Report, status: Status) -> JobResult:
         sqnr_db=min(
             (x.sqnr_db for x in judged(report.outputs) if x.sqnr_db is not None), default=None
         ),
+        kl=logits.kl if (logits := judged_logits(report.outputs)) else None,
         measured_on=report.measured.data,
         problems=failures(report),
         warnings=report.warnings,

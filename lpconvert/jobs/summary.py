@@ -12,11 +12,9 @@ from lpconvert.report.as_json import to_plain
 from lpconvert.report.as_junit import junit_text
 from lpconvert.report.as_markdown import markdown_table
 from lpconvert.report.summary import TextTable
-from lpconvert.report.text import NOTHING, decibels, markdown_text, plain
+from lpconvert.report.text import NOTHING, decibels, markdown_text, number, plain
 from lpconvert.results import JobResult, RunReport, Status
 
-_HEADER = ["Result", "Model", "Precision", "Size", "SQNR", "Measured on", "Output"]
-_NUMERIC = range(3, 5)
 _STYLES = {Status.CONVERTED: "green", Status.SKIPPED: "dim"}
 _COUNTED_AS = {
     Status.CONVERTED: "converted",
@@ -38,12 +36,11 @@ def problem(job: JobResult) -> str:
 
 
 def terminal(run: RunReport) -> RenderableType:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for index, title in enumerate(_HEADER):
+    table, content = Table(box=None, pad_edge=False, header_style="bold"), _table(run)
+    for index, title in enumerate(content.header):
         table.add_column(title, overflow="fold", no_wrap=title not in ("Model", "Output"))
-        table.columns[index].justify = "right" if index in _NUMERIC else "left"
-    for job in run.jobs:
-        status, *cells = _cells(job)
+        table.columns[index].justify = "right" if index in content.numeric else "left"
+    for job, (status, *cells) in zip(run.jobs, content.rows, strict=True):
         table.add_row(
             Text(status, _STYLES.get(job.status, "bold red")), *map(Text, map(plain, cells))
         )
@@ -63,7 +60,7 @@ def to_json(run: RunReport) -> str:
 
 
 def to_markdown(run: RunReport) -> str:
-    table = markdown_table(TextTable(_HEADER, list(map(_cells, run.jobs)), _NUMERIC))
+    table = markdown_table(_table(run))
     notes = [(job.status.capitalize(), job, problem(job)) for job in run.jobs if job.problems]
     notes += [("Warning", job, warning) for job in run.jobs for warning in job.warnings]
     bullets = [f"- **{kind}:** {markdown_text(f'{label(x)}: {text}')}" for kind, x, text in notes]
@@ -74,13 +71,14 @@ def to_markdown(run: RunReport) -> str:
 def to_junit(run: RunReport) -> str:
     """A skipped job passes: its output is there, and met the budget when it was made."""
     suite = Element("testsuite", name="lpconvert run")
-    for job in run.jobs:
+    content = _table(run)
+    for job, row in zip(run.jobs, content.rows, strict=True):
         case = SubElement(suite, "testcase", classname=plain(job.model), name=job.precision)
         if job.problems:
             tag = "error" if job.status is Status.ERROR else "failure"
             element = SubElement(case, tag, message=plain(problem(job)))
             element.text = "\n".join(map(plain, job.problems))
-        lines = [f"{title}: {cell}" for title, cell in zip(_HEADER, _cells(job), strict=True)]
+        lines = [f"{title}: {cell}" for title, cell in zip(content.header, row, strict=True)]
         SubElement(case, "system-out").text = "\n".join(map(plain, [*lines, *job.warnings]))
     return junit_text("lpconvert run", suite)
 
@@ -88,13 +86,21 @@ def to_junit(run: RunReport) -> str:
 RENDERERS = {".json": to_json, ".md": to_markdown, ".xml": to_junit}
 
 
-def _cells(job: JobResult) -> list[str]:
+def _table(run: RunReport) -> TextTable:
+    has_kl = any(job.kl is not None for job in run.jobs)
+    figures = ["Size", "SQNR", *["KL"] * has_kl]
+    header = ["Result", "Model", "Precision", *figures, "Measured on", "Output"]
+    return TextTable(header, [_cells(job, has_kl) for job in run.jobs], range(3, 3 + len(figures)))
+
+
+def _cells(job: JobResult, has_kl: bool) -> list[str]:
     return [
         job.status,
         job.model,
         job.precision,
         NOTHING if job.size_ratio is None else f"{job.size_ratio:.2f}",
         decibels(job.sqnr_db),
+        *[number(job.kl)] * has_kl,
         NOTHING if job.measured_on == "none" else job.measured_on,
         job.output or NOTHING,
     ]

@@ -10,8 +10,8 @@ from markupsafe import Markup
 from lpconvert.plan import Precision
 from lpconvert.report import summary
 from lpconvert.report.as_json import to_plain
-from lpconvert.report.text import counted, decibels, exclude_flag, file_size, percent, plain
-from lpconvert.results import Report, judged
+from lpconvert.report.text import counted, decibels, exclude_flag, file_size, number, percent, plain
+from lpconvert.results import Report, judged, judged_logits
 
 # The page's script gets each node as a list in this order, which is far smaller than an object.
 _NODE_FIELDS = (
@@ -39,6 +39,7 @@ def to_html(report: Report) -> str:
         ops=summary.op_table(report.ops),
         plotted=[x.value for x in Precision if x in present and x is not Precision.OTHER],
         outputs=summary.output_table(report),
+        written=summary.continuation_table(report),
         kept=summary.fp32_table(report),
         worst=summary.worst_table(report),
         flags=[exclude_flag(name) for name in report.worst_nodes],
@@ -77,9 +78,11 @@ def _tiles(report: Report) -> list[_Tile]:
     if floats:
         note = f"{lowered:,} of {counted(floats, 'float or quantized node')}"
         tiles.append(_Tile("In low precision", percent(lowered / floats), note))
-    if report.measured.speedup is not None:
-        note = f"on ONNX Runtime {report.measured.provider}"
-        tiles.append(_Tile("Speed", f"{report.measured.speedup:.2f}x", note))
+    how = report.measured
+    speeds = {"Speed" if how.prompt_speedup is None else "Speed of a token": how.speedup}
+    for label, speedup in (speeds | {"Speed of a prompt": how.prompt_speedup}).items():
+        if speedup is not None:
+            tiles.append(_Tile(label, f"{speedup:.2f}x", f"on ONNX Runtime {how.provider}"))
     return tiles
 
 
@@ -88,6 +91,8 @@ def _accuracy_tile(report: Report) -> _Tile:
     gated, results = [x for x in report.outputs if x.gated], judged(report.outputs)
     if any(x.new_non_finite or x.lost_masks or x.shape_mismatches for x in gated):
         return _Tile("Accuracy", "Broken", note)
+    if logits := judged_logits(report.outputs):
+        return _Tile("Next token", number(logits.kl), f"KL divergence on {note}")
     if scores := [x.sqnr_db for x in results if x.sqnr_db is not None]:
         return _Tile("Worst output", decibels(min(scores)), f"SQNR on {note}")
     if shares := [x.equal_share for x in results if x.equal_share is not None]:

@@ -14,7 +14,7 @@ from lpconvert.errors import ConfigError, brief
 from lpconvert.results import SCHEMA_VERSION, Report
 
 # One line for each entry of these, so that a long report stays small and grep finds whole rows.
-_ONE_ENTRY_PER_LINE = {"checks", "fusions", "nodes", "ops", "outputs"}
+_ONE_ENTRY_PER_LINE = {"checks", "continuations", "fusions", "nodes", "ops", "outputs"}
 
 
 def to_json(report: Report) -> str:

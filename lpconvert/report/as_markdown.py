@@ -10,6 +10,7 @@ from lpconvert.results import Report
 
 # Forges cap a comment at about 65,000 characters.
 _MOST_ROWS = 30
+_TABLES = summary.output_table, summary.continuation_table, summary.fp32_table, summary.worst_table
 
 
 def to_markdown(report: Report) -> str:
@@ -27,7 +28,7 @@ def _blocks(report: Report) -> Iterator[str]:
         ("Warning", report.warnings),
     ]
     yield "\n".join(_bullet(label, lines) for label, lines in facts if lines)
-    for table_of in (summary.output_table, summary.fp32_table, summary.worst_table):
+    for table_of in _TABLES:
         if (content := table_of(report)).rows:
             yield markdown_table(content, _MOST_ROWS)
     if report.worst_nodes:

@@ -37,6 +37,8 @@ def _sections(report: Report, low_only: bool, verbose: bool) -> Iterator[Rendera
     yield _facts(summary.facts(report), None if verbose else _FACT_LINES)
     if report.outputs:
         yield _table(summary.output_table(report), None if verbose else _OUTPUT_ROWS)
+    if report.continuations:
+        yield _table(summary.continuation_table(report))
     if (kept := summary.fp32_table(report)).rows:
         yield _reasons(kept, verbose)
     if report.worst_nodes:

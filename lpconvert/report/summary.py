@@ -122,6 +122,16 @@ def _output_cells(output: OutputResult) -> dict[str, str]:
     }
 
 
+def continuation_table(report: Report) -> TextTable:
+    rows = [
+        [x.prompt, x.original, x.converted, f"{x.same_tokens} of {x.tokens}"]
+        for x in report.continuations
+    ]
+    return TextTable(
+        ["Prompt", "The original writes", "The result writes", "Same"], rows, range(3, 4)
+    )
+
+
 def facts(report: Report) -> list[Fact]:
     found = [
         Fact("Faster", report.hints),
@@ -175,7 +185,10 @@ def _next_token(logits: OutputResult) -> str:
     text = f"Next token: KL {number(logits.kl)}, top-1 agreement {percent(logits.top1_agreement)}"
     if logits.perplexity is not None:
         text += f", perplexity {logits.original_perplexity:.4g} -> {logits.perplexity:.4g}"
-    return f"{text}, over {counted(logits.tokens or 0, 'token')}"
+    text += f", over {counted(logits.tokens or 0, 'token')}"
+    return (
+        text if logits.step_kl is None else f"{text}; KL {number(logits.step_kl)} in single steps"
+    )
 
 
 def _budget(report: Report) -> list[str]:
@@ -186,10 +199,12 @@ def _budget(report: Report) -> list[str]:
 
 
 def _speed(report: Report) -> list[str]:
-    lines = []
-    if report.measured.speedup is not None:
-        provider = report.measured.provider
-        lines.append(f"{report.measured.speedup:.2f}x the original's, on ONNX Runtime {provider}")
+    lines, how = [], report.measured
+    if how.speedup is not None:
+        text = f"{how.speedup:.2f}x the original's"
+        if how.prompt_speedup is not None:
+            text += f" for a token, {how.prompt_speedup:.2f}x for a prompt of {how.prompt_tokens}"
+        lines.append(f"{text}, on ONNX Runtime {how.provider}")
     if kernels := [node.kernel for node in report.nodes if node.kernel]:
         lines.append(f"Kernels: {tally(kernels, most=4)}")
     return lines

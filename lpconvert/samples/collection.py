@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lpconvert.samples.decoder import Decoder
+from lpconvert.samples.decoder import Calls, Decoder
 from lpconvert.samples.inputs import Feed
 from lpconvert.samples.passages import PassageStore
 from lpconvert.samples.store import Store
@@ -84,6 +84,11 @@ class Samples:
         if isinstance(self._store, PassageStore):
             return self._store.decoder.carried(feed, outputs)
         return {name: outputs[source] for name, source in self.state}
+
+    def calls(self, index: int) -> Calls:
+        """How the passage that this sample is a call of is run."""
+        assert isinstance(self._store, PassageStore)
+        return self._store.calls(self._indices[index])
 
     def in_calls_of(self, tokens: int) -> "Samples":
         """All the source's passages, with this many tokens in each call."""

@@ -139,11 +139,23 @@ class Calls:
     ends: Sequence[int]
     length: int
 
+    def ending_at(self, ends: Sequence[int]) -> "Calls":
+        return dataclasses.replace(self, ends=ends)
+
+    def shortened(self, prompt: int) -> "Calls":
+        """With as many steps, after at most this many real tokens."""
+        mask = self.decoder.tokens.mask
+        if self.decoder.tokens_in_a_call or len(self.ends) < 2:
+            return self
+        if mask and (given := self.passage.get(mask.name)) is not None and given.ndim == 2:
+            prompt += int(np.argmax((given[:, -self.length :] == 1).any(0)))
+        return self.ending_at([end - max(self.ends[0] - prompt, 0) for end in self.ends])
+
     def feed(self, number: int) -> Feed:
         """Each holds the cache that the passage starts with, for the caller to replace."""
         decoder, feed = self.decoder, dict(self.passage)
         start, end = self.ends[number - 1] if number else 0, self.ends[number]
-        for spec in decoder.inputs if len(self.ends) > 1 else ():
+        for spec in decoder.inputs if end - start < self.length else ():
             if spec.name not in feed or (axis := decoder.token_axis(spec)) is None:
                 continue
             array = feed[spec.name]

@@ -34,14 +34,18 @@ class PassageStore:
         number, call = self._locate(index)
         return self.passages.label(number) + f", step {call}" * (call > 0)
 
+    def calls(self, index: int) -> Calls:
+        """All those of the passage that this call belongs to."""
+        number, opened = self._locate(index)[0], self._open
+        if opened is None or opened[0] != number:
+            calls = self.decoder.calls(self.passages.read(number), self.passages.label(number))
+            opened = self._open = number, calls
+        return opened[1]
+
     def read(self, index: int) -> Feed:
         number, call = self._locate(index)
-        label, opened = self.passages.label(number), self._open
-        with reading(label):
-            if opened is None or opened[0] != number:
-                calls = self.decoder.calls(self.passages.read(number), label)
-                opened = self._open = number, calls
-            feed = opened[1].feed(call)
+        with reading(label := self.passages.label(number)):
+            feed = self.calls(index).feed(call)
         for spec in self.decoder.inputs:
             if spec.name in feed and not spec.is_sequence:
                 array = feed[spec.name]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lpconvert.results import (
     Check,
+    Continuation,
     Evidence,
     Fallback,
     FusionResult,
@@ -49,6 +50,7 @@ def full_report(name="/layer/MatMul", **changes):
             OutputResult("ids", equal_share=0.9999),
             OutputResult(name, 31.25, 0.9996, 0.125, 0.75, None, 2, 1, [40.0, None, 30.0]),
         ],
+        continuations=[Continuation(name, f"a{name}", f"b{name}", 24, 3)],
         checks=[
             Check("min_sqnr", name, 40.0, 31.25, False, f"Output {name} has 31.2 dB, under 40."),
             Check("max_size", None, 0.6, 0.5, True, "The size is 0.50 of the original."),
