@@ -1,5 +1,6 @@
 """The original model, opened together with the samples that it runs on."""
 
+import functools
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -154,10 +155,12 @@ def open_reference(
             raise ConfigError(f"give either --{role} or --loader, not both.")
         sources[role] = Loader(loader) if isinstance(loader, str) else loader
     options = settings.only(SampleOptions)
+    original = functools.cache(lambda: reference.open_original().session)
     reference.calib, reference.eval = (
-        None if source is None else open_samples(source, file.model, options, path)
+        None if source is None else open_samples(source, file.model, options, path, original)
         for source in sources.values()
     )
+    original.cache_clear()
     opened = (x for x in (reference.calib, reference.eval) if x is not None)
     reference.notes += dict.fromkeys(note for samples in opened for note in samples.notes)
     if settings.state and reference.calib is None and reference.eval is None:
@@ -167,6 +170,12 @@ def open_reference(
         _start(reference, settings)
     else:
         reference.not_measured = "--no-verify was given."
+    for role, samples in ("calibration", reference.calib), ("evaluation", reference.eval):
+        if samples is not None and samples.leaves_cache_untried:
+            reference.notes.append(
+                f"No {role} sample has a step that reads what an earlier step put in the cache, "
+                "so they say little of how the model generates. That takes a text of 4 tokens."
+            )
     return reference
 
 

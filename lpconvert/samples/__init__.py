@@ -5,6 +5,7 @@ formats, images   read a record's shapes at once, and its values on demand
 cutting           decides how a record's arrays make one or more samples
 texts, text_feeds read passages of text, and encode them
 decoder, passages split each passage into a prompt and single steps
+writer            has the original write the ids that an encoder's output lacks
 inputs            converts each array to its input's type, or says why it cannot
 """
 
@@ -14,6 +15,7 @@ from lpconvert.samples.inputs import Feed
 from lpconvert.samples.opening import SampleSource, open_feeds, open_samples
 from lpconvert.samples.spool import Loader
 from lpconvert.samples.tokenizer import tokenizer_file
+from lpconvert.samples.writer import generation_file
 
 __all__ = [
     "Feed",
@@ -21,6 +23,7 @@ __all__ = [
     "SampleSource",
     "Samples",
     "data_files",
+    "generation_file",
     "open_feeds",
     "open_samples",
     "tokenizer_file",

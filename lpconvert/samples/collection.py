@@ -73,11 +73,19 @@ class Samples:
 
     @functools.cached_property
     def cache_outputs(self) -> frozenset[str]:
-        """The outputs of a decoder's cache that later steps read back."""
+        """The outputs of a decoder's cache that are read back, after a prompt and after a step."""
         if not isinstance(self._store, PassageStore):
             return frozenset()
-        starts = (self[stream[0]] for stream in self.streams if len(stream) > 1)
+        starts = (self[stream[0]] for stream in self.streams if len(stream) > 2)
         return self._store.decoder.read_back(starts)
+
+    @property
+    def leaves_cache_untried(self) -> bool:
+        """Whether a decoder reads neither a cache that its own steps wrote, nor a recorded one."""
+        if not isinstance(self._store, PassageStore) or max(map(len, self.streams)) > 2:
+            return False
+        decoder = self._store.decoder
+        return decoder.grows and not any(decoder.past_length(self[x[0]]) for x in self.streams)
 
     def carried(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
         """The state that a step leaves for the next one."""

@@ -47,9 +47,9 @@ class Decoder:
         made = {x.name for x in self.tokens.derived if len(x.dims or ()) <= 2}
         return made | {x.name for x in self.past} | set(filter(None, [self.cache.switch]))
 
-    def passage_inputs(self) -> list[Input]:
+    def passage_inputs(self, *, needs_ids: bool = True) -> list[Input]:
         """What a whole passage must hold. It may be longer than one call takes."""
-        loosened, made = [], self.made_inputs
+        loosened, made = [], self.made_inputs | (set() if needs_ids else {self.tokens.ids.name})
         for spec in self.inputs:
             dims, axis = spec.dims, self.token_axis(spec)
             if dims and axis is not None:
@@ -75,14 +75,17 @@ class Decoder:
         feed = passage | {
             x.name: _empty(x, rows, label) for x in self.past if x.name not in passage
         }
-        lengths = (feed[x.name].shape[at] for x in self.own_past if (at := length_axis(x)))
-        past = max(lengths, default=0)
+        past = self.past_length(feed)
         if (switch := self.cache.switch) is not None:
             spec = next(x for x in self.inputs if x.name == switch)
             feed.setdefault(switch, np.full([1] * len(spec.dims or ()), past > 0, spec.dtype))
             past *= bool(feed[switch].any())
         feed = self.tokens.completed(feed, past)
         return Calls(self, feed, self._without_end_padding(feed, length), length)
+
+    def past_length(self, feed: Feed) -> int:
+        lengths = (feed[x.name].shape[at] for x in self.own_past if (at := length_axis(x)))
+        return max(lengths, default=0)
 
     def cached_tokens(self, feed: Feed) -> int | None:
         """How many tokens a call's mask says that the cache holds."""

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from lpconvert.analysis.kv_cache import find_cache
 from lpconvert.errors import ConfigError, SampleError
+from lpconvert.progress import track
+from lpconvert.runtime import Session
 from lpconvert.samples.collection import Samples
 from lpconvert.samples.decoder import Decoder, find_decoder
 from lpconvert.samples.discover import Finder, is_image
@@ -23,6 +25,7 @@ from lpconvert.samples.stored import Record
 from lpconvert.samples.text_feeds import TextFeeds, text_inputs
 from lpconvert.samples.texts import read_passages, text_files
 from lpconvert.samples.tokenizer import TextTokenizer, tokenizer_file
+from lpconvert.samples.writer import GreedyWriter, can_write, generation_file
 from lpconvert.settings.options import SampleOptions
 
 SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
@@ -33,18 +36,28 @@ _MOST_STRAYS, _FAR_MORE = 2, 4
 
 
 def open_samples(
-    source: SampleSource, model: ir.Model, options: SampleOptions, model_path: Path | None = None
+    source: SampleSource,
+    model: ir.Model,
+    options: SampleOptions,
+    model_path: Path | None = None,
+    original: Callable[[], Session] | None = None,
 ) -> Samples:
-    """Check the names and shapes of every sample, and the values of the first and the last."""
+    """Check the names and shapes of every sample, and the values of the first and the last.
+
+    `original` gives the model to run, should samples of an encoder's output hold no token ids.
+    """
     pairs, inputs = state_pairs(options.state, model), inputs_of(model)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     texts = text_files(path, inputs) if path else []
     decoder = find_decoder(model, find_cache(model, pairs))
     if decoder and not (texts or decoder.grows):
         decoder = None  # only the samples can say what a cache of a fixed size holds
+    writer = None
     if decoder and (texts or not pairs):
-        inputs, pairs = tuple(decoder.passage_inputs()), ()
-    opener = _Opener(inputs, options, pairs, decoder)
+        if original and can_write(model, decoder):
+            writer = GreedyWriter(decoder, generation_file(model_path), original)
+        inputs, pairs = tuple(decoder.passage_inputs(needs_ids=not writer)), ()
+    opener = _Opener(inputs, options, pairs, decoder, writer)
     opener.check_batch_size()
     tokenizer = tokenizer_file(model_path, options.tokenizer)
     if path and texts:
@@ -73,6 +86,7 @@ class _Opener:
     options: SampleOptions
     pairs: tuple[tuple[str, str], ...] = ()
     decoder: Decoder | None = None
+    writer: GreedyWriter | None = None
 
     @property
     def state(self) -> list[Input]:
@@ -149,13 +163,29 @@ class _Opener:
         if decoder and state and _holds_passages(store, decoder):
             fed = [x for x in decoder.passage_inputs() if x.name not in dict(self.pairs)]
             store, state = Store(records, fed, (), batch_size, spool), []
-        if decoder and not state:
+        if self.writer:
+            samples = self._with_ids(store, self.writer)
+        elif decoder and not state:
             samples = Samples.of_passages(store, decoder)
         else:
             starts = store.stream_starts() if state else range(len(store))
             samples = Samples(store, self.pairs, range(len(store)), starts)
         for index in {0, len(samples) - 1}:
             samples[index]
+        return samples
+
+    def _with_ids(self, store: Store, writer: GreedyWriter) -> Samples:
+        name, numbers = writer.decoder.tokens.ids.name, range(len(store))
+        if not (lacking := [at for at in numbers if name not in store.shapes(at)]):
+            return Samples.of_passages(store, writer.decoder)
+        spool, labels = Spool(self.fed), map(store.label, track(numbers, "Writing", len(store)))
+        feeds = ((x, writer.completed(store.read(at), x)) for at, x in enumerate(labels))
+        written = Store(spool.add_labelled(feeds, store.label(0)), self.fed, (), None, spool)
+        samples = Samples.of_passages(written, writer.decoder)
+        samples.notes.append(
+            f"The original wrote the '{name}' of {len(lacking):,} of {len(store):,} samples, such "
+            f"as {store.label(lacking[0])}, which held none."
+        )
         return samples
 
     def _few_rows(self, samples: Samples) -> int:
@@ -173,6 +203,4 @@ def _holds_passages(store: Store, decoder: Decoder) -> bool:
     ids, mask, axis = decoder.tokens.ids, decoder.tokens.mask, decoder.tokens.axis
     if mask is None or mask.is_optional or not mask.dims:
         return False
-    return all(
-        store.shape(x, mask.name)[-1] == store.shape(x, ids.name)[axis] for x in range(len(store))
-    )
+    return all(x[mask.name][-1] == x[ids.name][axis] for x in map(store.shapes, range(len(store))))

@@ -17,7 +17,7 @@ class PassageStore:
         self.passages, self.decoder = passages, decoder
         self._open: tuple[int, Calls] | None = None
         tokens = decoder.tokens
-        shapes = (passages.shape(at, tokens.ids.name) for at in range(len(passages)))
+        shapes = (passages.shapes(at)[tokens.ids.name] for at in range(len(passages)))
         counts = (len(decoder.call_ends(x[tokens.axis])) for x in shapes)
         self._starts = [0, *itertools.accumulate(counts)]
 

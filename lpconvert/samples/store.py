@@ -64,10 +64,10 @@ class Store:
         is_stack = self._starts[number + 1] - self._starts[number] > 1
         return f"{label}[{part}]" if is_stack else label
 
-    def shape(self, index: int, name: str) -> tuple[int, ...]:
-        """Of one input, but for the batch, without reading any values."""
+    def shapes(self, index: int) -> dict[str, tuple[int, ...]]:
+        """Of the inputs that a sample holds, but for the batch, without reading any values."""
         number = index * self._gathered if self._gathered > 1 else self._locate(index)[0]
-        return next(cut.shape for cut in self._cutting(number).cuts if cut.spec.name == name)
+        return {cut.spec.name: cut.shape for cut in self._cutting(number).cuts}
 
     def read(self, index: int) -> Feed:
         label = self.label(index)

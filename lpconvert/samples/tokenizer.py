@@ -20,11 +20,15 @@ class Encoded(NamedTuple):
 
 
 def tokenizer_file(model: Path | None, given: Path | None) -> Path | None:
-    """Links are not followed: a model in Hugging Face's cache is one, into a folder of blobs."""
     if given is not None:
         return given / _FILE if given.is_dir() else given
+    return file_beside(model, _FILE)
+
+
+def file_beside(model: Path | None, name: str) -> Path | None:
+    """Or in the folder above. A model in Hugging Face's cache is a link, which is not followed."""
     folders = Path(os.path.abspath(model)).parents[:2] if model else ()  # noqa: PTH100
-    return next((x / _FILE for x in folders if os.path.lexists(x / _FILE)), None)
+    return next((x / name for x in folders if os.path.lexists(x / name)), None)
 
 
 class TextTokenizer:

@@ -1,5 +1,9 @@
 """Whole commands on a decoder with a cache, from a text file."""
 
+import shutil
+from pathlib import Path
+
+import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
@@ -10,6 +14,7 @@ from tests.decoders import WORDS, decoder, text_lines, tokenizer, write_decoder
 from tests.jobs.files import job_file
 
 CACHE = {f"{side}.0.{x}" for side in ("past_key_values", "present") for x in ("key", "value")}
+EXPORTS = Path(__file__).parents[1] / "passes/fusion/exports"
 FLAG = "--no-keep-cache-types"
 
 
@@ -88,6 +93,31 @@ def test_a_fault_that_only_one_kind_of_call_shows(tmp_path, fault):
     model, text = written(tmp_path, merged=True)
     wrong = edited(tmp_path / "wrong.onnx", spoil, merged=True)
     assert lpconvert.compare_models(model, wrong, eval=text).passed is False
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 100])
+def test_a_step_that_writes_a_wrong_cache(tmp_path, tokens):
+    def spoil(graph):
+        branch = next(x.g for x in graph.node[0].attribute if x.name == "then_branch")
+        scale_output(branch, "then_branch.present.0.value", -1.0)
+
+    model, text = written(tmp_path, merged=True)
+    wrong = edited(tmp_path / "wrong.onnx", spoil, merged=True)
+    report = lpconvert.compare_models(model, wrong, eval=text, max_length=tokens)
+    assert report.passed is (tokens == 1), "only a prompt runs"
+    assert any("say little of how the model generates" in x for x in report.warnings) == (
+        tokens < 4
+    )
+
+
+def test_an_encoders_output_is_a_whole_sample(tmp_path):
+    model = shutil.copy(EXPORTS / "optimum_t5_merged.onnx", tmp_path)
+    (tmp_path / "config.json").write_text('{"decoder_start_token_id": 0}')
+    states = np.random.default_rng(0).standard_normal((1, 7, 16))
+    feed = {"encoder_hidden_states": states, "encoder_attention_mask": np.ones((1, 7))}
+    report = lpconvert.to_fp16(model, calib=[feed])
+    assert report.passed and report.outputs[0].tokens == 32
+    assert any("wrote the 'input_ids' of 1 of 1 samples" in x for x in report.warnings)
 
 
 @pytest.mark.parametrize(

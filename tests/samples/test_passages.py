@@ -1,6 +1,7 @@
 """A decoder takes each passage as a prompt and single steps, on a cache that starts empty."""
 
 import functools
+import json
 import pickle
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def test_a_prompt_is_followed_by_a_few_steps(length, calls):
     assert [x["input_ids"].shape[1] for x in feeds] == calls
     assert [x["past_key_values.1.value"].shape[2] for x in feeds] == [0, *np.cumsum(calls)[:-1]]
     assert [x["use_cache_branch"].item() for x in feeds] == [False] + [True] * (len(calls) - 1)
-    assert bool(samples.cache_outputs) == bool(samples.state) == (length > 1)
+    assert bool(samples.state) == (length > 1)
+    assert bool(samples.cache_outputs) == (length > 2) != samples.leaves_cache_untried
     assert not first_samples(samples, 1).cache_outputs
 
 
@@ -161,7 +163,7 @@ def test_an_encoders_cache_that_is_given_is_kept():
     assert run(other, samples)[1][0].shape == (2, 4, 32)
 
     feed |= {"encoder_hidden_states": np.zeros((2, 7, 16)), "use_cache_branch": [True]}
-    samples = open_samples([feed | {"input_ids": IDS[:, :2]}], merged, SampleOptions())
+    samples = open_samples([feed], merged, SampleOptions())
     last = run(session, samples)[0][-1].feed
     assert all(np.allclose(last[name], array) for name, array in cache.items())
     assert {x.split(".")[2] for x in samples.cache_outputs} == {"decoder"}
@@ -169,6 +171,29 @@ def test_an_encoders_cache_that_is_given_is_kept():
         SampleError, match=r"no array for the input 'past_key_values.0.encoder.key'"
     ):
         open_samples([{x: feed[x] for x in feed if x not in cache}], with_past, SampleOptions())
+
+
+def test_the_original_writes_the_ids_for_an_encoders_output(tmp_path):
+    model, session = opened("optimum_t5_merged")
+    states = np.random.default_rng(0).standard_normal((2, 7, 16))
+    feed = {"encoder_hidden_states": states, "encoder_attention_mask": np.ones((2, 7))}
+
+    def written(*feeds, **config):
+        (tmp_path / "generation_config.json").write_text(json.dumps(config))
+        path = tmp_path / "onnx/decoder.onnx"
+        return open_samples(feeds, model, SampleOptions(), path, lambda: session).in_calls_of(99)
+
+    given, made = samples = written(feed | {"input_ids": IDS}, feed, decoder_start_token_id=5)
+    ids = made["input_ids"]
+    assert np.array_equal(given["input_ids"], IDS)
+    assert ids.shape == (2, 32) and (ids[:, 0] == 5).all()
+    np.testing.assert_array_equal(run(session, samples)[1][1].argmax(-1)[:, :-1], ids[:, 1:])
+    (ended,) = written(feed, decoder_start_token_id=5, eos_token_id=ids[:, 1].tolist())
+    np.testing.assert_array_equal(ended["input_ids"], ids[:, :2])
+    with pytest.raises(SampleError, match="with a decoder_start_token_id beside the model"):
+        written(feed)
+    with pytest.raises(SampleError, match="out of data bounds"):
+        written(feed, decoder_start_token_id=32)
 
 
 @pytest.mark.parametrize("form", ["text", "passages", "steps", "steps after a phantom token"])
