@@ -173,8 +173,8 @@ def open_reference(
     for role, samples in ("calibration", reference.calib), ("evaluation", reference.eval):
         if samples is not None and samples.leaves_cache_untried:
             reference.notes.append(
-                f"No {role} sample has a step that reads what an earlier step put in the cache, "
-                "so they say little of how the model generates. That takes a text of 4 tokens."
+                f"No {role} sample has a step that reads what an earlier step put in the cache, so "
+                "they say little of how the model generates. Give longer ones, or a filled cache."
             )
     return reference
 

@@ -120,7 +120,7 @@ class _Opener:
         if not (records := spool.add_labelled(encoder.feeds(passages), str(source))):
             raise SampleError(f"{source} holds no text.")
         samples = self._checked(records, spool, None)
-        samples.notes, samples.tokenizer = encoder.notes(), tokenizer.compiled
+        samples.notes, samples.tokenizer = list(encoder.notes()), tokenizer.compiled
         return samples
 
     def from_feeds(self, source: Iterable[Mapping[str, Any]] | Callable[[], Any]) -> Samples:

@@ -21,6 +21,9 @@ from lpconvert.settings.options import SampleOptions
 _DEFAULT_LENGTH = 512
 # RoBERTa keeps its first rows for padding, so its table has this many beyond a power of two.
 _RESERVED_POSITIONS = 2
+# A table is padded to a round size by a few percent at most.
+_LEAST_ROWS_USED = 0.9
+_MOST_UNKNOWN = 0.25
 
 
 def text_inputs(model: ir.Model, decoder: Decoder | None, source: object) -> TokenInputs:
@@ -65,6 +68,8 @@ class TextFeeds:
         self._first_position = _RESERVED_POSITIONS * has_reserved
         positions = position_limit(model, [x.name for x in tokens.positions])
         # With a cache, a fixed length is that of one call, and a passage may take several.
+        if positions and has_cache:
+            positions -= positions % (tokens.fixed_length or 1)
         fixed = None if has_cache else tokens.fixed_length
         limits = {
             "as --max-length asks": options.max_length,
@@ -79,12 +84,19 @@ class TextFeeds:
         self._rows = self._fixed_rows or options.batch_size or 1
         self._is_asked = self._limit == options.max_length
         self._cut: list[str] = []
+        self._count = self._unknown = 0
 
-    def notes(self) -> list[str]:
-        if not self._cut or self._is_asked:
-            return []
-        more = f" and {len(self._cut) - 1:,} more were" if len(self._cut) > 1 else " was"
-        return [f"{self._cut[0]}{more} cut to {self._limit:,} tokens, {self._why}."]
+    def notes(self) -> Iterator[str]:
+        """Once the feeds have been read."""
+        if self._cut and not self._is_asked:
+            more = f" and {len(self._cut) - 1:,} more were" if len(self._cut) > 1 else " was"
+            yield f"{self._cut[0]}{more} cut to {self._limit:,} tokens, {self._why}."
+        path, size = self._tokenizer.path, self._tokenizer.compiled.get_vocab_size()
+        fix = "If it is not the model's own, add --tokenizer PATH."
+        if self._vocabulary and size < _LEAST_ROWS_USED * self._vocabulary:
+            yield f"{path} has {size:,} tokens, and the model {self._vocabulary:,}. {fix}"
+        elif (share := self._unknown / self._count) > _MOST_UNKNOWN:
+            yield f"{path} does not know {share:.0%} of the text's tokens. {fix}"
 
     def feeds(self, passages: Iterable[Passage]) -> Iterator[tuple[str, Feed]]:
         """Each batch, with its label."""
@@ -106,6 +118,8 @@ class TextFeeds:
                 f"a length of {self._limit} leaves no room for text in {passage.label}."
             )
         self._cut += [passage.label] * encoding.is_cut
+        self._count += len(encoding.ids)
+        self._unknown += sum(x == self._tokenizer.unknown_id for x in encoding.ids)
         self._check_id(max(encoding.ids, default=0), f"{passage.label} gets")
         return encoding
 

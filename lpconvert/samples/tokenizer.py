@@ -56,6 +56,10 @@ class TextTokenizer:
             self.compiled = loaded.compile() if hasattr(loaded, "compile") else loaded
             usual = (x for x in map(self.compiled.token_to_id, _PADDING_TOKENS) if x is not None)
             self.padding_id = int((saved.get("padding") or {}).get("pad_id", next(usual, 0)))
+            unknown = saved["model"].get("unk_token")
+            self.unknown_id: int | None = (
+                self.compiled.token_to_id(unknown) if unknown else saved["model"].get("unk_id")
+            )
             self._added_ids = {token["id"] for token in saved.get("added_tokens", ())}
         except Exception as error:  # the library raises no class of its own
             raise SampleError(f"cannot read {path} as a {_FILE}: {brief(error, 160)}") from error

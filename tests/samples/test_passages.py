@@ -125,6 +125,13 @@ def test_steps_take_tokens_and_not_the_padding_after_them():
     assert [x["input_ids"].tolist() for x in samples][1:] == [[[x]] for x in IDS[0, 3:7]]
 
 
+def test_calls_of_a_fixed_length_stay_within_the_positions(tmp_path):
+    (model, session), path = opened(builder=True, length=5), write_decoder(tmp_path)
+    (text := tmp_path / "long.txt").write_text(" ".join(WORDS))
+    (joined,) = run(session, open_samples(text, model, SampleOptions(), path))[1]
+    assert joined.shape[1] == 125
+
+
 def test_half_a_cache_is_an_error():
     model, _ = opened()
     feed = {"input_ids": IDS} | dict(list(empty_cache(model, 2).items())[:1])

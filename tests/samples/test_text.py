@@ -171,6 +171,12 @@ def test_a_tokenizer_with_more_ids_than_the_table(read, lookup):
         read({"a.txt": A}, model)
 
 
+def test_a_tokenizer_that_seems_to_be_another_models(read):
+    assert read({"a.txt": f"{A} {B} what"}, model_of(rows=280)).notes == []
+    assert "has 256 tokens, and the model 300" in read({"a.txt": A}, model_of(rows=300)).notes[0]
+    assert "does not know 40% of" in read({"a.txt": f"{A}\nwhat else"}).notes[0]
+
+
 def test_an_added_token_beyond_the_table_matters_only_if_it_is_used(read, tmp_path):
     (saved := tokenizer()).add_special_tokens(["<image>"])
     saved.save(str(tmp_path / "tokenizer.json"))
