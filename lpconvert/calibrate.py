@@ -11,7 +11,7 @@ import onnx_ir as ir
 from lpconvert.cluster import Executor, SerialExecutor
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_values, is_fp32, name_of
-from lpconvert.passes.expose_values import ExposedValue, expose_values
+from lpconvert.passes.expose_values import ExposedValue, expose_values, keep_outputs
 from lpconvert.progress import track
 from lpconvert.quant.observers import LargestShape, Observer, Range, Watches
 from lpconvert.runtime import Runtime
@@ -36,10 +36,18 @@ def observe(
     runtime: Runtime,
     executor: Executor,
     label: str = "Calibrating",
+    *,
+    only_watched: bool = False,
 ) -> dict[Any, Any]:
-    """Show each named fp32 value to a copy of its empty observer, and return the copies."""
+    """Show each named fp32 value to a copy of its empty observer, and return the copies.
+
+    With `only_watched`, the part of the model that those values do not depend on is not run.
+    """
     watched = model.clone()
     exposed = expose_values(watched, dict.fromkeys(name for name, _ in watches.values()))
+    if only_watched:
+        names = {name for x in exposed.values() for name in (x.data, x.shapes) if name}
+        keep_outputs(watched, names, samples.state)
     reachable = {key: (exposed[x], empty) for key, (x, empty) in watches.items() if x in exposed}
     work = _Pass(to_skeleton(watched), runtime, reachable, label)
     shards = _shards(samples, executor.workers)

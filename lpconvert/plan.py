@@ -1,6 +1,6 @@
 """For each node, a precision and the reason for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MappingProxyType
@@ -139,6 +139,11 @@ class Level:
     decisions: Mapping[str, Decision]
     cost: float
     """What it gives up against the lowest level: a share of run time plus a share of file size."""
+    added_bytes: float = 0.0
+    """To the file, against the lowest level. 0 where the precision does not say."""
+    weight_noise: float = 0.0
+    input_noise: float = 0.0
+    """Noise over signal at the layer's own result, from rounding each, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -158,3 +163,5 @@ class FallbackGroup:
     levels: tuple[Level, ...]
     borders: tuple[Border, ...] = ()
     """With any, `name` is that of a node in every level."""
+    role: Hashable = None
+    """Groups that do the same job at different depths of the model share one."""

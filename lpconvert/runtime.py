@@ -1,6 +1,7 @@
 """The only importer of onnxruntime."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 import os
@@ -45,11 +46,19 @@ class Session:
 
     def __init__(self, native: Any, keep_alive: object = None) -> None:
         self._native, self._keep_alive = native, keep_alive
+        self._fixed: Mapping[str, Any] = {}
         self._input_types = {arg.name: arg.type for arg in native.get_inputs()}
         self.output_names: list[str] = [arg.name for arg in native.get_outputs()]
         self.output_types: list[str] = [arg.type for arg in native.get_outputs()]
 
+    def with_inputs(self, fixed: Mapping[str, Any]) -> "Session":
+        """The same loaded model, with these added to every feed."""
+        session = copy.copy(self)
+        session._fixed = fixed
+        return session
+
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        feed = {**feed, **self._fixed}
         inputs = {
             name: self._fitted(name, feed[name]) for name in feed if name in self._input_types
         }

@@ -42,6 +42,7 @@ from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
 from lpconvert.plan import Plan, Precision
+from lpconvert.precisions.blockwise.options import asks_for_blocks, check_block_options
 from lpconvert.precisions.int8.kernel_check import integer_kernels
 from lpconvert.precisions.int8.prepare import check_int8_options
 from lpconvert.precisions.plan_file import SavedPlan, plan_text, read_plan, structure_hash
@@ -56,14 +57,13 @@ from lpconvert.target import choose_target
 class _Conversion:
     precision: Precision
     ending: str
-    spare_cost: float = 0.0
-    """See `greedy.search`. The coarser the format, the more its user wants speed over margin."""
 
 
 _CONVERSIONS = {
-    "fp16": _Conversion(Precision.FP16, "fp16.onnx", spare_cost=0.5),
-    "bf16": _Conversion(Precision.BF16, "bf16.onnx", spare_cost=0.1),
-    "quantize": _Conversion(Precision.INT8, "int8.onnx", spare_cost=0.05),
+    "fp16": _Conversion(Precision.FP16, "fp16.onnx"),
+    "bf16": _Conversion(Precision.BF16, "bf16.onnx"),
+    "int8": _Conversion(Precision.INT8, "int8.onnx"),
+    "int4": _Conversion(Precision.INT4, "int4.onnx"),
     "fuse": _Conversion(Precision.FP32, "fused.onnx"),
 }
 
@@ -76,8 +76,8 @@ def convert(command: str, path: Path, config: Config) -> Report:
 
 class _Pipeline:
     def __init__(self, command: str, path: Path, config: Config) -> None:
-        self.name, self.command = command, _CONVERSIONS[command]
-        given = config.settings
+        self.name, given = command, config.settings
+        self.command = _CONVERSIONS[given.format if command == "quantize" else command]
         self.target = choose_target(given.target, self.command.precision, given.runtime_ops)
         self.settings = replace(given, target=self.target.name)
         # `fuse` changes no arithmetic, so what a target's kernels round is no part of its verdict.
@@ -117,9 +117,11 @@ class _Pipeline:
 
     def _check_settings(self) -> None:
         settings = self.settings
-        if self.command.precision is Precision.INT8:
+        options = settings.only(QuantizationOptions)
+        if asks_for_blocks(options):
+            check_block_options(self.target, options)
+        elif self.command.precision is Precision.INT8:
             has_calib = settings.calib is not None or settings.loader is not None
-            options = settings.only(QuantizationOptions)
             check_int8_options(self.target, options, has_samples=has_calib, may_run=settings.verify)
         if self.budget.explicit:
             flag = flag_of(self.budget.explicit[0])
@@ -146,7 +148,6 @@ class _Pipeline:
             self.config.policy,
             self.budget,
             self.metrics,
-            self.command.spare_cost,
         )
 
     def _plan_identity(self) -> tuple[Precision, str, str]:
@@ -200,7 +201,7 @@ class _Pipeline:
         if lowered.recipe is None or self.reference.session is None:
             return False
         is_here = target.provider == self.settings.provider
-        return self.command.precision is Precision.INT8 and target.int8.cpu_kernels and is_here
+        return self.command.precision.is_quantized and target.int8.cpu_kernels and is_here
 
     def _nodes(self, lowered: Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings

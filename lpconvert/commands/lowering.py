@@ -1,5 +1,6 @@
 """From a fused fp32 model to a lowered one: calibrate, plan, search and lower."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,18 +14,28 @@ from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.base import Context, Recipe
+from lpconvert.precisions.blockwise.options import asks_for_blocks, planned_block_size, suits_blocks
+from lpconvert.precisions.blockwise.recipe import blockwise_recipe
 from lpconvert.precisions.half.recipe import half_recipe
+from lpconvert.precisions.int8.prepare import weight_limits
 from lpconvert.precisions.int8.scales_file import read_scales
 from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.precisions.plan_file import replayable
+from lpconvert.precisions.with_fp16 import with_fp16_remainder
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
-from lpconvert.search.trials import meet_budget
+from lpconvert.search.greedy import Thrift
+from lpconvert.search.trials import FileSizes, meet_budget
 from lpconvert.settings.options import QuantizationOptions, Settings
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
+
+# The coarser the format, the more its user wants speed and size over margin.
+_SPARE_COST = {Precision.FP16: 0.5, Precision.BF16: 0.1, Precision.INT8: 0.05, Precision.INT4: 0.05}
+# There are hundreds of matrices, each a tiny share of the whole.
+_BLOCKS_RESOLUTION = 0.03
 
 
 @dataclass
@@ -50,7 +61,6 @@ class LoweringStages:
     policy: Policy
     budget: Budget
     metrics: MetricSettings
-    spare_cost: float
 
     def lower(self, model: ir.Model, saved: Plan | None) -> Lowered:
         reference, settings, precision = self.reference, self.settings, self.precision
@@ -67,7 +77,9 @@ class LoweringStages:
                 notes = [note for note in notes if not note.startswith(LEFT_OUT)] + refusals
                 plan = recipe.replan(choices)
             elif settings.search and fitting and reference.session and plan.changes_model:
-                sets = [fitting] if held_out is None else [held_out, fitting]
+                sets = [x for x in (held_out, fitting) if x is not None]
+                # A passage holds many tokens, so the held-out ones are enough, and a run is slow.
+                sets = sets[:1] if self.metrics.kinds.next_token else sets
                 target = search_target(reference, self.budget, self.metrics, self.target)
                 context = replace(context, target=target)
                 plan, search, failures = self._search(recipe, context, reference.session, sets)
@@ -82,21 +94,35 @@ class LoweringStages:
     def _split(
         self, model: ir.Model, executor: Executor
     ) -> tuple[Samples | None, Samples | None, Sequence[int]]:
-        """Only int8 fits anything to the samples, so only it needs some to check the fit on."""
+        """Only quantizing fits anything to the samples, and so needs some to check the fit on."""
         samples = self.reference.calib if self.settings.verify else None
-        if samples is None or self.precision is not Precision.INT8:
+        if samples is None or not self.precision.is_quantized:
             return samples, None, ()
         return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
 
     def _search(
         self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
     ) -> tuple[Plan, SearchResult, list[str]]:
-        budget, metrics, size = self.budget, self.metrics, self.reference.file.size
-        return meet_budget(recipe, context, budget, metrics, original, sets, self.spare_cost, size)
+        size, share = self.reference.file.size, self.settings.max_size
+        sizes = FileSizes(size, math.inf if share is None else share * size)
+        thrift = Thrift(_SPARE_COST[self.precision])
+        if self._is_in_blocks(recipe.model, None):
+            thrift = replace(thrift, resolution=_BLOCKS_RESOLUTION)
+        return meet_budget(
+            recipe, context, self.budget, self.metrics, original, sets, thrift, sizes
+        )
+
+    def _is_in_blocks(self, model: ir.Model, replayed: Plan | None) -> bool:
+        options = self.settings.only(QuantizationOptions)
+        if asks_for_blocks(options) or planned_block_size(replayed):
+            return True
+        is_open = self.precision is Precision.INT8 and replayed is None
+        is_decoder = self.metrics.kinds.next_token is not None
+        return is_open and is_decoder and suits_blocks(model, self.target, options)
 
     def _recipe(self, model: ir.Model, context: Context, replayed: Plan | None) -> Recipe:
         settings, precision = self.settings, self.precision
-        if precision is not Precision.INT8:
+        if not precision.is_quantized:
             return half_recipe(
                 model,
                 precision,
@@ -105,7 +131,22 @@ class LoweringStages:
                 keep_cache_types=settings.keep_cache_types,
             )
         options = settings.only(QuantizationOptions)
+        keeps_cache = settings.keep_cache_types
+        if self._is_in_blocks(model, replayed):
+            limits = weight_limits(
+                self.target, reduce_range=options.reduce_range, may_run=settings.verify
+            )
+            recipe: Recipe = blockwise_recipe(model, context, options, limits, replayed)
+            if self.target.blocks.fp16_remainder:
+                recipe = with_fp16_remainder(recipe, context, keep_cache_types=keeps_cache)
+            return recipe
         saved = read_scales(options.scales, self.reference.file.digest) if options.scales else None
         return int8_recipe(
-            model, context, options, saved, may_run=settings.verify, replayed=replayed
+            model,
+            context,
+            options,
+            saved,
+            may_run=settings.verify,
+            replayed=replayed,
+            keep_cache_types=keeps_cache,
         )

@@ -4,14 +4,14 @@ A value in a body may be computed never or many times, each time with another sh
 leaves as two flat tensors, its data and its shapes, which `ExposedValue.read` cuts apart again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.graph.edit import Editor, set_inputs
+from lpconvert.graph.edit import Editor, remove_unused, set_inputs
 from lpconvert.graph.walk import all_nodes, all_values, bodies, is_op, name_of, opset_of
 
 # Scan's form before this opset has a batch axis, and Loop could not omit its inputs.
@@ -58,6 +58,36 @@ def expose_values(model: ir.Model, names: Iterable[str]) -> dict[str, ExposedVal
         model.graph.outputs.extend([data, shapes])
         exposed[name] = ExposedValue(name_of(data), name_of(shapes))
     return exposed
+
+
+def keep_outputs(model: ir.Model, names: Collection[str], state: Sequence[tuple[str, str]]) -> None:
+    """Drop the other outputs, in place. State that these do not read is handed on as it came."""
+    graph = model.graph
+    values = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
+    kept, added, read = set[str](), set(names), set[ir.Value]()
+    while added:
+        kept |= added
+        _add_sources([values[name] for name in added], read)
+        added = {output for name, output in state if values[name] in read} - kept
+    graph.outputs[:] = [values[name] for name in values if name in kept]
+    editor = Editor(model)
+    for output, name in {output: name for name, output in state if output not in kept}.items():
+        values[output].name = editor.fresh_name(output)
+        graph.append(node := editor.node("Identity", [values[name]], "state", [None]))
+        node.outputs[0].name, node.outputs[0].type = output, values[name].type
+        graph.outputs.append(node.outputs[0])
+    remove_unused(model)
+
+
+def _add_sources(pending: list[ir.Value], found: set[ir.Value]) -> None:
+    """A node runs its bodies whole, whichever of its results is wanted."""
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            if (node := value.producer()) is not None:
+                found.update(node.outputs)
+                inner = (x for body in bodies(node) for x in all_nodes(body))
+                pending += (x for reader in (node, *inner) for x in reader.inputs if x is not None)
 
 
 def _is_reachable(value: ir.Value, owners: Mapping[ir.Graph, ir.Node]) -> bool:

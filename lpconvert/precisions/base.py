@@ -1,9 +1,10 @@
 """What the pipeline and the search need from every precision."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes
@@ -32,14 +33,26 @@ class Context:
     groups: Sequence[int] = ()
     """For each of `samples`, a number that near-duplicates share. Empty without any."""
 
-    def observe(self, model: ir.Model, watches: Watches, label: str) -> dict[Any, Any]:
+    def observe(
+        self, model: ir.Model, watches: Watches, label: str, *, only_watched: bool = False
+    ) -> dict[Any, Any]:
         """As `calibrate.observe`, and empty without samples."""
         if self.samples is None or not watches:
             return {}
-        return observe(model, self.samples, watches, self.runtime, self.executor, label)
+        samples, runtime, executor = self.samples, self.runtime, self.executor
+        return observe(model, samples, watches, runtime, executor, label, only_watched=only_watched)
 
     def shapes(self, model: ir.Model) -> Shapes:
         return {} if self.samples is None else observe_shapes(model, self.samples, self.runtime)
+
+
+class WeightTrials(NamedTuple):
+    """A way to try many roundings of a model's weights without loading it each time."""
+
+    model: ir.Model
+    """The fp32 model, with its weights as further inputs."""
+    feed: Callable[[Collection[str]], dict[str, np.ndarray]]
+    """Those inputs: rounded as at level 0 for the named fallback groups, and else exact."""
 
 
 class Recipe(Protocol):
@@ -71,3 +84,6 @@ class Recipe(Protocol):
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         """For the report: each quantized node's scales, as JSON."""
+
+    def weight_trials(self) -> WeightTrials | None:
+        """Where the fallback groups have roles. Without it, each trial lowers a plan."""

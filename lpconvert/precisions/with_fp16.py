@@ -13,7 +13,7 @@ from lpconvert.cluster import SerialExecutor
 from lpconvert.graph.op_traits import QUANTIZERS
 from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision, Reason
-from lpconvert.precisions.base import Context, Recipe
+from lpconvert.precisions.base import Context, Recipe, WeightTrials
 from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.settings.config import resolve_config
 from lpconvert.settings.policy import Override, Policy
@@ -49,11 +49,14 @@ class WithFp16Remainder:
         raised = [name for name in changed if not plan[name].changes_model]
         context = _excluding(self.context, raised)
         model = self.quantized.lower(plan)
-        half = half_recipe(model, Precision.FP16, context)
+        half = half_recipe(model, Precision.FP16, context, keep_cache_types=self.keep_cache_types)
         return half.lower(half.plan)
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         return self.quantized.scales(plan)
+
+    def weight_trials(self) -> WeightTrials | None:
+        return self.quantized.weight_trials()
 
 
 def _holds_matrix(node: ir.Node) -> bool:
@@ -71,7 +74,7 @@ def with_fp16_remainder(
     policy = _remainder_policy(quantized.model, context.policy, is_quantizable)
     # Ranges are observed once. They hardly depend on which layers the search keeps in float.
     context, model = replace(context, policy=policy), quantized.lower(quantized.plan)
-    first = half_recipe(model, Precision.FP16, context)
+    first = half_recipe(model, Precision.FP16, context, keep_cache_types=keep_cache_types)
     unsafe = (Reason.OVERFLOW, Reason.UNDERFLOW)
     out_of_range = [name for name, x in first.plan.decisions.items() if x.reason in unsafe]
     # Its layers that are left out of fp16 are quantized, or have been named already.

@@ -42,6 +42,8 @@ class BlockWeight:
     """float32 [channels, blocks], all positive."""
     zero_points: np.ndarray | None = None
     """uint8 [channels, blocks]."""
+    noise: float = 0.0
+    """The power of the error in a row of the result. Without samples, inputs count as white."""
 
     @property
     def channels(self) -> int:

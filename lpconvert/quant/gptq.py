@@ -111,7 +111,7 @@ def _compensated(steps: np.ndarray, limits: WeightLimits, moments: np.ndarray) -
     order = np.argsort(
         -(importance / importance.mean(axis=1, keepdims=True)).mean(axis=0), kind="stable"
     )
-    feedback = _feedback(moments, order)
+    feedback, _ = feedback_of(moments, order)
     steps, place = np.ascontiguousarray(steps[:, order]), np.argsort(order)
     integers, errors = np.empty_like(steps), np.empty_like(steps)
     for start in range(0, k, _BLOCK):
@@ -128,9 +128,14 @@ def _compensated(steps: np.ndarray, limits: WeightLimits, moments: np.ndarray) -
     return integers.astype(np.int8)[:, place]
 
 
-def _feedback(moments: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """[g, k, j] is the share of row j's error that the later row k takes over."""
+def feedback_of(moments: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[g, k, j] is the share of row j's error that the later row k takes over.
+
+    With it comes [g, j], what a unit of row j's error costs once the later rows have done so.
+    """
     backwards = order[::-1]
     factor = np.linalg.cholesky(moments.take(backwards, axis=1).take(backwards, axis=2))
-    factor /= np.diagonal(factor, axis1=1, axis2=2).copy()[:, None]
-    return np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)
+    diagonal = np.diagonal(factor, axis1=1, axis2=2).copy()
+    factor /= diagonal[:, None]
+    feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)
+    return feedback, np.square(diagonal[:, ::-1])

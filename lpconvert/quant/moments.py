@@ -235,6 +235,12 @@ class Gram:
         diagonal[:] = spread + damping * (spread + typical) / 2 + 1e-4 * power + 1e-30
         return moments
 
+    def plain_moments(self) -> np.ndarray:
+        """Neither centred nor damped."""
+        self._update()
+        assert self._products is not None
+        return self._products / np.float32(self.rows)
+
     def _update(self) -> None:
         if self._waiting:
             rows, self._waiting = np.concatenate(self._waiting, axis=1), []

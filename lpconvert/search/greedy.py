@@ -25,6 +25,18 @@ _AMPLE_EXCESS, _LEAST_BARGAIN, _BARGAIN_DB = 0.25, 1.26, 30.0
 _Promotions = tuple[Promotion, ...]
 
 
+@dataclass(frozen=True)
+class Thrift:
+    """What the search may spend, in the units of `Level.cost`."""
+
+    spare_cost: float = 0.0
+    """The most beyond need, against what new data may bring."""
+    resolution: float = 0.0
+    """No trial is run to save less than this."""
+    room: float = math.inf
+    """The bytes that may be added to the first plan."""
+
+
 class Outcome(NamedTuple):
     """A whole model's result."""
 
@@ -71,12 +83,11 @@ class Found:
         return _levels(self.promotions)
 
 
-def search(groups: Sequence[FallbackGroup], trials: Trials, spare_cost: float = 0.0) -> Found:
-    """`spare_cost` is the most that may be spent beyond need, against what new data may bring."""
+def search(groups: Sequence[FallbackGroup], trials: Trials, thrift: Thrift) -> Found:
     before = trials.confirm({})
     if (before.holds_with_margin and before.excess * before.error_factor <= 1) or not groups:
         return Found((), before, before)
-    path = _Path(*rank(groups, trials.noises), Borders(groups), trials, before)
+    path = _Path(*rank(groups, trials.noises, thrift.room), Borders(groups), trials, before, thrift)
     first, found = path.worth(()), path.cheapest(with_margin=True)
     if found is None:
         found = path.cheapest(with_margin=False)
@@ -88,7 +99,7 @@ def search(groups: Sequence[FallbackGroup], trials: Trials, spare_cost: float = 
         return Found((), before, before)
     if found.promotions and (worth := path.worth(found.promotions)).is_negligible(first):
         return Found((), before, before, worth)
-    return path.with_safety_margin(found, spare_cost)
+    return path.with_safety_margin(found)
 
 
 def _cost(promotions: Sequence[Promotion]) -> float:
@@ -113,8 +124,9 @@ class _Path:
         borders: Borders,
         trials: Trials,
         start: Outcome,
+        thrift: Thrift,
     ) -> None:
-        self._borders = borders
+        self._borders, self._thrift = borders, thrift
         self._source, self._trials, self._start = promotions, trials, start
         self._promotions: list[Promotion] = []
         self._predicted = [noise]
@@ -134,18 +146,18 @@ class _Path:
         promotions = self._pruned(tuple(self._promotions[:length]), with_margin)
         return Found(promotions, self._start, self._confirm(promotions))
 
-    def with_safety_margin(self, needed: Found, spare_cost: float) -> Found:
+    def with_safety_margin(self, needed: Found) -> Found:
         """Go on, while it is cheap, until the budget would hold on less kind samples too.
 
         The promotions so far cure the outliers that were seen. New data will bring others.
         """
         found, promotions, outcome = needed, needed.promotions, needed.after
-        limit = _cost(promotions) + spare_cost
+        limit = _cost(promotions) + self._thrift.spare_cost
         for _ in range(MAX_MARGIN_STEPS):
             risk = outcome.excess * outcome.error_factor * self._start.outlier_ratio
             longer = self._lengthened(promotions, self._remaining(promotions) / max(risk, 1), limit)
             if longer == promotions and promotions and outcome.excess > _AMPLE_EXCESS:
-                longer = self._with_bargains(promotions, outcome.excess, limit, spare_cost)
+                longer = self._with_bargains(promotions, outcome.excess, limit)
             if longer == promotions:
                 break
             worth = self.worth(longer)
@@ -165,6 +177,8 @@ class _Path:
         for step in range(MAX_PATH_TRIALS):
             if holding is None:
                 length = self._guess(failing, step)
+            elif self._is_trifle(self._promotions[failing:holding]):
+                break
             else:
                 length = self._between(failing, holding, with_margin)
             if length in (failing, holding):
@@ -189,10 +203,12 @@ class _Path:
             return is_affordable and self._confirm(_without(promotions, batch)).meets(with_margin)
 
         while len(self._confirmed) < limit and (batch := self._needless(promotions, needed)):
+            if self._is_trifle(batch):
+                break
             if can_drop(batch):
                 promotions = _without(promotions, batch)
                 continue
-            while half := batch[: len(batch) // 2]:
+            while (half := batch[: len(batch) // 2]) and not self._is_trifle(batch):
                 if can_drop(half):
                     promotions, batch = _without(promotions, half), batch[len(half) :]
                 else:
@@ -229,14 +245,13 @@ class _Path:
             promotions = (*promotions, promotion)
         return promotions
 
-    def _with_bargains(
-        self, promotions: _Promotions, excess: float, limit: float, spare_cost: float
-    ) -> _Promotions:
+    def _with_bargains(self, promotions: _Promotions, excess: float, limit: float) -> _Promotions:
         """With the other promotions that remove much of the remaining noise for very little."""
         longer, start = promotions, self._remaining(promotions)
         for promotion in self._affordable(promotions, limit):
             noise = self._remaining(longer)
-            worth_its_cost = noise * (1 - 0.1 ** (_BARGAIN_DB / 10 * promotion.cost / spare_cost))
+            price_db = _BARGAIN_DB * promotion.cost / self._thrift.spare_cost
+            worth_its_cost = noise * (1 - 0.1 ** (price_db / 10))
             if noise * excess <= start * _AMPLE_EXCESS or promotion.gain < worth_its_cost:
                 break
             longer = (*longer, promotion)
@@ -250,6 +265,9 @@ class _Path:
                 if (cost := cost + promotion.cost) > limit:
                     return
                 yield promotion
+
+    def _is_trifle(self, promotions: Sequence[Promotion]) -> bool:
+        return _cost(promotions) < self._thrift.resolution
 
     def _remaining(self, promotions: Sequence[Promotion]) -> float:
         return max(self._predicted[0] - sum(promotion.gain for promotion in promotions), 0.0)
@@ -267,7 +285,11 @@ class _Path:
         goal = self._predicted[failing] / excess
         least = failing + 2 ** max(misses - 1, 0)
         length = failing
-        while (length < least or self._predicted[length] > goal) and self._extend(length + 1):
+        while (
+            length < least
+            or self._predicted[length] > goal
+            or self._is_trifle(self._promotions[failing : length + 1])
+        ) and self._extend(length + 1):
             length += 1
         return length
 

@@ -5,11 +5,13 @@ and a fallback group's share can be measured with that group alone lowered.
 """
 
 import heapq
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from lpconvert.plan import FallbackGroup
 from lpconvert.search.borders import Borders, Levels
+from lpconvert.search.by_role import level_noises
 
 MAX_RANKING_TRIALS = 64
 MAX_LEVEL_TRIALS = 32
@@ -28,8 +30,13 @@ class Promotion(NamedTuple):
     cost: float
 
 
-def rank(groups: Sequence[FallbackGroup], measure: Noises) -> tuple[Iterator[Promotion], float]:
-    """The promotions, best value first, and the noise that is predicted before any is taken."""
+def rank(
+    groups: Sequence[FallbackGroup], measure: Noises, room: float = math.inf
+) -> tuple[Iterator[Promotion], float]:
+    """The promotions, best value first, and the noise that is predicted before any is taken.
+
+    Together they add no more than `room` bytes.
+    """
     highest = {index: len(group.levels) - 1 for index, group in enumerate(groups)}
     # What no group causes, such as the target's TF32 or a 16-bit interface, is in every trial.
     floor = min(measure([highest])[0], _BROKEN)
@@ -38,8 +45,12 @@ def rank(groups: Sequence[FallbackGroup], measure: Noises) -> tuple[Iterator[Pro
         noises = measure([highest | dict(lowered) for lowered in trials])
         return [max(min(noise, _BROKEN) - floor, 0.0) for noise in noises]
 
-    noises = _lowest_level_noises(len(groups), alone)
-    return _best_promotions(groups, noises, alone), floor + sum(noises)
+    if all(group.role for group in groups):
+        known = level_noises(groups, lambda spans: alone([dict.fromkeys(x, 0) for x in spans]))
+    else:
+        lowest = _lowest_level_noises(len(groups), alone)
+        known = [{0: noise, highest[index]: 0.0} for index, noise in enumerate(lowest)]
+    return _best_promotions(groups, known, alone, room), floor + sum(x[0] for x in known)
 
 
 def _lowest_level_noises(count: int, alone: Noises) -> list[float]:
@@ -64,29 +75,41 @@ def _lowest_level_noises(count: int, alone: Noises) -> list[float]:
 
 
 def _best_promotions(
-    groups: Sequence[FallbackGroup], noises: Sequence[float], alone: Noises
+    groups: Sequence[FallbackGroup], known: Sequence[dict[int, float]], alone: Noises, room: float
 ) -> Iterator[Promotion]:
     """Best value first. A level is measured only once it might be the best."""
-    known = [{0: noise, len(x.levels) - 1: 0.0} for x, noise in zip(groups, noises, strict=True)]
     levels, borders, spent = dict[int, int](), Borders(groups), 0
 
-    def best_from(index: int) -> tuple[float, Promotion]:
-        options, now = groups[index].levels, levels.get(index, 0)
-        promotions = []
-        for level in range(now + 1, len(options)):
-            gain = known[index][now] - known[index].get(level, 0.0)
-            cost = max(borders.step_cost(levels, index, level), _MIN_COST)
-            promotions.append(Promotion(index, level, gain, cost))
-        return min((-promotion.gain / promotion.cost, promotion) for promotion in promotions)
+    offers: dict[int, tuple[float, Promotion]] = {}
+    queue: list[tuple[float, Promotion]] = []
 
-    offers = {index: best_from(index) for index, x in enumerate(groups) if len(x.levels) > 1}
-    queue = sorted(offers.values())
+    def added_bytes(index: int, level: int) -> float:
+        options = groups[index].levels
+        return options[level].added_bytes - options[levels.get(index, 0)].added_bytes
+
+    def offer_best(index: int) -> None:
+        now, promotions = levels.get(index, 0), []
+        for level in range(now + 1, len(groups[index].levels)):
+            if added_bytes(index, level) <= room:
+                gain = known[index][now] - known[index].get(level, 0.0)
+                cost = max(borders.step_cost(levels, index, level), _MIN_COST)
+                promotions.append(Promotion(index, level, gain, cost))
+        offers.pop(index, None)
+        if promotions:
+            offers[index] = min((-x.gain / x.cost, x) for x in promotions)
+            heapq.heappush(queue, offers[index])
+
+    for index in range(len(groups)):
+        offer_best(index)
     while queue:
         _, promotion = offer = heapq.heappop(queue)
         if offers.get(promotion.group) != offer:  # a neighbour has since changed its cost
             continue
         index, level = promotion.group, promotion.level
-        if level in known[index]:
+        if added_bytes(index, level) > room:
+            pass
+        elif level in known[index]:
+            room -= added_bytes(index, level)
             levels[index] = level
             yield promotion
         elif spent < MAX_LEVEL_TRIALS:
@@ -94,8 +117,5 @@ def _best_promotions(
             known[index][level] = alone([{index: level}])[0]
         else:
             known[index][level] = known[index][0] / _UNMEASURED_LEVEL_GAIN**level
-        del offers[index]
         for other in (index, *borders.neighbours(index)):
-            if levels.get(other, 0) < len(groups[other].levels) - 1:
-                offers[other] = best_from(other)
-                heapq.heappush(queue, offers[other])
+            offer_best(other)

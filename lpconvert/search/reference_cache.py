@@ -53,12 +53,14 @@ class _Recording:
             yield pickle.load(self.file)
 
 
-def within_token_limit(samples: Samples, metrics: MetricSettings) -> Samples:
+def within_token_limit(
+    samples: Samples, metrics: MetricSettings, limit: int = _MAX_TOKENS
+) -> Samples:
     """For a language model, whole passages until there are enough tokens to judge it by."""
     kind, tokens = metrics.kinds.next_token, 0
     for count, stream in enumerate(samples.streams, 1) if kind else ():
         tokens += sum(math.prod(kind.shape(samples[index])) for index in stream if kind)
-        if tokens >= _MAX_TOKENS:
+        if tokens >= limit:
             return samples.select(samples.streams[:count])
     return samples
 

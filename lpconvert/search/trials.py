@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from lpconvert.analysis.cost import Shapes, model_time
 from lpconvert.calibrate import observe_shapes
@@ -14,7 +15,7 @@ from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.evaluate.session import open_faithfully
 from lpconvert.passes.emulate_half import runnable
 from lpconvert.plan import Decision, FallbackGroup, Plan
-from lpconvert.precisions.base import Context, Recipe
+from lpconvert.precisions.base import Context, Recipe, WeightTrials
 from lpconvert.progress import advance, track
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Runtime, Session
@@ -22,13 +23,24 @@ from lpconvert.samples import Samples
 from lpconvert.search import greedy
 from lpconvert.search.borders import Levels
 from lpconvert.search.gains import explained, fallbacks_of
-from lpconvert.search.reference_cache import ReferenceOutputs, recorded
-from lpconvert.search.worth import NEGLIGIBLE_SHARE, Worth, worth_of
+from lpconvert.search.reference_cache import ReferenceOutputs, recorded, within_token_limit
+from lpconvert.search.worth import NEGLIGIBLE_SHARE, Worth, file_size, worth_of
 from lpconvert.target import Target
 
 # Limits on one trial, which keep the search's time and memory independent of the sample count.
 _RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 4e9, 32
+_RANKING_TOKENS = 192
+# Of the allowed size, for what a level does not count, such as names and alignment.
+_SLACK = 0.002
 _MAX_CONFIRMING_SAMPLES, _MAX_CONFIRMING_STEPS = 64, 512
+
+
+class FileSizes(NamedTuple):
+    """In bytes."""
+
+    original: float = math.inf
+    """No safety margin takes the file above this."""
+    allowed: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -46,12 +58,15 @@ def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[flo
     noises = []
     for choices in batch:
         model = ranking.recipe.lower(ranking.recipe.replan(choices))
-        try:
-            session = open_faithfully(model, ranking.runtime, ranking.target)
-            noises.append(ranking.reference.measure(session, ranking.metrics).ranking_noise)
-        except SampleError:  # the original ran on these samples, so rounding broke a shape or index
-            noises.append(math.inf)
+        noises.append(_noise(ranking, open_faithfully(model, ranking.runtime, ranking.target)))
     return noises
+
+
+def _noise(ranking: _Ranking, session: Session) -> float:
+    try:
+        return ranking.reference.measure(session, ranking.metrics).ranking_noise
+    except SampleError:  # the original ran on these samples, so rounding broke a shape or index
+        return math.inf
 
 
 @dataclass
@@ -62,7 +77,7 @@ class _ModelTrials:
     budget: Budget
     metrics: MetricSettings
     references: list[ReferenceOutputs]
-    original_size: float
+    largest_size: float
     count: int = 0
     ranking: _Ranking | None = None
     hardest: tuple[ReferenceOutputs, Measurement] | None = None
@@ -72,6 +87,11 @@ class _ModelTrials:
         model = runnable(self.recipe.model)
         return observe_shapes(model, self.references[0].samples, self.context.runtime)
 
+    @cached_property
+    def fed_weights(self) -> tuple[WeightTrials, Session] | None:
+        trials = self.recipe.weight_trials()
+        return trials and (trials, open_faithfully(trials.model, self.context.runtime))
+
     def choices(self, levels: Levels) -> dict[str, Decision]:
         return {
             node: decision
@@ -80,9 +100,14 @@ class _ModelTrials:
         }
 
     def noises(self, trials: Sequence[Levels]) -> list[float]:
-        executor, choices = self.context.executor, [self.choices(levels) for levels in trials]
         self.ranking = self.ranking or self._prepare_ranking()
-        self.count += len(choices)
+        self.count += len(trials)
+        if self.fed_weights is not None:
+            advance("Searching", self.count, self.count + 1)
+            (_, feed), session = self.fed_weights
+            lowest = ({x.name for at, x in enumerate(self.groups) if not y.get(at)} for y in trials)
+            return [_noise(self.ranking, session.with_inputs(feed(x))) for x in lowest]
+        executor, choices = self.context.executor, [self.choices(levels) for levels in trials]
         if len(choices) == 1:
             return _noises(self.ranking, choices)
         # Each batch carries the whole recipe to a worker, so workers get few and large ones.
@@ -93,6 +118,7 @@ class _ModelTrials:
 
     def confirm(self, levels: Levels) -> greedy.Outcome:
         self.count += 1
+        vars(self).pop("fed_weights", None)  # the ranking is over, and its session holds memory
         advance("Searching", self.count, self.count + 1)
         model = self.recipe.lower(self.recipe.replan(self.choices(levels)))
         session, results = open_faithfully(model, self.context.runtime, self.context.target), []
@@ -120,12 +146,16 @@ class _ModelTrials:
     def worth(self, levels: Levels) -> Worth:
         plan = self.recipe.replan(self.choices(levels))
         lowered = self.recipe.lower(plan)
-        return worth_of(self.recipe.model, plan, lowered, self.shapes, self.original_size)
+        return worth_of(self.recipe.model, plan, lowered, self.shapes, self.largest_size)
 
     def _prepare_ranking(self) -> _Ranking:
         """Few samples can be afforded, so take those that the first plan did worst on."""
         reference, measurement = self.hardest or (self.references[0], None)
-        runtime = self.context.runtime
+        runtime, target = self.context.runtime, self.context.target
+        metrics = replace(self.metrics, metric=None)
+        if metrics.kinds.next_token:
+            count = len(within_token_limit(reference.samples, metrics, _RANKING_TOKENS))
+            return _Ranking(self.recipe, runtime, target, metrics, reference.first(count))
         affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self.recipe.model, self.shapes))
         limit = _MAX_CONFIRMING_STEPS if reference.samples.state else _MAX_RANKING_SAMPLES
         count = min(affordable, limit)
@@ -133,8 +163,7 @@ class _ModelTrials:
             reference = reference.first(count)
         else:
             reference = reference.at(measurement.noisiest_samples()[:count])
-        metrics = replace(self.metrics, metric=None)
-        return _Ranking(self.recipe, runtime, self.context.target, metrics, reference)
+        return _Ranking(self.recipe, runtime, target, metrics, reference)
 
 
 def confirming_limit(samples: Samples) -> int:
@@ -149,31 +178,32 @@ def meet_budget(
     metrics: MetricSettings,
     original: Session,
     sample_sets: Sequence[Samples],
-    spare_cost: float,
-    original_size: float = math.inf,
+    thrift: greedy.Thrift,
+    sizes: FileSizes,
 ) -> tuple[Plan, SearchResult, list[str]]:
-    """The cheapest plan found that holds on every set. Failing that, the first plan and why.
-
-    No safety margin takes the file above `original_size`, in bytes.
-    """
+    """The cheapest plan found that holds on every set. Failing that, the first plan and why."""
     limit = confirming_limit(sample_sets[0])
     groups = recipe.fallback_groups()
+    if sizes.allowed < math.inf and any(group.levels[-1].added_bytes for group in groups):
+        room = sizes.allowed - file_size(recipe.lower(recipe.plan))
+        thrift = replace(thrift, room=max(room - _SLACK * sizes.allowed, 0))
     with ExitStack() as stack:
         stack.callback(advance, "Searching", 1, 1)
         references = [
             stack.enter_context(recorded(original, x, limit, metrics)) for x in sample_sets
         ]
-        trials = _ModelTrials(recipe, groups, context, budget, metrics, references, original_size)
-        found = greedy.search(groups, trials, spare_cost)
+        trials = _ModelTrials(recipe, groups, context, budget, metrics, references, min(sizes))
+        found = greedy.search(groups, trials, thrift)
     plan = recipe.replan(trials.choices(found.levels)) if found.promotions else recipe.plan
     kept = fallbacks_of(found, groups, plan, recipe.lower(plan)) if found.promotions else []
     before, after = found.before, found.after
     result = SearchResult(trials.count, before.sqnr_db, after.sqnr_db, kept, before.kl, after.kl)
-    return explained(plan, result), result, [] if found.after.holds else [_why_none(found)]
+    return explained(plan, result), result, [] if after.holds else [_why_none(found, thrift)]
 
 
-def _why_none(found: greedy.Found) -> str:
+def _why_none(found: greedy.Found, thrift: greedy.Thrift) -> str:
     failure, worth = "The search found no lowered model that meets the budget", found.refused
+    failure += " within --max-size" * (thrift.room < math.inf)
     if worth is None or not worth.share:
         return f"{failure}."
     return (

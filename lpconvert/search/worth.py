@@ -23,7 +23,7 @@ class Worth:
     weights: float
     """The share of its weights' bytes that are no longer stored in fp32."""
     is_larger: bool = False
-    """Whether its file is larger than the original."""
+    """Whether its file is larger than the original, or than --max-size allows."""
 
     @property
     def share(self) -> float:
@@ -45,7 +45,7 @@ class Worth:
 
 
 def worth_of(
-    model: ir.Model, plan: Plan, lowered: ir.Model, shapes: Shapes, original_size: float
+    model: ir.Model, plan: Plan, lowered: ir.Model, shapes: Shapes, largest_size: float
 ) -> Worth:
     """`lowered` is `model` with `plan` carried out. Work is multiply-adds, where there are any."""
     nodes = list(all_nodes(model.graph))
@@ -57,8 +57,12 @@ def worth_of(
     return Worth(
         work=lowered_work / max(sum(work.values()), 1.0),
         weights=narrowed_bytes / max(sum(x.tensor.nbytes for x in tensor_slots(model)), 1),
-        is_larger=sum(map(wire.size_of, Outline(lowered).single_file())) > original_size,
+        is_larger=file_size(lowered) > largest_size,
     )
+
+
+def file_size(model: ir.Model) -> int:
+    return sum(map(wire.size_of, Outline(model).single_file()))
 
 
 def _fp32_bytes(model: ir.Model) -> int:

@@ -41,7 +41,7 @@ class Simulated:
         return Worth(sum(lowered) / len(lowered), 0.0)
 
     def search(self, spare_cost=0.0):
-        return greedy.search(self.groups, self, spare_cost)
+        return greedy.search(self.groups, self, greedy.Thrift(spare_cost))
 
 
 def test_a_budget_that_holds_costs_one_evaluation():

@@ -52,6 +52,9 @@ class HalfRecipe:
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         return {}
 
+    def weight_trials(self) -> None:
+        return None
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": to_skeleton(self.model), "context": None}
 

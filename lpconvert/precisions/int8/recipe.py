@@ -55,6 +55,9 @@ class Int8Recipe:
         lowering = replace(self.lowering, integer_ops=integer_ops)
         return lower_int8(self.model, plan, self._calibration_for(plan), lowering)
 
+    def weight_trials(self) -> None:
+        return None
+
     def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
         calibration, described = self._calibration_for(plan), dict[str, dict[str, Any]]()
         for name, layer in self.graph.layers.items():

@@ -64,12 +64,16 @@ def _stream_groups(
     if not layers or len(streams) < _MIN_TO_HOLD_OUT or len(samples) > _MAX_SKETCHED_SAMPLES:
         return apart
     watches = {}
-    for index in np.linspace(0, len(layers) - 1, _SKETCHED_LAYERS, dtype=int):
+    # A language model is slow, and its first layer already shows which words a passage holds.
+    last = 0 if samples.are_passages else len(layers) - 1
+    for index in np.linspace(0, last, _SKETCHED_LAYERS, dtype=int):
         layer = layers[index]
         axis = -1 - axes_after_channels(layer) if layer.is_linear else -1
         watches[layer.data.name] = name_of(layer.data), Sketches(axis)
-    seen = observe(model, samples, watches, runtime, executor, "Comparing samples")
-    groups = near_duplicates([np.array([x.mean(each) for each in streams]) for x in seen.values()])
+    label, is_partial = "Comparing samples", samples.are_passages
+    seen = observe(model, samples, watches, runtime, executor, label, only_watched=is_partial)
+    parts = [stream[:1] for stream in streams] if samples.are_passages else streams  # the prompts
+    groups = near_duplicates([np.array([x.mean(each) for each in parts]) for x in seen.values()])
     is_even = np.bincount(groups).max() <= _MAX_GROUP_SHARE * len(streams)
     return groups.tolist() if is_even else apart
 
