@@ -67,6 +67,10 @@ class Session:
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise RunError(f"ONNX Runtime cannot run the model: {brief(error)}") from error
 
+    def close(self) -> None:
+        """Free its memory, whoever still holds it. It cannot run again."""
+        self._native = self._keep_alive = None
+
     def _results(self, inputs: dict[str, Any]) -> list[Any]:
         if _BF16_TENSOR not in self.output_types:
             return list(self._native.run(None, inputs))
@@ -109,9 +113,11 @@ class Runtime:
         stored = sum(tensor.nbytes for tensor in skeleton.weights.values())
         return self._load(skeleton, self._options(threads, optimise=optimise, stored=stored))
 
-    def open_file(self, path: Path, size: int, *, optimise: bool = True) -> Session:
+    def open_file(
+        self, path: Path, size: int, *, optimise: bool = True, threads: int = 0
+    ) -> Session:
         """Let ONNX Runtime read a model itself. `size` counts its data files too."""
-        options = self._options(0, optimise=optimise, stored=size)
+        options = self._options(threads, optimise=optimise, stored=size)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         return Session(self._start(str(path), options))
 

@@ -18,6 +18,7 @@ from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.per_node import Findings, gather_evidence
 from lpconvert.evaluate.session import emulated_rounding, open_faithfully
 from lpconvert.evaluate.timing import measure_speedups
+from lpconvert.graph.walk import ENDLESS
 from lpconvert.progress import track
 from lpconvert.results import Check, Continuation, HowMeasured, OutputResult
 from lpconvert.runtime import Session
@@ -29,6 +30,7 @@ from lpconvert.version import versions
 SYNTHETIC = "synthetic"
 # Timings move by a few percent, so a model at the same speed draws no warning.
 _SLOWER = 0.97
+_TRACED_PROMPT_TOKENS = 48
 _DATA_PHRASES = {
     "eval": "evaluation samples",
     "calib": "calibration samples",
@@ -175,18 +177,25 @@ def add_evidence(
     converted: ir.Model,
     samples: Samples,
 ) -> None:
-    if verdict.outputs:
-        if verdict.worst_sample is not None and not samples.state:  # only a few samples are traced
-            others = [[at] for at in range(min(len(samples), 16)) if at != verdict.worst_sample]
-            samples = samples.select([[verdict.worst_sample], *others])
-        verdict.findings = gather_evidence(fp32, converted, samples, reference.runtime)
-        verdict.warnings += verdict.findings.notes
+    """This closes the original's session, to make room for the weights that tracing loads."""
+    if not verdict.outputs:
+        return
+    assert reference.session is not None
+    reference.session.close()
+    if samples.are_passages or not samples.state:  # only a few samples are traced
+        worst = [x for x in samples.streams if verdict.worst_sample in x]
+        samples = samples.select([*worst, *(x for x in samples.streams[:16] if x not in worst)])
+    # An overflow at any token may be what failed it.
+    tokens = ENDLESS if verdict.passed is False else _TRACED_PROMPT_TOKENS
+    verdict.findings = gather_evidence(fp32, converted, samples, reference.runtime, tokens)
+    verdict.warnings += verdict.findings.notes
 
 
 def add_speed(
     verdict: Verdict, reference: ReferenceModel, converted: ir.Model, samples: Samples
 ) -> None:
-    call, prompt, tokens = measure_speedups(reference.model, converted, samples, reference.runtime)
+    sessions = reference.open_for_timing(), reference.runtime.open(converted, threads=1)
+    call, prompt, tokens = measure_speedups(sessions, samples)
     verdict.measured = replace(
         verdict.measured, speedup=call, prompt_speedup=prompt, prompt_tokens=tokens
     )

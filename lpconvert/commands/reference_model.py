@@ -80,6 +80,13 @@ class ReferenceModel:
         emulate = self.published_type != ir.DataType.FLOAT16
         return open_as_written(self.file.path, self.runtime, optimise=optimise, emulate=emulate)
 
+    def open_for_timing(self) -> Session:
+        """In fp32 and on one thread. A file's weights load in half the memory of a model's."""
+        if self.published_type is None:
+            with suppress(RunError):  # only a copy loads
+                return self.runtime.open_file(self.file.path, self.file.size, threads=1)
+        return self.runtime.open(self.model, threads=1)
+
     def unfuse_quantizers(self, *, beside_half: bool = False) -> None:
         """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks.
 

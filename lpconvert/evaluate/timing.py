@@ -6,9 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import onnx_ir as ir
-
-from lpconvert.runtime import Runtime, Session
+from lpconvert.runtime import Session
 from lpconvert.samples import Feed, Samples
 from lpconvert.samples.run import first_calls
 
@@ -26,10 +24,8 @@ class Speedups(NamedTuple):
     prompt_tokens: int | None = None
 
 
-def measure_speedups(
-    original: ir.Model, converted: ir.Model, samples: Samples, runtime: Runtime
-) -> Speedups:
-    sessions = [runtime.open(model, threads=1) for model in (original, converted)]
+def measure_speedups(sessions: Sequence[Session], samples: Samples) -> Speedups:
+    """`sessions` are the original's and the converted model's, each on one thread."""
     first = first_calls(samples, 1)
     if not first.are_passages or len(first) < 2:
         return Speedups(_median_ratio(sessions, [first[0]] * 2))

@@ -145,3 +145,20 @@ def test_a_job_summary_shows_kl_even_when_the_job_is_skipped(tmp_path):
         assert job["status"] == status and 0 <= job["kl"] < 1e-3
         assert f"| {job['kl']:.3g} |" in run_summary.to_markdown(run)
         assert f"KL: {job['kl']:.3g}" in run_summary.to_junit(run)
+
+
+def test_an_overflow_late_in_a_later_passage_is_traced(tmp_path):
+    def huge_unknown_word(graph):
+        table = next(x for x in graph.initializer if x.name == "embed_tokens.weight")
+        rows = onnx.numpy_helper.to_array(table).copy()
+        rows[1] *= 1e4
+        table.CopyFrom(onnx.numpy_helper.from_array(rows, table.name))
+
+    model, text = written(tmp_path)
+    edited(model, huge_unknown_word)
+    result = lpconvert.to_fp16(model, calib=text, include_ops=["Pow"], search=False)
+    lines = text_lines(20, shortest=80, longest=80)
+    lines[-1] += " unknown " + lines[0][:49]
+    text.write_text("\n".join(lines))
+    report = lpconvert.compare_models(model, result.model.path, eval=text)
+    assert report.passed is False and "Pow" in report.first_overflow

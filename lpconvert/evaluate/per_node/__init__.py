@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Container, Generator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import onnx_ir as ir
@@ -17,13 +17,12 @@ from lpconvert.evaluate.per_node.pairing import Pair, pair_with_inner_values
 from lpconvert.evaluate.per_node.rescaling import beside_edited_constants, undone_downstream
 from lpconvert.evaluate.per_node.trace import Trace
 from lpconvert.evaluate.session import open_faithfully
-from lpconvert.graph.walk import HALF_TYPES, all_nodes, name_of
+from lpconvert.graph.walk import ENDLESS, HALF_TYPES, all_nodes, name_of
 from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.plan import Precision
 from lpconvert.results import Evidence
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Feed, Samples
-from lpconvert.samples.run import run_samples
 
 __all__ = ["Findings", "gather_evidence"]
 
@@ -47,7 +46,11 @@ class Findings:
 
 
 def gather_evidence(
-    reference: ir.Model, converted: ir.Model, samples: Samples, runtime: Runtime
+    reference: ir.Model,
+    converted: ir.Model,
+    samples: Samples,
+    runtime: Runtime,
+    prompt_tokens: int = ENDLESS,
 ) -> Findings:
     """Trace the first few samples through two prepared models, whichever tool made the second."""
     originals = {name_of(node) for node in all_nodes(reference.graph)}
@@ -66,7 +69,7 @@ def gather_evidence(
     trace = Trace(reference, converted, pairs, runtime)
     notes = []
     try:
-        with contextlib.closing(_feeds(reference, samples, runtime)) as feeds:
+        with contextlib.closing(_feeds(reference, samples, runtime, prompt_tokens)) as feeds:
             first = next(feeds)
             trace.add([first])
             if is_quantized and (rescaled := undone_downstream(trace.stats)):
@@ -84,12 +87,22 @@ def gather_evidence(
     return Findings(by_node, _first_overflow(trace.stats, models[1].inner), worst, notes)
 
 
-def _feeds(reference: ir.Model, samples: Samples, runtime: Runtime) -> Generator[Feed, None, None]:
+def _feeds(
+    reference: ir.Model, samples: Samples, runtime: Runtime, prompt_tokens: int
+) -> Generator[Feed, None, None]:
     """Samples in order. Both models get the reference's state, so drift over steps is left out."""
-    if samples.state:
-        yield from (x.feed for x in run_samples(open_faithfully(reference, runtime), samples))
-    else:
-        yield from (samples[index] for index in range(len(samples)))
+    # It copies every weight, and a large model is traced on its first feed alone.
+    session = cache(partial(open_faithfully, reference, runtime))
+    for stream in samples.streams:
+        feeds = (samples[index] for index in stream)
+        if samples.are_passages:
+            calls = samples.calls(stream[0]).shortened(prompt_tokens)
+            feeds = (calls.feed(number) for number in range(len(stream)))
+        state: Feed = {}
+        for given in feeds:
+            yield (feed := given | state)
+            if samples.state:
+                state = samples.carried(feed, session().run(feed))
 
 
 def _weight_count(model: ir.Model) -> int:
