@@ -119,7 +119,7 @@ def judge(
     try:
         measurement = metrics.measure(expected, session, samples)
         logits = measurement.logits
-        can_write = logits and not logits.shape_mismatches and role != SYNTHETIC
+        can_write = logits and not logits.is_broken and role != SYNTHETIC
         kind = metrics.kinds.next_token if can_write else None
         written = list(continuations(reference.session, session, samples, kind)) if kind else []
     except SampleError as error:

@@ -46,7 +46,7 @@ def continuations(
     for prompt in _prompts(samples, kind):
         try:
             before = _continued(original, prompt)
-        except RunError:  # it has an input that must be as long as the whole text
+        except RunError:  # such as one with an input that must be as long as the whole text
             return
         try:
             after = _continued(converted, prompt)
@@ -96,6 +96,8 @@ def _continued(session: Session, prompt: _Prompt) -> np.ndarray:
             raise RunError(f"{kind.output} has the shape {outputs[kind.output].shape}.")
         if end in prompt.new:
             text[end] = rows[prompt.row, -1].argmax()
+            if not np.isfinite(rows[prompt.row, -1, text[end]]):
+                raise RunError(f"{kind.output} is not finite after {end} tokens.")
         if calls:
             start, cache = end, calls.decoder.carried(feed, outputs)
     return np.asarray(text)

@@ -100,17 +100,18 @@ def test_a_model_that_is_wrong_only_in_single_steps_fails(tmp_path):
     assert report.passed is False and report.outputs[0].step_kl > 1
 
 
-def test_a_model_that_does_not_run_on_a_shorter_prompt_fails(tmp_path):
+@pytest.mark.parametrize("values", ["[0.0]", "[0.0, nan]"], ids=["error", "NaN"])
+def test_a_model_that_breaks_only_when_it_writes_fails(tmp_path, values):
     def refuse_twelve(graph):
         nodes = onnx.parser.parse_graph(
-            """g () => () {
+            f"""g () => () {{
             n = Shape<start = 1, end = 2>(input_ids)
             twelve = Constant<value_int = 12>()
             is_twelve = Equal(n, twelve)
             index = Cast<to = 7>(is_twelve)
-            zero = Constant<value_floats = [0.0]>()
+            zero = Constant<value_floats = {values}>()
             nothing = Gather(zero, index)
-            logits = Add(unchecked, nothing) }"""
+            logits = Add(unchecked, nothing) }}"""
         ).node
         graph.node[-1].output[0] = "unchecked"
         graph.node.extend(nodes)
