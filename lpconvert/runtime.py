@@ -142,6 +142,9 @@ class Runtime:
         options = _ort().SessionOptions()
         if not optimise:
             options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Reuse trusts the names of sizes, which a merged decoder's empty caches belie. An
+            # emulation's own buffers would trip on that, where the model itself does not.
+            options.enable_mem_reuse = False
         if stored > _MOST_PACKED_BYTES and not threads:
             options.add_session_config_entry(_NO_PACKING, "1")
         options.log_severity_level = _FATAL_ONLY

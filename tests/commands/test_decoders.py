@@ -115,7 +115,7 @@ def test_an_encoders_output_is_a_whole_sample(tmp_path):
     (tmp_path / "config.json").write_text('{"decoder_start_token_id": 0}')
     states = np.random.default_rng(0).standard_normal((1, 7, 16))
     feed = {"encoder_hidden_states": states, "encoder_attention_mask": np.ones((1, 7))}
-    report = lpconvert.to_fp16(model, calib=[feed])
+    report = lpconvert.to_fp16(model, calib=[feed], keep_cache_types=False)
     assert report.passed and report.outputs[0].tokens == 32
     assert any("wrote the 'input_ids' of 1 of 1 samples" in x for x in report.warnings)
 
