@@ -53,7 +53,7 @@ class SampleSources:
 @dataclass(frozen=True)
 class SampleOptions:
     state: tuple[tuple[str, str], ...] = _option((), types.PAIRS, RUNNING, "Samples",
-        "Treat samples as a stream, and feed OUTPUT into INPUT at the next step.")
+        "Treat samples as a stream, and feed OUTPUT into INPUT at the next step. Takes globs.")
     tokenizer: Path | None = _option(None, types.TOKENIZER, RUNNING, "Samples",
         "The tokenizer.json for text samples. Default: beside the model, or in the folder above.")
     max_length: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
