@@ -144,7 +144,8 @@ def _expected(
     except (RunError, SampleError):
         return []
     seeds = results[: 1 + samples.are_passages] if varies else []  # a prompt, and a step
-    for feed in (x for seed in seeds for x in variations(unfused, seed.feed)):
+    feeds = (x for y in seeds for x in variations(unfused, y.feed, is_costly=samples.are_passages))
+    for feed in feeds:
         with suppress(RunError, SampleError):  # it need not be one that the original takes
             varied = open_feeds([feed], unfused)
             expected.append((varied, list(run_samples(session, varied))))

@@ -14,6 +14,7 @@ from lpconvert.results import OutputResult
 
 EXACT_DB = 150.0
 _STREAM_PARTS = 8
+_VALUES_AT_ONCE = 1 << 18  # in float64, with several temporaries
 _MANY_SAMPLES, _DOMINANT_SHARE = 24, 1 / 3
 _TIE = (0.5 * 0.5) ** 2
 # Below this a 16-bit probability has too few digits for its logarithm to mean much.
@@ -125,7 +126,9 @@ class ErrorAccumulator:
                 self._count_predictions(want, got)
                 self._add_odds(want, got)
             if self.is_quantity or not is_exact:
-                self._add_floats(want.astype(np.float64), got.astype(np.float64), sample)
+                cuts = range(_VALUES_AT_ONCE, want.size, _VALUES_AT_ONCE)
+                for pair in zip(*(np.split(x.ravel(), cuts) for x in (want, got)), strict=True):
+                    self._add_floats(pair[0].astype(np.float64), pair[1].astype(np.float64), sample)
 
     def add_quickly(self, want: np.ndarray, got: np.ndarray, sample: SampleNoise) -> bool:
         """Add float32 arrays in float32. False if some values were too large, or not finite."""

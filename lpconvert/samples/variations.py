@@ -17,7 +17,8 @@ _BATCH, _LENGTH, _PAST = 3, 7, 5
 _MAX_BATCHED_ELEMENTS = 100_000
 
 
-def variations(model: ir.Model, feed: Feed) -> Iterator[Feed]:
+def variations(model: ir.Model, feed: Feed, *, is_costly: bool = False) -> Iterator[Feed]:
+    """A costly feed is shortened before it is batched."""
     roles = input_roles(model)
     arrays = {x: y for x in roles if isinstance(y := feed.get(name_of(x)), np.ndarray) and y.ndim}
     masks = [x for x in arrays if roles[x].is_mask]
@@ -26,7 +27,8 @@ def variations(model: ir.Model, feed: Feed) -> Iterator[Feed]:
     batch = _BATCH if sum(x.size for x in arrays.values()) < _MAX_BATCHED_ELEMENTS else 2
     seen = set()
     # The batch, the length, and the length of an empty cache; None stays as it is.
-    for sizes in ((None, None, 0), (batch, None, 0), (batch, _LENGTH, _PAST), (None, 1, _PAST)):
+    batched = batch, _LENGTH if is_costly else None, 0
+    for sizes in ((None, None, 0), batched, (batch, _LENGTH, _PAST), (None, 1, _PAST)):
         resized = {x: _resized(x, array, *sizes) for x, array in arrays.items()}
         if any(0 in arrays[x].shape and 0 not in resized[x].shape for x in arrays):
             resized |= {x: _cycled(resized[x], -1, resized[x].shape[-1] + _PAST) for x in masks}
