@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, RunError, brief
 from lpconvert.graph.serde import Skeleton, to_skeleton
+from lpconvert.model_io import LoadedModel
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -29,6 +30,7 @@ _BF16, _BF16_TENSOR = ir.DataType.BFLOAT16, "tensor(bfloat16)"
 _MIN_CAST_ELEMENTS = 1 << 14
 # Packing makes runs faster, but copies the weights, and several sessions are open at once.
 _NO_PACKING, _MOST_PACKED_BYTES = "session.disable_prepacking", 1 << 30
+_NO_COPIES = "session.use_external_initializer_file_buffers_directly"
 
 
 @functools.cache
@@ -113,13 +115,13 @@ class Runtime:
         stored = sum(tensor.nbytes for tensor in skeleton.weights.values())
         return self._load(skeleton, self._options(threads, optimise=optimise, stored=stored))
 
-    def open_file(
-        self, path: Path, size: int, *, optimise: bool = True, threads: int = 0
-    ) -> Session:
-        """Let ONNX Runtime read a model itself. `size` counts its data files too."""
-        options = self._options(threads, optimise=optimise, stored=size)
+    def open_file(self, file: LoadedModel, *, optimise: bool = True, threads: int = 0) -> Session:
+        """Let ONNX Runtime read a model itself."""
+        options = self._options(threads, optimise=optimise, stored=file.size)
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        return Session(self._start(str(path), options))
+        # A second mapping of the same data would count as resident memory too.
+        data = file.mapped_data() if _is_unpacked(file.size, threads) else {}
+        return self._start(str(file.path), options, data)
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
         """The nodes that ONNX Runtime really runs for `model`, without their weights."""
@@ -145,7 +147,7 @@ class Runtime:
             # Reuse trusts the names of sizes, which a merged decoder's empty caches belie. An
             # emulation's own buffers would trip on that, where the model itself does not.
             options.enable_mem_reuse = False
-        if stored > _MOST_PACKED_BYTES and not threads:
+        if _is_unpacked(stored, threads):
             options.add_session_config_entry(_NO_PACKING, "1")
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
@@ -161,17 +163,15 @@ class Runtime:
         return options
 
     def _load(self, skeleton: Skeleton, options: Any) -> Session:
-        arrays = [np.ascontiguousarray(tensor.numpy()) for tensor in skeleton.weights.values()]
-        values = [
-            _ort().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
-            for array, tensor in zip(arrays, skeleton.weights.values(), strict=True)
-        ]
-        if values:
-            options.add_external_initializers(list(skeleton.weights), values)
-        native = self._start(skeleton.proto.SerializeToString(), options)
-        return Session(native, keep_alive=(arrays, values))
+        data = {name: _stored_bytes(x) for name, x in skeleton.data_files().items()}
+        return self._start(skeleton.proto.SerializeToString(), options, data)
 
-    def _start(self, source: str | bytes, options: Any) -> Any:
+    def _start(self, source: str | bytes, options: Any, data: Mapping[str, np.ndarray]) -> Session:
+        """`data` stands in for external files. It is not copied, so sessions share its memory."""
+        if data:
+            options.add_session_config_entry(_NO_COPIES, "1")
+            sizes = [array.size for array in data.values()]
+            options.add_external_initializers_from_files_in_memory([*data], [*data.values()], sizes)
         providers = [_CUDA, _CPU] if self.provider == "cuda" else [_CPU]
         try:
             native = _ort().InferenceSession(source, options, providers, enable_fallback=False)
@@ -182,7 +182,17 @@ class Runtime:
                 "ONNX Runtime cannot start its CUDA provider here. "
                 "Install CUDA and cuDNN, or use --provider cpu."
             )
-        return native
+        return Session(native, keep_alive=data)
+
+
+def _is_unpacked(stored: int, threads: int) -> bool:
+    return stored > _MOST_PACKED_BYTES and not threads
+
+
+def _stored_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
+    if tensor.dtype.bitwidth < 8:
+        return np.frombuffer(tensor.tobytes(), np.uint8)
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def open_as_written(
         if needs_emulation(typed, runtime):
             return OpenedFile(open_faithfully(typed, runtime), is_emulated=True)
     try:
-        return OpenedFile(runtime.open_file(path, file.size, optimise=optimise))
+        return OpenedFile(runtime.open_file(file, optimise=optimise))
     except RunError as error:
         refusal = error
     if file.has_external_data:  # ONNX Runtime follows fewer links to data than the loader does

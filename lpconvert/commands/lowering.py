@@ -14,7 +14,11 @@ from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.base import Context, Recipe
-from lpconvert.precisions.blockwise.options import asks_for_blocks, planned_block_size, suits_blocks
+from lpconvert.precisions.blockwise.options import (
+    asks_for_blocks,
+    planned_block_sizes,
+    suits_blocks,
+)
 from lpconvert.precisions.blockwise.recipe import blockwise_recipe
 from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.precisions.int8.prepare import weight_limits
@@ -70,7 +74,7 @@ class LoweringStages:
             fitting, held_out, groups = self._split(model, executor)
             policy, runtime, probes = self.policy, reference.runtime, reference.probes
             context = Context(policy, self.target, runtime, executor, fitting, probes, groups)
-            recipe = self._recipe(model, context, saved)
+            recipe = self._recipe(model, context, saved, has_held_out=held_out is not None)
             plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
             if saved:
                 choices, refusals = replayable(saved, plan)
@@ -114,13 +118,15 @@ class LoweringStages:
 
     def _is_in_blocks(self, model: ir.Model, replayed: Plan | None) -> bool:
         options = self.settings.only(QuantizationOptions)
-        if asks_for_blocks(options) or planned_block_size(replayed):
+        if asks_for_blocks(options) or planned_block_sizes(replayed):
             return True
         is_open = self.precision is Precision.INT8 and replayed is None
         is_decoder = self.metrics.kinds.next_token is not None
         return is_open and is_decoder and suits_blocks(model, self.target, options)
 
-    def _recipe(self, model: ir.Model, context: Context, replayed: Plan | None) -> Recipe:
+    def _recipe(
+        self, model: ir.Model, context: Context, replayed: Plan | None, *, has_held_out: bool
+    ) -> Recipe:
         settings, precision = self.settings, self.precision
         if not precision.is_quantized:
             return half_recipe(
@@ -136,7 +142,9 @@ class LoweringStages:
             limits = weight_limits(
                 self.target, reduce_range=options.reduce_range, may_run=settings.verify
             )
-            recipe: Recipe = blockwise_recipe(model, context, options, limits, replayed)
+            recipe: Recipe = blockwise_recipe(
+                model, context, options, limits, replayed, has_held_out=has_held_out
+            )
             if self.target.blocks.fp16_remainder:
                 recipe = with_fp16_remainder(recipe, context, keep_cache_types=keeps_cache)
             return recipe

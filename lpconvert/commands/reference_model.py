@@ -84,7 +84,7 @@ class ReferenceModel:
         """In fp32 and on one thread. A file's weights load in half the memory of a model's."""
         if self.published_type is None:
             with suppress(RunError):  # only a copy loads
-                return self.runtime.open_file(self.file.path, self.file.size, threads=1)
+                return self.runtime.open_file(self.file, threads=1)
         return self.runtime.open(self.model, threads=1)
 
     def unfuse_quantizers(self, *, beside_half: bool = False) -> None:

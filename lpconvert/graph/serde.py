@@ -29,6 +29,11 @@ class Skeleton:
     proto: onnx.ModelProto
     weights: dict[str, ir.TensorProtocol]
 
+    def data_files(self) -> dict[str, ir.TensorProtocol]:
+        """Each weight, by the name of the external file that the proto says it fills."""
+        stubs = (x for x in self.proto.graph.initializer if x.name in self.weights)
+        return {stub.external_data[0].value: self.weights[stub.name] for stub in stubs}
+
     def to_model(self) -> ir.Model:
         model = from_proto(self.proto)
         for name, value in model.graph.initializers.items():
@@ -91,8 +96,12 @@ def to_skeleton(model: ir.Model) -> Skeleton:
         proto = to_proto(model)
     if len(detached) > len(outermost):
         _hoist_stubs(proto)
-    stubs = (tensor for tensor in proto.graph.initializer if _is_stub(tensor))
-    return Skeleton(proto, {stub.name: detached[_number_of(stub)].tensor for stub in stubs})
+    weights = {}
+    for stub in filter(_is_stub, proto.graph.initializer):
+        weights[stub.name] = detached[number := _number_of(stub)].tensor
+        del stub.external_data[:]
+        stub.external_data.add(key="location", value=f"{_DETACHED}{number}")
+    return Skeleton(proto, weights)
 
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

@@ -31,6 +31,9 @@ class DataFiles:
         """The model's own file, then its data files in the order of their first use."""
         return list(dict.fromkeys(self._by_location.values()))
 
+    def external(self) -> dict[str, SourceFile]:
+        return {name: file for name, file in self._by_location.items() if name != OWN_FILE}
+
     def locate(self, tensor: onnx.TensorProto) -> tuple[SourceFile, int, int]:
         """The file, offset and size of an external tensor's bytes."""
         entries = {entry.key: entry.value for entry in tensor.external_data}

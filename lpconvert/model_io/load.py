@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -38,10 +40,17 @@ class LoadedModel:
     has_external_data: bool
     notes: tuple[str, ...]
     _sources: tuple[SourceFile, ...] = field(default=(), repr=False)
+    _by_location: Mapping[str, SourceFile] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def digest(self) -> str:
         return digest_of([file.hash() for file in self._sources])
+
+    def mapped_data(self) -> dict[str, np.ndarray]:
+        """The data files' bytes, by the names that the model gives them. Empty unless all map."""
+        found = {name: file.mapping() for name, file in self._by_location.items()}
+        mapped = {name: np.frombuffer(x, np.uint8) for name, x in found.items() if x is not None}
+        return mapped if len(mapped) == len(found) else {}
 
 
 def load_model(path: Path) -> LoadedModel:
@@ -75,6 +84,7 @@ def load_model(path: Path) -> LoadedModel:
         has_external_data=len(sources) > 1,
         notes=tuple(notes),
         _sources=sources,
+        _by_location=data_files.external(),
     )
 
 

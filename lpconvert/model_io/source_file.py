@@ -71,6 +71,12 @@ class SourceFile:
             raise ModelError(f"{self.path} changed while it was being read. Run the command again.")
 
 
+def release_pages() -> None:
+    """Give back the memory of all mapped files. What is read again comes back by itself."""
+    for mapping in _mappings.values() if hasattr(mmap, "MADV_DONTNEED") else ():  # not on Windows
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def digest_of(hashes: Sequence[str]) -> str:
     """A model's digest, from the hashes of its file and of its data files."""
     combined = hashes[0] if len(hashes) == 1 else xxhash.xxh3_64_hexdigest("".join(hashes).encode())

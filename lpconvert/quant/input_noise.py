@@ -1,11 +1,14 @@
 """How much a dense layer loses if its input is rounded to 8 bits as it runs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
 from lpconvert.quant.observers import finite_part
+
+_ROWS_PER_SAMPLE = 48
 
 
 @dataclass
@@ -26,7 +29,9 @@ class InputNoise:
     def observe(self, array: np.ndarray, sample: int) -> None:
         if array.size == 0 or finite_part(array) is not array:
             return
-        squares = np.square(array.reshape(-1, len(self.gains)), dtype=np.float64)
+        rows = array.reshape(-1, len(self.gains))
+        stride = math.ceil(len(rows) / _ROWS_PER_SAMPLE)
+        squares = np.square(rows[sample % stride :: stride], dtype=np.float64)
         signals = squares @ self.gains
         squares, signals = squares[signals > 0], signals[signals > 0]
         starts = np.arange(0, len(self.gains), self.block_size)

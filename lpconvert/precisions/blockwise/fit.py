@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.graph.walk import name_of
+from lpconvert.model_io import release_pages
 from lpconvert.precisions.base import Context
 from lpconvert.precisions.blockwise.matrices import Fit, Matrix
 from lpconvert.progress import advance
@@ -33,6 +34,8 @@ def fit_matrices(
     formats: Mapping[Matrix, BlockFormat],
     block_size: int,
     context: Context,
+    *,
+    compensates: bool,
 ) -> Fit:
     """Those in `formats` are rounded. The others' inputs are only observed."""
     readers: dict[_Inputs, list[Matrix]] = defaultdict(list)
@@ -41,7 +44,7 @@ def fit_matrices(
     gram_bytes = {
         inputs: 4 * group[0].k ** 2
         for inputs, group in readers.items()
-        if inputs and context.samples is not None and group[0].k <= _MAX_COMPENSATED_K
+        if inputs and compensates and group[0].k <= _MAX_COMPENSATED_K
         if any(matrix in formats for matrix in group)
     }
     room = max(_GRAM_SHARE_OF_WEIGHTS * 4 * sum(x.size for x in matrices), _LEAST_GRAM_BYTES)
@@ -60,6 +63,7 @@ def fit_matrices(
                 watches |= {(matrix.name, x): (x, noise) for x in inputs}
         seen = context.observe(model, watches, "Calibrating", only_watched=True)
         for inputs in batch:
+            release_pages()  # or the whole model would lie beside the factors
             compensation = _compensation(_merged(seen, inputs, inputs), block_size)
             for matrix in readers[inputs]:
                 if (observed := _merged(seen, matrix.name, inputs)) is not None:

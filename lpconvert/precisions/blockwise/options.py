@@ -30,9 +30,17 @@ def suits_blocks(decoder: ir.Model, target: Target, options: QuantizationOptions
     return not (wants_ranges or is_trained or target.blocks.fp16_remainder)
 
 
-def planned_block_size(plan: Plan | None) -> int | None:
-    sizes = (x.block_size for x in plan.decisions.values()) if plan else ()
-    return next(filter(None, sizes), None)
+def planned_block_sizes(plan: Plan | None) -> set[int]:
+    return {x.block_size for x in plan.decisions.values() if x.block_size} if plan else set()
+
+
+def choose_block_size(options: QuantizationOptions, plan: Plan | None, target: Target) -> int:
+    sizes = planned_block_sizes(plan).union(filter(None, [options.block_size]))
+    if len(sizes) > 1:
+        listed = " and ".join(map(str, sorted(sizes)))
+        sources = "--block-size and the plan give" if options.block_size else "the plan gives"
+        raise ConfigError(f"{sources} the block sizes {listed}. All layers share one.")
+    return sizes.pop() if sizes else target.blocks.sizes[0]
 
 
 def idle_block_options(options: QuantizationOptions) -> list[str]:

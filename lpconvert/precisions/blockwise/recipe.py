@@ -18,7 +18,7 @@ from lpconvert.precisions.blockwise.fallbacks import blockwise_fallback_groups
 from lpconvert.precisions.blockwise.fit import fit_matrices
 from lpconvert.precisions.blockwise.lower import blockwise_form, lower_blockwise
 from lpconvert.precisions.blockwise.matrices import Fit, Matrix, find_matrices
-from lpconvert.precisions.blockwise.options import idle_block_options, planned_block_size
+from lpconvert.precisions.blockwise.options import choose_block_size, idle_block_options
 from lpconvert.quant.block_rounding import round_blocks
 from lpconvert.quant.blocks import BlockWeight
 from lpconvert.quant.gptq import WeightLimits
@@ -112,11 +112,16 @@ def blockwise_recipe(
     options: QuantizationOptions,
     limits: WeightLimits,
     replayed: Plan | None = None,
+    *,
+    has_held_out: bool,
 ) -> BlockwiseRecipe:
-    """`limits` hold for the layers with one scale for their whole input."""
+    """`limits` hold for the layers with one scale for their whole input.
+
+    GPTQ does far better on the samples that it saw, so it runs only if others will judge it.
+    """
     target, saved = context.target, replayed.decisions if replayed else {}
     precision = Precision(options.format)
-    block_size = options.block_size or planned_block_size(replayed) or target.blocks.sizes[0]
+    block_size = choose_block_size(options, replayed, target)
     forms = planner.Forms(precision, block_size, target.blocks)
     prepared = blockwise_form(model, target, context.policy)
     planned = {name for name, decision in saved.items() if decision.is_lowered}
@@ -125,7 +130,7 @@ def blockwise_recipe(
     choices = planner.four_bit_choices(matrices, forms) if precision is Precision.INT4 else {}
     formats = {x: forms.format_of(y, x) for x, y in choices.items() if y.precision is precision}
     has_samples = context.samples is not None
-    fit = fit_matrices(prepared, matrices, formats, block_size, context)
+    fit = fit_matrices(prepared, matrices, formats, block_size, context, compensates=has_held_out)
     may_have_one_scale = has_samples and not (options.weights_only or target.blocks.fp16_remainder)
     inputs = fit.inputs if may_have_one_scale else {}
     choices = choices or planner.eight_bit_choices(matrices, forms, inputs)
@@ -136,7 +141,9 @@ def blockwise_recipe(
     unreached = sum(bool(x.products) and x not in fit.inputs for x in matrices)
     if formats and not has_samples:
         notes.append("The weights were rounded without samples. --calib makes them more accurate.")
-    elif unreached and has_samples:
+    elif formats and not has_held_out:
+        notes.append("GPTQ needs four samples or more. With fewer, the weights are less accurate.")
+    if unreached and has_samples:
         notes.append(f"No sample reached {unreached} of the layers, so they are not measured.")
     return replace(recipe, notes=notes)
 
