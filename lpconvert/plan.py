@@ -48,6 +48,7 @@ class Reason(StrEnum):
     FOLLOW = "follow"
     CLEAR = "clear"
     INCLUDED = "included"
+    DYNAMIC = "dynamic"
     # The lists and overrides.
     DENY = "deny"
     UNLISTED = "unlisted"
@@ -130,6 +131,11 @@ class Plan:
     @property
     def changes_model(self) -> bool:
         return any(decision.changes_model for decision in self.decisions.values())
+
+    @property
+    def is_blockwise(self) -> bool:
+        """Whether block-wise quantizing made it, though every layer may have come to one scale."""
+        return any(x.block_size or x.reason is Reason.DYNAMIC for x in self.decisions.values())
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, RunError, brief
-from lpconvert.graph.serde import Skeleton, to_skeleton
+from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
+from lpconvert.graph.walk import all_nodes
 from lpconvert.model_io import LoadedModel
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -29,6 +30,7 @@ _NUMPY_TENSORS = {f"tensor({ir.DataType.from_numpy(x).name.lower()})" for x in _
 _BF16, _BF16_TENSOR = ir.DataType.BFLOAT16, "tensor(bfloat16)"
 _MIN_CAST_ELEMENTS = 1 << 14
 # Packing makes runs faster, but copies the weights, and several sessions are open at once.
+# Weights in blocks are always packed: only then does their kernel round its input, as deployed.
 _NO_PACKING, _MOST_PACKED_BYTES = "session.disable_prepacking", 1 << 30
 _NO_COPIES = "session.use_external_initializer_file_buffers_directly"
 
@@ -112,15 +114,19 @@ class Runtime:
     ) -> Session:
         """With `threads` given, the session is set up as a deployment's is, and can be timed."""
         skeleton = model if isinstance(model, Skeleton) else to_skeleton(model)
-        stored = sum(tensor.nbytes for tensor in skeleton.weights.values())
+        nodes = (node for graph in proto_graphs(skeleton.proto.graph) for node in graph.node)
+        in_blocks = any(x.name == "block_size" for node in nodes for x in node.attribute)
+        stored = 0 if in_blocks else sum(tensor.nbytes for tensor in skeleton.weights.values())
         return self._load(skeleton, self._options(threads, optimise=optimise, stored=stored))
 
     def open_file(self, file: LoadedModel, *, optimise: bool = True, threads: int = 0) -> Session:
         """Let ONNX Runtime read a model itself."""
-        options = self._options(threads, optimise=optimise, stored=file.size)
+        in_blocks = any("block_size" in node.attributes for node in all_nodes(file.model.graph))
+        stored = 0 if in_blocks else file.size
+        options = self._options(threads, optimise=optimise, stored=stored)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         # A second mapping of the same data would count as resident memory too.
-        data = file.mapped_data() if _is_unpacked(file.size, threads) else {}
+        data = file.mapped_data() if _is_unpacked(stored, threads) else {}
         return self._start(str(file.path), options, data)
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:

@@ -33,6 +33,7 @@ class BlockConventions:
     sizes: Sequence[int] = (32, 16, 64, 128, 256)
     microsoft_ops: bool = False
     holds_bias: bool = False
+    packs_at_load: bool = False
     symmetric: bool = False
     whole_blocks: bool = False
     int8_by_channel: bool = False

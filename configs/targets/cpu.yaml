@@ -20,6 +20,7 @@ int8:
 blocks:
   microsoft_ops: true
   holds_bias: true
+  packs_at_load: true
 
 # The CPU kernels that the onnxruntime-gpu 1.32.0 wheel for Linux x86-64 registers.
 # Each line is an op, then its float types by the version of its schema: `first-last types`.

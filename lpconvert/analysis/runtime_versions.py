@@ -9,8 +9,15 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from lpconvert.analysis.float_formats import HALF_FORMATS
-from lpconvert.graph.op_traits import ATTENTION_BIAS_SLOTS, ATTENTIONS
-from lpconvert.graph.walk import all_nodes, input_at, is_op, op_name, opset_of
+from lpconvert.graph.op_traits import ATTENTION_BIAS_SLOTS, ATTENTIONS, BLOCK_LOOKUP, BLOCK_PRODUCT
+from lpconvert.graph.walk import (
+    all_nodes,
+    input_at,
+    is_op,
+    is_tensor_of,
+    op_name,
+    opset_of,
+)
 from lpconvert.plan import Precision
 
 # Releases are 1.x, and each number here is an x.
@@ -18,12 +25,16 @@ _OLDEST, _NEWEST = 15, 32
 _BY_OPSET = {19: 15, 20: 17, 21: 18, 22: 21, 23: 23, 25: 24, 26: 25}
 _BY_IR_VERSION = {9: 15, 10: 18, 11: 23, 13: 24}
 _BY_OP = {
+    BLOCK_LOOKUP: 23,
+    BLOCK_PRODUCT: 17,
     "com.microsoft.MultiHeadAttention": 16,
     "com.microsoft.RotaryEmbedding": 17,
     "com.microsoft.SkipSimplifiedLayerNormalization": 16,
 }
 # 1.20 runs a bias that all heads share, and gives wrong results.
 _SHARED_BIAS = 21
+_BLOCK_BIAS = 5
+_INT8 = ir.DataType.INT8
 
 
 def oldest_runtime(model: ir.Model, of_kernels: Mapping[str, int]) -> str:
@@ -41,5 +52,24 @@ def _needs(node: ir.Node, of_kernels: Mapping[str, int]) -> Iterator[int]:
     yield _BY_OP.get(op, _OLDEST)
     if is_op(node, *ATTENTIONS) and input_at(node, ATTENTION_BIAS_SLOTS[op]) is not None:
         yield _SHARED_BIAS
+    yield from (release for release, is_needed in _of_blocks(node) if is_needed)
     precision = next((x for x, half in HALF_FORMATS.items() if half.dtype == dtype), Precision.FP32)
     yield from (of_kernels.get(key, _OLDEST) for key in (op, precision, f"{op} {precision}"))
+
+
+def _of_blocks(node: ir.Node) -> Iterator[tuple[int, bool]]:
+    """Releases, each with whether the node has the form that it was the first to run rightly."""
+    data = input_at(node, 0)
+    in_4_bits = is_tensor_of(data, ir.DataType.INT4, ir.DataType.UINT4)
+    if is_op(node, BLOCK_PRODUCT):
+        weight = input_at(node, 1)
+        yield 19, input_at(node, _BLOCK_BIAS) is not None
+        yield 22, node.attributes.get_int("bits") == 8
+        yield 29, weight is not None and weight.graph is not node.graph
+    elif is_op(node, "DequantizeLinear"):
+        is_transposed = any(is_op(x, "Transpose") for x in node.outputs[0].consumers())
+        yield 19, in_4_bits or bool(node.attributes.get_int("block_size"))
+        yield 20, is_transposed and in_4_bits
+        yield 28, is_transposed and is_tensor_of(data, _INT8) and input_at(node, 2) is None
+    elif is_op(node, "Cast"):
+        yield 23, in_4_bits

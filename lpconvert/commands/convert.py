@@ -212,7 +212,7 @@ class _Pipeline:
             replace(
                 node,
                 kernel=kernels.get(node.name),
-                scales=dict(scales[node.name]) if node.name in scales else None,
+                scales=dict(scales[node.name]) if node.name in scales else node.scales,
                 evidence=findings.by_node.get(node.name),
             )
             for node in describe_nodes(lowered.model, plan)

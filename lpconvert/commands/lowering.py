@@ -12,13 +12,10 @@ from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.commands.tf32_check import search_target
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import MetricSettings
+from lpconvert.passes.exact_block_products import has_block_products
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.base import Context, Recipe
-from lpconvert.precisions.blockwise.options import (
-    asks_for_blocks,
-    planned_block_sizes,
-    suits_blocks,
-)
+from lpconvert.precisions.blockwise.options import asks_for_blocks, suits_blocks
 from lpconvert.precisions.blockwise.recipe import blockwise_recipe
 from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.precisions.int8.prepare import weight_limits
@@ -90,7 +87,9 @@ class LoweringStages:
                 if search.kept and target.tf32 != self.target.tf32:
                     notes.append("The search's figures are without TF32, which left it no room.")
         if not plan.changes_model and settings.keep_io_types:
-            notes.append(f"No node was eligible for {precision}.")
+            is_done = precision.is_quantized and has_block_products(model)
+            why = " Its weights are in blocks already." * is_done
+            notes.append(f"No node was eligible for {precision}.{why}")
             return Lowered(model, model, plan, notes=notes)
         result = recipe.lower(plan)
         return Lowered(result, recipe.model, plan, recipe, search, held_out, notes, failures)
@@ -118,7 +117,7 @@ class LoweringStages:
 
     def _is_in_blocks(self, model: ir.Model, replayed: Plan | None) -> bool:
         options = self.settings.only(QuantizationOptions)
-        if asks_for_blocks(options) or planned_block_sizes(replayed):
+        if asks_for_blocks(options) or (replayed and replayed.is_blockwise):
             return True
         is_open = self.precision is Precision.INT8 and replayed is None
         is_decoder = self.metrics.kinds.next_token is not None

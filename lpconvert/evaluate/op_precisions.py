@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from lpconvert.evaluate.quantized_ops import (
     QUANTIZED_TYPES,
+    block_size_of,
     dequantizes_bias,
     is_stored,
     quantized_precision,
@@ -46,6 +47,7 @@ def describe_nodes(model: ir.Model, plan: Plan | None) -> list[NodeResult]:
     for node, precision in precisions(model).items():
         reason, detail = _explain(node, precision, plan)
         storage = _storage(node, precision)
+        block_size = block_size_of(node) if storage or precision.is_quantized else None
         results.append(
             NodeResult(
                 name=name_of(node) or next((x.name for x in node.outputs if x.name), ""),
@@ -54,6 +56,7 @@ def describe_nodes(model: ir.Model, plan: Plan | None) -> list[NodeResult]:
                 reason=reason.value,
                 detail=detail,
                 storage=None if storage is None else storage.value,
+                scales=None if block_size is None else {"block_size": block_size},
             )
         )
     return results

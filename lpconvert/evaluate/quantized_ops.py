@@ -70,6 +70,8 @@ def quantized_precision(
     before = found.get(source) if source is not None else None
     before = before if before is not None and before.is_quantized else None
     if read is not None:
+        if op == "Gather" and (narrow := _widened_table(data)) is not None:
+            return format_of(narrow)
         is_lookup = op == "Gather" and is_stored(data) and read is Precision.INT8
         moves = before is not None and all(format_of(x) is read for x in node.outputs)
         return read if is_lookup or moves else None
@@ -87,6 +89,22 @@ def quantized_precision(
 
 def is_stored(value: ir.Value) -> bool:
     return value.is_initializer() or _producer(value, "Constant") is not None
+
+
+def block_size_of(node: ir.Node) -> int | None:
+    """How many of its weights share a scale, where it or their DequantizeLinear says so."""
+    for holder in filter(None, [node, *map(_dequantizer, node.inputs)]):
+        size = holder.attributes.get("block_size")
+        if size is not None and size.type == ir.AttributeType.INT and not size.is_ref():
+            return size.as_int() or None
+    return None
+
+
+def _widened_table(value: ir.Value) -> ir.Value | None:
+    """Gather takes no type of fewer than 8 bits, so such a table comes through a Cast."""
+    cast = _producer(value, "Cast")
+    table = None if cast is None else input_at(cast, 0)
+    return table if table is not None and is_stored(table) else None
 
 
 def _packed_format(node: ir.Node) -> Precision:

@@ -116,9 +116,7 @@ def proto_bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 def _is_detachable(slot: Slot) -> bool:
     tensor, owner = slot.tensor, slot.owner
-    if tensor.dtype == ir.DataType.STRING or tensor.dtype.bitwidth < 8:
-        return False
-    if tensor.nbytes < _DETACH_BYTES:
+    if tensor.dtype == ir.DataType.STRING or tensor.nbytes < _DETACH_BYTES:
         return False
     if isinstance(owner, ir.Value):  # ONNX Runtime refuses to be given a weight that is unused
         return bool(owner.uses()) or owner.is_graph_output()

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from lpconvert.analysis.masks import may_hold_fp16_mask
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor, remove_node
-from lpconvert.graph.op_traits import CLIP_INPUTS_OPSET, QUANTIZERS
+from lpconvert.graph.op_traits import BLOCK_PRODUCT, CLIP_INPUTS_OPSET, QUANTIZERS
 from lpconvert.graph.walk import (
     all_graphs,
     all_values,
@@ -29,6 +29,9 @@ _FLOAT, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _MIN_NARROWED_BYTES = 1024
 # Rounding to fp16 leaves at most 2^-22 of a tensor's power as noise, unless it is out of range.
 _FP16_NOISE = 2.0**-22
+# Runtimes fuse quantizers only where their scales are stored as they are read. The CPU's fast
+# MatMulNBits gives zeros if its scales are computed, as they are when nothing folds their Cast.
+_SCALE_READERS = (*QUANTIZERS, BLOCK_PRODUCT)
 
 
 def to_fp32(
@@ -100,8 +103,7 @@ def store_narrow(model: ir.Model, dtype: ir.DataType) -> None:
         tensor = value.const_value
         if tensor is None or not is_fp32(value) or tensor.nbytes < _MIN_NARROWED_BYTES:
             continue
-        # Runtimes fuse quantizers only where their scales are stored as they are read.
-        if value.is_graph_output() or any(is_op(x, *QUANTIZERS) for x in value.consumers()):
+        if value.is_graph_output() or any(is_op(x, *_SCALE_READERS) for x in value.consumers()):
             continue
         if (narrow := _storage_for(tensor, dtype)) is not None:
             convert = functools.partial(cast_array, dtype=narrow)

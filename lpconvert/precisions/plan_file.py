@@ -14,7 +14,7 @@ from lpconvert.graph.walk import all_nodes, op_name, stored_tensor
 from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
-from lpconvert.target import BlockConventions, load_target
+from lpconvert.target import load_target
 
 PLAN_VERSION = 2
 _FORMAT = "lpconvert-plan"
@@ -91,10 +91,10 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
     if not isinstance(fusions, list) or not all(isinstance(kind, str) for kind in fusions):
         raise ConfigError(f"{file}: 'fusions' must be a list of names.")
     nodes = {name: _decision(x, name, file, precision) for name, x in content["nodes"].items()}
-    for name, decision in nodes.items():
-        if problem := _block_problem(decision, load_target(target).blocks):
-            raise ConfigError(f"{file}: node '{name}' {problem}.")
-    return SavedPlan(Plan(nodes), fusions)
+    plan = Plan(nodes)
+    if precision is Precision.INT4 or plan.is_blockwise:
+        _check_blocks(plan, file, load_target(target).blocks.sizes)
+    return SavedPlan(plan, fusions)
 
 
 def _fusions_of_version_1(precision: Precision, nodes: Iterable[str]) -> list[str]:
@@ -146,18 +146,18 @@ def _decision(entry: Any, node: str, file: Path, lowest: Precision) -> Decision:
     held = {lowest, Precision.INT8} if lowest is Precision.INT4 else {lowest}
     storages = {None, *held, Precision.FP16 if lowest.is_quantized else lowest}
     if decision.storage not in storages or (decision.is_lowered and decision.precision not in held):
-        problem = f"has a precision that a {lowest} plan cannot hold"
+        problem = f"has a precision that a plan for {lowest} cannot hold"
         raise ConfigError(f"{file}: node '{node}' {problem}.")
     # A node that a reviewer raised to float may still carry its block size.
     is_quantized = decision.stores(Precision.INT4) or decision.stores(Precision.INT8)
     return decision if is_quantized else replace(decision, block_size=None)
 
 
-def _block_problem(decision: Decision, conventions: BlockConventions) -> str | None:
-    if (size := decision.block_size) is None:
-        return None
-    may_be_any = conventions.int8_by_channel and not decision.stores(Precision.INT4)
-    if type(size) is int and (size in conventions.sizes or (may_be_any and size > 0)):
-        return None
-    sizes = ", ".join(map(str, sorted(conventions.sizes)))
-    return f"has the block size {size!r}, and the target takes {sizes}"
+def _check_blocks(plan: Plan, file: Path, sizes: Sequence[int]) -> None:
+    for name, decision in plan.decisions.items():
+        size, where = decision.block_size, f"{file}: node '{name}' has"
+        if size is not None and (type(size) is not int or size not in sizes):
+            taken = ", ".join(map(str, sorted(sizes)))
+            raise ConfigError(f"{where} the block size {size!r}, and the target takes {taken}.")
+        if decision.storage is not None:
+            raise ConfigError(f"{where} a 'storage'. With blocks, set its 'precision' alone.")

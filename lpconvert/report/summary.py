@@ -136,6 +136,7 @@ def facts(report: Report) -> list[Fact]:
     found = [
         Fact("Faster", report.hints),
         Fact("Size", [_size(report)]),
+        Fact("Blocks", _blocks(report)),
         Fact("Accuracy", _accuracy(report)),
         Fact("Budget", _budget(report)),
         Fact("Speed", _speed(report)),
@@ -164,6 +165,16 @@ def _size(report: Report) -> str:
     for storage, count in narrow.items():
         text += f"; {storage} weights in {counted(count, 'float node')}"
     return text
+
+
+def _blocks(report: Report) -> list[str]:
+    forms = Counter(
+        (node.storage or node.precision, size)
+        for node in report.nodes
+        if node.op_type != "DequantizeLinear" and (size := (node.scales or {}).get("block_size"))
+    )
+    parts = [f"{counted(n, 'layer')} in {x}, blocks of {size}" for (x, size), n in forms.items()]
+    return ["; ".join(parts)] if parts else []
 
 
 def samples_used(how: HowMeasured) -> str:

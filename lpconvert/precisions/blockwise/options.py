@@ -30,12 +30,9 @@ def suits_blocks(decoder: ir.Model, target: Target, options: QuantizationOptions
     return not (wants_ranges or is_trained or target.blocks.fp16_remainder)
 
 
-def planned_block_sizes(plan: Plan | None) -> set[int]:
-    return {x.block_size for x in plan.decisions.values() if x.block_size} if plan else set()
-
-
 def choose_block_size(options: QuantizationOptions, plan: Plan | None, target: Target) -> int:
-    sizes = planned_block_sizes(plan).union(filter(None, [options.block_size]))
+    planned = (x.block_size for x in plan.decisions.values()) if plan else ()
+    sizes = set(filter(None, [*planned, options.block_size]))
     if len(sizes) > 1:
         listed = " and ".join(map(str, sorted(sizes)))
         sources = "--block-size and the plan give" if options.block_size else "the plan gives"

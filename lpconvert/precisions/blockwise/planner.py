@@ -31,7 +31,7 @@ _NO_WEIGHT = Decision(
 )
 _ONE_SCALE = Decision(
     Precision.INT8,
-    Reason.ALLOW,
+    Reason.DYNAMIC,
     "It runs on 8-bit integers, and finds its input's scale as it runs.",
 )
 IN_FLOAT = Decision(Precision.FP32, Reason.BUDGET, "The search kept it in float.")

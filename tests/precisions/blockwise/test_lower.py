@@ -141,7 +141,8 @@ def test_branches_and_a_tied_table_share_one_copy(name, bits):
     weights = {f"{x}_node": weight for x in "rpsq"}
     model = lowered(build(BRANCHES, table=table, w=table.T), weights, target)
     stored = [slot.tensor.nbytes for slot in tensor_slots(model)]
-    assert [size for size in stored if size > table.size / 4] == [weight.packed.nbytes]
+    copies = 2 if name == "tensorrt" else 1  # whose branches cannot read it from outside
+    assert [size for size in stored if size > table.size / 4] == [weight.packed.nbytes] * copies
     session, matrix = Runtime().open(model), weight.dequantized()
     for sign in (1, -1):
         got = session.run({"ids": ids, "c": np.array(sign > 0)})["y"]

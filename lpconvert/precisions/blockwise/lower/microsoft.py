@@ -22,10 +22,16 @@ class MicrosoftWriter(WeightWriter):
 
     def _product(self, node: ir.Node, weight: BlockWeight) -> None:
         bias, holds_bias = input_at(node, 2), self.conventions.holds_bias
+        parts: Sequence[ir.Value | None] = self._parts(node, weight)
+        if self.conventions.packs_at_load and node.graph is not self.editor.model.graph:
+            # Up to 1.28, ONNX Runtime packs a weight from outside a body wrongly, and says nothing.
+            # What it folds out of a Reshape counts as the body's.
+            build = Builder(self.editor, node)
+            parts = [x and build.reshape(x, [0] * len(x.shape or ())) for x in parts]
         self.rewrite(
             node,
             BLOCK_PRODUCT,
-            [node.inputs[0], *self._parts(node, weight), None, bias if holds_bias else None],
+            [node.inputs[0], *parts, None, bias if holds_bias else None],
             K=weight.k,
             N=weight.channels,
             bits=weight.format.bits,

@@ -37,7 +37,9 @@ class StandardWriter(WeightWriter):
 
     def _product(self, node: ir.Node, weight: BlockWeight, k_axis: int) -> None:
         build, parts = Builder(self.editor, node), self._parts(node, weight, k_axis)
-        if k_axis and not self.conventions.needs_adjacent_dequantize:
+        # In a body and in fp16, the CPU's fast kernel gives zeros. A late Transpose keeps it away.
+        is_unsafe = self.conventions.fp16_remainder and node.graph is not self.editor.model.graph
+        if k_axis and not (is_unsafe or self.conventions.needs_adjacent_dequantize):
             parts, k_axis = [build.op("Transpose", x) for x in parts], 0
         matrix = self._dequantized(build, weight, parts, k_axis)
         matrix = build.op("Transpose", matrix, perm=[1, 0]) if k_axis else matrix

@@ -22,10 +22,11 @@ class WeightWriter:
     def stored(
         self, node: ir.Node, weight: object, role: str, make: Callable[[], Data]
     ) -> ir.Value:
-        """A part of a weight, stored once in the main graph, where every body can read it."""
-        if (key := (id(weight), role)) not in self._stored:
+        """A part of a weight, stored once in the main graph, if every body can read it there."""
+        graph = node.graph if self.conventions.needs_adjacent_dequantize else None
+        if (key := (id(weight), role, graph)) not in self._stored:
             source = required_input(node, 0 if is_op(node, "Gather") else 1)
-            self._stored[key] = self.editor.constant(f"{name_of(source)}/{role}", make(), None)
+            self._stored[key] = self.editor.constant(f"{name_of(source)}/{role}", make(), graph)
         return self._stored[key]
 
     def rewrite(
