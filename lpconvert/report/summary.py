@@ -128,7 +128,7 @@ def continuation_table(report: Report) -> TextTable:
         for x in report.continuations
     ]
     return TextTable(
-        ["Prompt", "The original writes", "The result writes", "Same"], rows, range(3, 4)
+        ["Prompt", "The original writes", "The result writes", "Same start"], rows, range(3, 4)
     )
 
 

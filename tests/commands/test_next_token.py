@@ -69,6 +69,8 @@ def test_compare_reports_the_distribution_and_what_each_model_writes(
     assert len(report.continuations) == prompts
     for shown in report.continuations:
         assert any(x.startswith(shown.prompt) for x in lines)
+        assert f"| {shown.original} | {shown.converted} |" in render(report, ".md")
+        assert f"<td>{shown.original}</td><td>{shown.converted}</td>" in render(report, ".html")
         prompt, ours, theirs = map(ids_of, (shown.prompt, shown.original, shown.converted))
         for new, edit in (ours, []), (theirs, [with_noisy_weights]):
             greedy = logits_of(prompt + new, *edit).argmax(-1)[len(prompt) - 1 : -1]
