@@ -12,6 +12,7 @@ from lpconvert.jobs import summary as run_summary
 from lpconvert.report import render
 from tests.commands.test_decoders import edited, scale_output, written
 from tests.decoders import POSITIONS, WORDS, decoder, text_lines
+from tests.helpers import parse
 from tests.jobs.files import job_file
 
 
@@ -165,3 +166,11 @@ def test_an_overflow_late_in_a_later_passage_is_traced(tmp_path):
     text.write_text("\n".join(lines))
     report = lpconvert.compare_models(model, result.model.path, eval=text)
     assert report.passed is False and "Pow" in report.first_overflow
+
+
+def test_a_model_that_sees_no_other_token_is_no_language_model(tmp_path, rng):
+    text = "g(int64[1, n] ids) => (float[1, n, 50] y) { e = Gather(table, ids) y = MatMul(e, w) }"
+    proto = parse(text, table=rng.normal(size=(50, 16)), w=rng.normal(size=(16, 50)))
+    onnx.save(proto, model := tmp_path / "model.onnx")
+    report = lpconvert.compare_models(model, model, eval=[{"ids": np.arange(8)[None]}])
+    assert report.passed and report.outputs[0].kl is None

@@ -159,7 +159,7 @@ def _is_causal(
     feed: Feed,
     rows: np.ndarray,
 ) -> bool:
-    """Change a text's last token: its row must change, and the rows before it must not."""
+    """A text's last token must change its own row alone, and the token before it that row too."""
     ids, real = found.ids(feed), found.real(feed, None)
     if ids is None or real.sum(1).max() < 2:
         return False
@@ -176,15 +176,21 @@ def _is_causal(
             return False
         before = whole
     text = int(real.sum(1).argmax())
-    *earlier, last = np.flatnonzero(real[text])
-    changed = feed | {found.tokens.ids.name: feed[found.tokens.ids.name].copy()}
-    found.by_batch(changed[found.tokens.ids.name])[text, last] = abs(int(ids[text, last]) - 1)
-    after = found.rows(session.run(changed)[name], changed)
-    if after is None or after.shape != before.shape:
-        return False
-    with np.errstate(all="ignore"):
-        change = np.where(is_signal(before[text]), np.abs(after[text] - before[text]), 0).max(-1)
-    return bool(change[earlier].max() < _LARGEST_LEAK * change[last])
+    *earlier, last = np.flatnonzero(real[text]).tolist()
+
+    def changes(at: int) -> np.ndarray:
+        """In each row, when this token is another."""
+        changed = feed | {found.tokens.ids.name: feed[found.tokens.ids.name].copy()}
+        found.by_batch(changed[found.tokens.ids.name])[text, at] = abs(int(ids[text, at]) - 1)
+        after = found.rows(session.run(changed)[name], changed)
+        if after is None or after.shape != before.shape:
+            return np.zeros(before.shape[1])
+        with np.errstate(all="ignore"):
+            return np.where(is_signal(before[text]), np.abs(after[text] - before[text]), 0).max(-1)
+
+    by_last = changes(last)
+    rounding = _LARGEST_LEAK * by_last[last]
+    return bool(by_last[earlier].max() < rounding < changes(earlier[-1])[last])
 
 
 def _before_pick(values: Sequence[ir.Value]) -> ir.Value | None:
