@@ -135,6 +135,19 @@ def test_products_in_branches_run_on_a_cpu_and_on_their_target(tmp_path, target,
     assert report.size_ratio < (0.3 if target == "tensorrt" else 0.2)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("own_ops", [True, False])
+def test_products_in_branches_run_on_a_cpu_once_raised_to_8_bits(tmp_path, target, own_ops):
+    model, options = written(tmp_path, BRANCHES)
+    options |= {"target": target, "runtime_ops": own_ops}
+    lpconvert.to_int4(model, save_plan=(plan := tmp_path / "plan.json"), **options)
+    edited(plan, p={"precision": "int8"}, q={"precision": "int8"})
+    path = lpconvert.to_int4(model, plan=plan, **options).model.path
+    for sign in 1, -1:
+        inputs = {"x": sign * feed(BRANCHES)["x"]}
+        assert sqnr_db(result_of(model, inputs), result_of(path, inputs)) > 35
+
+
 def test_a_model_published_in_fp16_runs_with_or_without_the_optimiser(tmp_path):
     model, options = written(tmp_path, TIED)
     half = lpconvert.to_fp16(model, keep_io_types=False).model.path

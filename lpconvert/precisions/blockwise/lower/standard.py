@@ -42,7 +42,11 @@ class StandardWriter(WeightWriter):
         if k_axis and not (is_unsafe or self.conventions.needs_adjacent_dequantize):
             parts, k_axis = [build.op("Transpose", x) for x in parts], 0
         matrix = self._dequantized(build, weight, parts, k_axis)
-        matrix = build.op("Transpose", matrix, perm=[1, 0]) if k_axis else matrix
+        if k_axis and is_unsafe and self._is_by_channel(weight):
+            # With a `perm`, ONNX Runtime would move it before a DequantizeLinear by channel.
+            matrix = build.op("Transpose", matrix)
+        elif k_axis:
+            matrix = build.op("Transpose", matrix, perm=[1, 0])
         self.rewrite(node, node.op_type, [node.inputs[0], matrix, input_at(node, 2)])
 
     def _lookup(self, node: ir.Node, weight: BlockWeight) -> None:
