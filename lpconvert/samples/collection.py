@@ -89,7 +89,7 @@ class Samples:
 
     def carried(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
         """The state that a step leaves for the next one."""
-        if isinstance(self._store, PassageStore):
+        if self.state and isinstance(self._store, PassageStore):
             return self._store.decoder.carried(feed, outputs)
         return {name: outputs[source] for name, source in self.state}
 

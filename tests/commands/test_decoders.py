@@ -110,6 +110,12 @@ def test_a_step_that_writes_a_wrong_cache(tmp_path, tokens):
     )
 
 
+def test_passages_that_each_take_one_call_are_quantized(tmp_path):
+    model = write_decoder(tmp_path, passages=8, layers=1, length=32)
+    report = lpconvert.to_int8(model, calib=tmp_path / "calib.txt", search=False)
+    assert report.passed and report.measured.samples == 2 and report.outputs[0].step_kl is None
+
+
 def test_an_encoders_output_is_a_whole_sample(tmp_path):
     model = shutil.copy(EXPORTS / "optimum_t5_merged.onnx", tmp_path)
     (tmp_path / "config.json").write_text('{"decoder_start_token_id": 0}')
