@@ -119,7 +119,6 @@ def sentences(rng, count):
 def tokenize(repo, texts, length=48, pad_id=0):
     """Token ids and attention masks, cut or right-padded to a fixed length."""
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
     config = json.loads(Path(hf_hub_download(repo, "tokenizer.json")).read_bytes())
     config["truncation"] = {
@@ -135,13 +134,17 @@ def tokenize(repo, texts, length=48, pad_id=0):
         "pad_type_id": 0,
         "pad_token": "[PAD]",
     }
-    tokenizer = Tokenizer.from_str(json.dumps(config))
-    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
-        tokenizer = tokenizer.compile()
     return [
         {"input_ids": np.int64([e.ids]), "attention_mask": np.int64([e.attention_mask])}
-        for e in map(tokenizer.encode, texts)
+        for e in map(load_tokenizer(json.dumps(config)).encode, texts)
     ]
+
+
+def load_tokenizer(text):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(text)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
 
 
 def photo_crop(rng, names, size):
@@ -395,11 +398,9 @@ def passages(texts, words=150):
 
 def export_decoder(folder, rng, repo):
     """Optimum's export with a key-value cache, its tokenizer, and calib.txt."""
-    from tokenizers import Tokenizer
-
     export = os.environ["OPTIMUM_CLI"], "export", "onnx", "--task", "text-generation-with-past"
     subprocess.run([*export, "-m", repo, folder], check=True)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = load_tokenizer((folder / "tokenizer.json").read_text(encoding="utf-8"))
     empty_cache = {
         x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32)
         for x in open_session(folder).get_inputs()

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from tokenizers import Tokenizer
 
+from lpconvert.samples.tokenizer import TextTokenizer
 from tests import judge
 from tests.passes.fusion.exports.feeds import EXPORTS, make_feed
 
@@ -198,9 +198,9 @@ def test_the_synthetic_decoder_stores_its_table_once_and_the_same_every_time(dec
 
 
 def test_the_synthetic_text_fits_its_tokenizer(decoder):
-    tokenizer = Tokenizer.from_file(str(decoder.folder / "tokenizer.json")).compile()
+    tokenizer = TextTokenizer(decoder.folder / "tokenizer.json")
     lines = (decoder.folder / "calib.txt").read_text().splitlines()
-    ids = np.array([tokenizer.encode(line).ids for line in lines])
+    ids = np.array([tokenizer.encode(line, 512).ids for line in lines])
     assert ids.shape == (8, 48)
     assert ids.max() < TINY.vocabulary and len(np.unique(ids)) > 200
 
