@@ -99,7 +99,7 @@ def test_each_target_with_external_data_is_read_back_and_replayed(tmp_path, targ
         assert forms(read, "hidden", "y") == [("int4", 64)] * 2
         assert forms(read, "rows")[0][0] == "int4"
         assert "layers in int4, blocks of 64" in dict(summary.facts(read))["Blocks"][0]
-    assert read.passed and read.checks[0].limit == 0.1
+    assert read.passed and read.checks[0].limit == 15
 
 
 @pytest.mark.parametrize(("runtime_ops", "lookup"), [(True, "GatherBlockQuantized"), (False, None)])
@@ -212,10 +212,15 @@ def test_a_plan_that_cannot_be_followed_is_refused(tmp_path, entry, flags, messa
         )
 
 
-@pytest.mark.parametrize("text", [DENSE, TIED], ids=["one scale throughout", "with blocks"])
-def test_an_int8_plan_says_that_it_is_block_wise(tmp_path, text):
-    model, options = written(tmp_path, text)
-    saved = lpconvert.to_int8(model, block_size=64, save_plan=tmp_path / "plan.json", **options)
+@pytest.mark.parametrize(
+    ("flags", "block_size"), [({"exclude_ops": ["Gather"]}, None), ({"block_size": 16}, 16)]
+)
+def test_an_int8_plan_says_that_it_is_block_wise(tmp_path, flags, block_size):
+    write_decoder(tmp_path, passages=4, layers=1)
+    model, options = tmp_path / "model.onnx", {"calib": tmp_path / "calib.txt", "max_kl": 1}
+    saved = lpconvert.to_int8(model, save_plan=tmp_path / "plan.json", **flags, **options)
+    layers = [x for x in saved.nodes if x.scales]
+    assert {x.scales.get("block_size") for x in layers} == {block_size}
     replayed = lpconvert.to_int8(model, plan=tmp_path / "plan.json", **options)
     assert replayed.model.hash == saved.model.hash
 

@@ -23,7 +23,8 @@ from lpconvert.target import BlockConventions
 _MIN_ELEMENTS, _MIN_K = 512, 16
 # Such a table holds positions or types. It puts its error into every token, and saves little.
 _SMALL_TABLE_SHARE = 0.02
-_MOST_ONE_SCALE_NOISE = 10 ** (-33 / 10)
+# On SmolLM2, layers above this hold half the weights, and together use half of the default budget.
+_MOST_ONE_SCALE_NOISE = 10 ** (-27 / 10)
 
 _NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It does not compute in fp32.")
 _NO_WEIGHT = Decision(

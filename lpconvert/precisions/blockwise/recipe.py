@@ -54,8 +54,10 @@ class BlockwiseRecipe:
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         decisions = dict(self.others)
         for matrix, first in self.choices.items():
-            for layer in matrix.layers:
-                decisions[layer.name] = self.forms.allowed(choices.get(layer.name, first), matrix)
+            wanted = {layer: choices.get(layer.name, first) for layer in matrix.layers}
+            readers = Matrix(tuple(x for x in matrix.layers if wanted[x].is_lowered))
+            for layer, decision in wanted.items():
+                decisions[layer.name] = self.forms.allowed(decision, readers)
         return Plan(decisions)
 
     def lower(self, plan: Plan) -> ir.Model:
@@ -131,8 +133,8 @@ def blockwise_recipe(
     formats = {x: forms.format_of(y, x) for x, y in choices.items() if y.precision is precision}
     has_samples = context.samples is not None
     fit = fit_matrices(prepared, matrices, formats, block_size, context, compensates=has_held_out)
-    may_have_one_scale = has_samples and not (options.weights_only or target.blocks.fp16_remainder)
-    inputs = fit.inputs if may_have_one_scale else {}
+    needs_blocks = options.block_size or options.weights_only or target.blocks.fp16_remainder
+    inputs = fit.inputs if has_samples and not needs_blocks else {}
     choices = choices or planner.eight_bit_choices(matrices, forms, inputs)
     recipe = BlockwiseRecipe(prepared, forms, others, choices, fit, limits, target.int8.cpu_kernels)
     notes = [*idle_block_options(options), *left_out_warnings(prepared, recipe.plan, precision)]

@@ -93,11 +93,28 @@ def test_a_method_for_ranges_asks_for_calibrated_int8(tmp_path):
     assert "GatherBlockQuantized" not in judge.op_counts(onnx.load(report.model.path))
 
 
-@pytest.mark.parametrize(("outlier", "in_blocks"), [(1, 0), (300, 1)])
-def test_only_a_layer_with_outliers_gives_up_its_one_scale(tmp_path, rng, outlier, in_blocks):
-    model, calib, feed = mlp(tmp_path, rng, outlier=outlier)
+@pytest.mark.parametrize(("outlier", "with_outliers"), [(1, 0), (300, 1)])
+def test_only_a_layer_with_outliers_gives_up_its_one_scale(tmp_path, outlier, with_outliers):
+    model, text = written(tmp_path, 4)
+    proto = onnx.load(model)
+    for tensor in proto.graph.initializer:
+        array = onnx.numpy_helper.to_array(tensor).copy()
+        if "up_proj.weight" in tensor.name:
+            array[:, 0] *= outlier
+        elif "down_proj.weight" in tensor.name:
+            array[0] /= outlier
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    onnx.save(proto, model)
+    report = lpconvert.to_int8(model, calib=text, search=False, max_kl=1)
+    in_blocks = [x.name for x in report.nodes if "block_size" in (x.scales or {})]
+    assert {TABLE, HEAD} <= set(in_blocks)
+    assert ["down_proj" in x for x in in_blocks if "proj" in x] == [True] * with_outliers
+
+
+def test_a_block_size_puts_every_layer_of_any_model_in_blocks(tmp_path, rng):
+    model, calib, feed = mlp(tmp_path, rng, outlier=300)
     report = lpconvert.to_int8(model, calib=calib, block_size=32)
-    assert judge.op_counts(onnx.load(report.model.path)).get("MatMulNBits", 0) == in_blocks
+    assert judge.op_counts(onnx.load(report.model.path))["MatMulNBits"] == 2
     assert report.passed and score(model, report, feed) > 30
 
 
