@@ -52,16 +52,18 @@ class Budget:
         if options.min_metric is not None and options.metric is None:
             raise ConfigError("--min-metric needs --metric FILE.py:FUNC.")
         explicit = tuple(name for name in _LIMITS if getattr(options, name) is not None)
-        if explicit:
-            min_sqnr, max_kl = options.min_sqnr, options.max_kl
-        elif precision in _FOUR_BITS_OR_FEWER:
+        if precision in _FOUR_BITS_OR_FEWER:
             min_sqnr, max_kl = _FOUR_BIT_SQNR_DB, _FOUR_BIT_KL
         else:
             min_sqnr, max_kl = _FINE_SQNR_DB.get(precision, _COARSE_SQNR_DB), _KL
-        limits = min_sqnr, options.min_cosine, options.min_top1, options.min_metric
+        # KL says nothing of the outputs beside the logits, so alone it leaves them their default.
+        is_kl_alone = explicit == ("max_kl",)
+        least_db = options.min_sqnr if explicit and not is_kl_alone else min_sqnr
+        most_kl = options.max_kl if explicit else max_kl
+        limits = least_db, options.min_cosine, options.min_top1, options.min_metric
         is_fine = precision in _FINE_SQNR_DB
-        by_kl_alone = precision.is_quantized and not (explicit or is_fine)
-        return cls(*limits, explicit, is_fine, max_kl, by_kl_alone)
+        by_kl_alone = is_kl_alone or (precision.is_quantized and not (explicit or is_fine))
+        return cls(*limits, explicit, is_fine, most_kl, by_kl_alone)
 
     @property
     def kl_per_noise(self) -> KlPerNoise | None:
@@ -69,7 +71,7 @@ class Budget:
         if self.max_kl is None:
             return None
         if self.min_sqnr is None:
-            return KlPerNoise(0.0, float(self.explicit != ("max_kl",)))
+            return KlPerNoise(0.0, 1.0)
         rate = max(self.max_kl, _LEAST_KL) * 10 ** (min(self.min_sqnr, 300) / 10)
         return KlPerNoise(0.0 if self.kl_replaces_sqnr else rate, rate)
 

@@ -23,6 +23,11 @@ def with_noisy_weights(graph):
         tensor.CopyFrom(onnx.numpy_helper.from_array(noisy.astype(np.float32), tensor.name))
 
 
+def with_hidden_state(graph):
+    graph.node.append(onnx.helper.make_node("Identity", graph.node[-1].input[:1], ["hidden"]))
+    graph.output.append(onnx.helper.make_tensor_value_info("hidden", 1, [None] * 3))
+
+
 def logits_of(ids, edit=lambda graph: None):
     """From the same model without a cache, in one call."""
     edit((proto := decoder(layers=1, cache=False)).graph)
@@ -174,3 +179,15 @@ def test_a_model_that_sees_no_other_token_is_no_language_model(tmp_path, rng):
     onnx.save(proto, model := tmp_path / "model.onnx")
     report = lpconvert.compare_models(model, model, eval=[{"ids": np.arange(8)[None]}])
     assert report.passed and report.outputs[0].kl is None
+
+
+def test_a_limit_on_kl_leaves_other_outputs_their_default(tmp_path):
+    def spoil(graph):
+        with_hidden_state(graph)
+        scale_output(graph, "hidden", -1.0)
+
+    model, text = written(tmp_path)
+    wrong = edited(tmp_path / "wrong.onnx", spoil)
+    report = lpconvert.compare_models(edited(model, with_hidden_state), wrong, eval=text, max_kl=1)
+    checks = [(x.output, x.limit_name, x.limit, x.passed) for x in report.checks]
+    assert checks == [("logits", "max_kl", 1, True), ("hidden", "min_sqnr", 60, False)]
