@@ -145,6 +145,12 @@ def judge(
         budget.require_measurable(measurement)
         verdict.checks = budget.checks(measurement)
         verdict.is_complete = budget.min_metric is not None or not unmeasured(measurement)
+    was_told = reference.calib is not None and reference.calib.leaves_cache_untried
+    if role == "held-out" and samples.leaves_cache_untried and not was_told:
+        verdict.warnings.append(
+            "The held-out samples are too short for steps on the cache, so they say little of how "
+            "the model generates. Remove the shortest samples, or add longer ones with --eval."
+        )
     if reference.own_noise:
         verdict.warnings.append(_randomness_warning(reference.own_noise))
     verdict.warnings += output_warnings(measurement, metrics, budget, is_real=role != SYNTHETIC)

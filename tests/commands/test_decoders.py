@@ -116,6 +116,14 @@ def test_passages_that_each_take_one_call_are_quantized(tmp_path):
     assert report.passed and report.measured.samples == 2 and report.outputs[0].step_kl is None
 
 
+def test_a_verdict_that_falls_on_single_words_says_so(tmp_path):
+    model, text = written(tmp_path)
+    text.write_text("\n".join([*WORDS[2:30], *text_lines(1)]))
+    report = lpconvert.to_int4(model, calib=text, max_kl=1, search=False)
+    assert report.outputs[0].tokens == report.measured.samples == 7
+    assert sum("say little of how the model generates" in x for x in report.warnings) == 1
+
+
 def test_an_encoders_output_is_a_whole_sample(tmp_path):
     model = shutil.copy(EXPORTS / "optimum_t5_merged.onnx", tmp_path)
     (tmp_path / "config.json").write_text('{"decoder_start_token_id": 0}')
