@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from lpconvert.errors import SampleError
 from lpconvert.samples import polygraphy
 from lpconvert.samples.discover import (
@@ -51,9 +53,10 @@ def _is_text(path: Path, inputs: Sequence[Input], *, is_named: bool = False) -> 
     if path.suffix.lower() in JSON_SUFFIXES:
         with suppress(SampleError):  # it is reported when the file is read for its arrays
             first: dict[str, object] = next(polygraphy.read_feeds(path), {})
-            # Strings under another name get the error that asks for the column.
-            has_strings = is_named and any(isinstance(x, str) for x in first.values())
-            has_text = has_strings or bool(_text_keys(list(first)))
+            # A row with strings, or without an array, gets the error that asks for the column.
+            kinds = set(map(type, first.values()))
+            lacks_column = str in kinds or (bool(kinds) and not kinds & {list, np.ndarray})
+            has_text = (is_named and lacks_column) or bool(_text_keys(list(first)))
             return has_text and not any(x.name in first for x in inputs)
     return path.suffix.lower() in TEXT_SUFFIXES
 
@@ -98,7 +101,10 @@ def _of_csv(path: Path) -> Iterator[Passage]:
         column = header.index(_text_key(header, f"the first row of {path}"))
         for row in rows:
             label = f"{path}:{reader.line_num}"
-            if len(row) <= column or "".join(row[len(header) :]).strip():
+            has_excess = bool("".join(row[len(header) :]).strip())
+            if has_excess and len(header) == 1:  # where semicolons part columns, commas go unquoted
+                row = [",".join(row)]
+            elif has_excess or len(row) <= column:
                 raise SampleError(
                     f"{label} has {len(row)} fields, but the header has {len(header)}. "
                     f"Put text that holds {reader.dialect.delimiter!r} in double quotes."

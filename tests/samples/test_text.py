@@ -111,7 +111,7 @@ def test_text_beside_arrays_is_notes(read, tmp_path):
         ({"a.csv": "sentence,label\nx,1"}, "one column named 'text'. It has 'sentence', 'label'"),
         ({"a.csv": "A title\ntext\nx"}, "the first row of .* It has 'A title'"),
         ({"a.csv": "id;text\n1;x;y"}, "Put text that holds ';' in double quotes"),
-        ({"a.csv": "text\nyes, and no"}, "a.csv:2 has 2 fields, but the header has 1"),
+        ({"a.csv": "id,text\n1,yes, and no"}, "a.csv:2 has 3 fields, but the header has 2"),
         ({"a.csv": 'text\n"open\nmore'}, "a.csv:3 is not valid CSV"),
         ({"a.jsonl": '{"text": "x"}\n{"body": "x"}'}, r"a.jsonl\[1\] must have one column"),
         ({"a.jsonl": '{"text": ["x"]}'}, "'text' must be a string"),
