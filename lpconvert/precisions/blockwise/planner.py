@@ -23,8 +23,9 @@ from lpconvert.target import BlockConventions
 _MIN_ELEMENTS, _MIN_K = 512, 16
 # Such a table holds positions or types. It puts its error into every token, and saves little.
 _SMALL_TABLE_SHARE = 0.02
-# On SmolLM2, layers above this hold half the weights, and together use half of the default budget.
-_MOST_ONE_SCALE_NOISE = 10 ** (-27 / 10)
+# On SmolLM2, a fifth of the layers are above this, and 5% of the likeliest tokens change. At 27 dB
+# a prompt is a quarter faster, but 7.5% change.
+_MOST_ONE_SCALE_NOISE = 10 ** (-30 / 10)
 
 _NOT_FLOAT = Decision(Precision.OTHER, Reason.NOT_FLOAT, "It does not compute in fp32.")
 _NO_WEIGHT = Decision(
