@@ -27,6 +27,7 @@ from lpconvert.precisions.with_fp16 import with_fp16_remainder
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
+from lpconvert.samples.state import state_pairs
 from lpconvert.search.greedy import Thrift
 from lpconvert.search.trials import FileSizes, meet_budget
 from lpconvert.settings.options import QuantizationOptions, Settings
@@ -70,7 +71,10 @@ class LoweringStages:
         with open_executor(settings.jobs, settings.scheduler) as executor:
             fitting, held_out, groups = self._split(model, executor)
             policy, runtime, probes = self.policy, reference.runtime, reference.probes
-            context = Context(policy, self.target, runtime, executor, fitting, probes, groups)
+            pairs = state_pairs(settings.state, model)
+            context = Context(
+                policy, self.target, runtime, executor, fitting, probes, groups, pairs
+            )
             recipe = self._recipe(model, context, saved, has_held_out=held_out is not None)
             plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
             if saved:

@@ -32,6 +32,8 @@ class Context:
     """Synthetic inputs. Beside `samples`, they speak only for what those never reached."""
     groups: Sequence[int] = ()
     """For each of `samples`, a number that near-duplicates share. Empty without any."""
+    state: Sequence[tuple[str, str]] = ()
+    """Each input that the user named as a state, and the output that feeds it."""
 
     def observe(
         self, model: ir.Model, watches: Watches, label: str, *, only_watched: bool = False

@@ -82,7 +82,7 @@ def with_fp16_remainder(
     notes = list(dict.fromkeys([*quantized.notes, *of_half]))
     if out_of_range:
         notes.append(f"{len(out_of_range)} float nodes pass fp16's range and stay in fp32.")
-    later = Context(policy, context.target, context.runtime, SerialExecutor())
+    later = Context(policy, context.target, context.runtime, SerialExecutor(), state=context.state)
     return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes, keep_cache_types)
 
 

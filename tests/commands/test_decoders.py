@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 import lpconvert
 from lpconvert.errors import LpconvertError
-from tests.decoders import WORDS, decoder, text_lines, tokenizer, write_decoder
+from tests.decoders import WORDS, decoder, renamed, text_lines, tokenizer, write_decoder
 from tests.jobs.files import job_file
 
 CACHE = {f"{side}.0.{x}" for side in ("past_key_values", "present") for x in ("key", "value")}
@@ -58,6 +58,25 @@ def test_the_cache_alone_becomes_16_bit(tmp_path, convert, dtype, options):
     assert report.passed and FLAG not in "".join(report.hints + report.warnings)
     assert names_of_type(report.model.path, dtype) == CACHE
     assert lpconvert.compare_models(model, report.model.path, eval=text).passed
+
+
+@pytest.mark.parametrize(
+    ("convert", "role", "options"),
+    [
+        (lpconvert.to_fp16, "calib", {}),
+        (lpconvert.to_fp16, "eval", {}),
+        (lpconvert.to_int4, "calib", {"target": "cuda", "max_kl": 1}),
+        (lpconvert.to_int8, "calib", {"target": "tensorrt"}),
+    ],
+    ids=["fp16", "only eval", "int4", "int8"],
+)
+def test_a_cache_that_the_user_names_becomes_16_bit(tmp_path, convert, role, options):
+    model, text = written(tmp_path)
+    onnx.save(renamed(decoder(layers=1), past_key_values="old", present="new"), model)
+    options = options | {role: text, "state": ["old.*=new.*"], "search": False}
+    report = convert(model, keep_cache_types=False, **options)
+    assert report.passed and FLAG not in "".join(report.warnings)
+    assert len(names_of_type(report.model.path, TensorProto.FLOAT16)) == len(CACHE)
 
 
 def test_a_cache_that_is_cast_draws_a_hint(tmp_path):

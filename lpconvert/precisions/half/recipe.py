@@ -96,7 +96,7 @@ def half_recipe(
 
 def _cache_groups(model: ir.Model, context: Context) -> list[tuple[str, ...]]:
     """An output must have the type of the input that it feeds."""
-    if (cache := find_cache(model, context.samples.state if context.samples else ())) is None:
+    if (cache := find_cache(model, context.state)) is None:
         return []
     return [*cache.pairs, *((name,) for name in cache.of_encoder - dict(cache.pairs).keys())]
 
