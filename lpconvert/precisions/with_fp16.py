@@ -1,7 +1,7 @@
 """A quantized model with the rest in fp16, for a target that takes each type from the file."""
 
 import glob
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,8 @@ class WithFp16Remainder:
     context: Context
     """For fp16, without samples."""
     notes: Sequence[str]
-    keep_cache_types: bool
+    needs_fp32: Collection[str]
+    """The inputs and outputs that stay in fp32."""
 
     @property
     def model(self) -> ir.Model:
@@ -49,7 +50,9 @@ class WithFp16Remainder:
         raised = [name for name in changed if not plan[name].changes_model]
         context = _excluding(self.context, raised)
         model = self.quantized.lower(plan)
-        half = half_recipe(model, Precision.FP16, context, keep_cache_types=self.keep_cache_types)
+        half = half_recipe(
+            model, Precision.FP16, context, keep_cache_types=False, needs_fp32=self.needs_fp32
+        )
         return half.lower(half.plan)
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
@@ -83,7 +86,9 @@ def with_fp16_remainder(
     if out_of_range:
         notes.append(f"{len(out_of_range)} float nodes pass fp16's range and stay in fp32.")
     later = Context(policy, context.target, context.runtime, SerialExecutor(), state=context.state)
-    return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes, keep_cache_types)
+    interface = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
+    needs_fp32 = interface - first.partial.half_interface
+    return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes, needs_fp32)
 
 
 def _remainder_policy(

@@ -90,11 +90,14 @@ def test_a_model_without_a_cache(tmp_path):
     assert f"{FLAG} has no effect: no key-value cache was found." in report.warnings
 
 
-def test_an_input_keeps_the_type_of_the_output_that_feeds_it(tmp_path):
+@pytest.mark.parametrize("convert", [lpconvert.to_fp16, lpconvert.to_int4])
+def test_an_input_keeps_the_type_of_the_output_that_feeds_it(tmp_path, convert):
     model, text = written(tmp_path)
     edited(model, lambda graph: scale_output(graph, "present.0.value", 1e5))
     (tmp_path / "one.txt").write_text(text.read_text().split()[0])
-    report = lpconvert.to_fp16(model, calib=tmp_path / "one.txt", keep_cache_types=False)
+    report = convert(
+        model, calib=tmp_path / "one.txt", keep_cache_types=False, target="cuda", max_kl=1
+    )
     assert names_of_type(report.model.path, TensorProto.FLOAT16) == {
         x for x in CACHE if "key" in x[-3:]
     }

@@ -1,6 +1,6 @@
 """The fp16 and bf16 conversions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,9 @@ def half_recipe(
     *,
     keep_io_types: bool = True,
     keep_cache_types: bool = True,
+    needs_fp32: Collection[str] = (),
 ) -> HalfRecipe:
+    """`needs_fp32` are inputs and outputs that an earlier plan, with samples, kept in fp32."""
     policy, target, half = context.policy, context.target, HALF_FORMATS[precision]
     model, notes = _at_best_opset(model, half, target)
     analysis = GraphAnalysis(model)
@@ -79,6 +81,7 @@ def half_recipe(
     wanted = [] if keep_io_types and keep_cache_types else _cache_groups(model, context)
     grouped = set[str]().union(*wanted)
     wanted += [(name,) for name in names if name not in grouped and not keep_io_types]
+    wanted = [group for group in wanted if not any(name in needs_fp32 for name in group)]
     partial = Planner(analysis, half, policy, target, observations, wanted).run()
     plan = partial.plan({})
     notes += [*failures, *unseen_note(model, plan, observations)]
