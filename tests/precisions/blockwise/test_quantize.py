@@ -72,6 +72,12 @@ def test_the_search_stays_within_the_size_or_says_so(tmp_path):
     assert report.passed and first.size_ratio < report.size_ratio <= size
 
 
+def test_samples_that_may_not_be_run_are_refused(tmp_path):
+    model, text = written(tmp_path)
+    with pytest.raises(ConfigError, match="--no-verify forbids"):
+        lpconvert.to_int4(model, calib=text, verify=False)
+
+
 def test_a_tied_table_is_stored_once(tmp_path):
     report = lpconvert.to_int4(written(tmp_path)[0])
     sizes = [np.prod(x.dims) for x in onnx.load(report.model.path).graph.initializer]
