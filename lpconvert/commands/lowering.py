@@ -13,7 +13,7 @@ from lpconvert.commands.tf32_check import search_target
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.passes.exact_block_products import has_block_products
-from lpconvert.plan import Plan, Precision
+from lpconvert.plan import Plan, Precision, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.blockwise.options import asks_for_blocks, suits_blocks
 from lpconvert.precisions.blockwise.recipe import blockwise_recipe
@@ -95,8 +95,22 @@ class LoweringStages:
             why = " Its weights are in blocks already." * is_done
             notes.append(f"No node was eligible for {precision}.{why}")
             return Lowered(model, model, plan, notes=notes)
+        notes += self._padding_notes(plan, fitting)
         result = recipe.lower(plan)
         return Lowered(result, recipe.model, plan, recipe, search, held_out, notes, failures)
+
+    def _padding_notes(self, plan: Plan, samples: Samples | None) -> list[str]:
+        """A mask hides padding from attention, but not from a scale that is found at run time."""
+        logits = self.metrics.kinds.next_token
+        count = sum(x.reason is Reason.DYNAMIC for x in plan.decisions.values())
+        if not (count and samples and logits and logits.tokens.mask):
+            return []
+        if not all(logits.real(feed, None).all() for feed in samples):
+            return []
+        return [
+            f"No sample holds padding, which can coarsen the input scale of {count} of the layers. "
+            "If you pad, calibrate with --batch-size 4, or add --block-size 32."
+        ]
 
     def _split(
         self, model: ir.Model, executor: Executor

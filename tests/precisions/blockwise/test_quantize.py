@@ -78,6 +78,13 @@ def test_samples_that_may_not_be_run_are_refused(tmp_path):
         lpconvert.to_int4(model, calib=text, verify=False)
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4}, {"block_size": 32}])
+def test_a_scale_that_padding_would_share_draws_a_warning(tmp_path, options):
+    model, text = written(tmp_path)
+    report = lpconvert.to_int8(model, calib=text, **options)
+    assert any("No sample holds padding" in x for x in report.warnings) == (not options)
+
+
 def test_a_tied_table_is_stored_once(tmp_path):
     report = lpconvert.to_int4(written(tmp_path)[0])
     sizes = [np.prod(x.dims) for x in onnx.load(report.model.path).graph.initializer]
