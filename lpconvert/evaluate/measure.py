@@ -12,7 +12,7 @@ from lpconvert.evaluate.divergence import NextTokenErrors
 from lpconvert.evaluate.metrics import ErrorAccumulator
 from lpconvert.evaluate.outputs.alignment import Compared, aligned
 from lpconvert.evaluate.outputs.audio import spectrogram
-from lpconvert.evaluate.outputs.cache import add_cache
+from lpconvert.evaluate.outputs.cache import add_cache, unseen_states
 from lpconvert.evaluate.outputs.channels import ChannelErrors
 from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.outputs.kinds import OutputKinds, class_axes
@@ -113,14 +113,19 @@ class MetricSettings:
     ) -> "MetricSettings":
         """With what only running the original shows of its outputs."""
         next_token = find_next_token(model, runtime, original, samples)
-        if known := {*self._pasts(samples), *([next_token.output] if next_token else [])}:
+        pasts = {present: past for past, present in samples.state if samples.are_passages}
+        unseen = unseen_states(model, pasts, self.kinds.ungated) if pasts else set()
+        cache = frozenset(self.kinds.may_be_cache) - unseen
+        if known := (samples.cache_outputs & cache) | (
+            {next_token.output} if next_token else set()
+        ):
             model = model.clone()
             model.graph.outputs[:] = [x for x in model.graph.outputs if x.name not in known]
             remove_unused(model)
         results = run_samples(original, first_samples(samples, _MAX_SAMPLES_FOR_ROWS))
         selections = find_selections(model, runtime, results)
         kinds = replace(self.kinds, parts=OutputParts(model, runtime), selections=selections)
-        return replace(self, kinds=replace(kinds, next_token=next_token))
+        return replace(self, kinds=replace(kinds, next_token=next_token, may_be_cache=cache))
 
     def needed(self, step: SampleResult, samples: Samples) -> SampleResult:
         """A step of the original's without its cache, unless the verdict may depend on that."""

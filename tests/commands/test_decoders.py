@@ -132,6 +132,25 @@ def test_a_step_that_writes_a_wrong_cache(tmp_path, tokens):
     )
 
 
+@pytest.mark.parametrize("others", [[], ["/embed_tokens/Gather_output"]])
+def test_a_cache_that_reaches_no_other_output_is_gated(tmp_path, others):
+    def without_logits(graph):
+        del graph.output[0]
+        for name in others:
+            graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 3))
+
+    def spoil(graph):
+        without_logits(graph)
+        scale_output(graph, "present.0.value", -1.0)
+
+    model, text = written(tmp_path)
+    edited(model, without_logits)
+    wrong = edited(tmp_path / "wrong.onnx", spoil)
+    assert lpconvert.compare_models(model, wrong, eval=text).passed is False
+    report = lpconvert.to_int4(model, calib=text)
+    assert report.passed and all(x.gated for x in report.outputs)
+
+
 def test_passages_that_each_take_one_call_are_quantized(tmp_path):
     model = write_decoder(tmp_path, passages=8, layers=1, length=32)
     report = lpconvert.to_int8(model, calib=tmp_path / "calib.txt", search=False)

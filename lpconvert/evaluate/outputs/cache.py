@@ -1,12 +1,26 @@
 """The outputs of a decoder's cache, which are compared as one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from lpconvert.evaluate.metrics import ErrorAccumulator, SampleNoise
+from lpconvert.graph.flow import Flow
+from lpconvert.graph.op_traits import SHAPE_READERS
+from lpconvert.graph.walk import is_op, name_of
 from lpconvert.samples.run import SampleResult
+
+
+def unseen_states(model: ir.Model, pasts: Mapping[str, str], ungated: Collection[str]) -> set[str]:
+    """The outputs whose errors, once they are read back, show in no other gated output."""
+    others = [x for x in model.graph.outputs if x.name not in pasts and x.name not in ungated]
+    reaching = Flow(model.graph).upstream(
+        others, lambda node: not is_op(node, *SHAPE_READERS), lambda _: True
+    )
+    names = set(map(name_of, reaching))
+    return {name for name, past in pasts.items() if past not in names and name not in ungated}
 
 
 def add_cache(
