@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.graph.walk import opset_of
+from lpconvert.model_io import release_pages
 from lpconvert.passes.fed_weights import with_fed_weights
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
 from lpconvert.precisions.base import Context, WeightTrials
@@ -61,6 +62,7 @@ class BlockwiseRecipe:
         return Plan(decisions)
 
     def lower(self, plan: Plan) -> ir.Model:
+        release_pages()  # the result needs none of what a run of the original has read
         return lower_blockwise(self.model, self._weights(plan), self.forms.conventions)
 
     def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
@@ -71,6 +73,7 @@ class BlockwiseRecipe:
         model, inputs = with_fed_weights(self.model, slots)
 
         def feed(rounded: Collection[str]) -> dict[str, np.ndarray]:
+            release_pages()  # or the rounded weights would lie beside their originals
             arrays = {}
             for matrix, first in self.choices.items():
                 values = _values(self._weight(matrix, first)) if matrix.name in rounded else None
