@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lpconvert.analysis.constants import is_constant
 from lpconvert.cluster import Executor, SerialExecutor
 from lpconvert.graph.serde import Skeleton, to_skeleton
 from lpconvert.graph.walk import all_values, is_fp32, name_of
@@ -75,7 +76,11 @@ def observe_shapes(
     model: ir.Model, samples: Samples, runtime: Runtime
 ) -> dict[str, tuple[int, ...]]:
     """The fp32 values' shapes on the first sample, or in branches that it skips, on the others."""
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes = {  # watching a tied table's transpose would copy it
+        name_of(x): x.shape.numpy()
+        for x in all_values(model.graph)
+        if x.producer() and is_constant(x) and x.shape is not None and x.shape.is_static()
+    }
     for subset in (first_samples(samples, 1), samples):
         watches = {x: (x, LargestShape()) for x in computed_floats(model) if x not in shapes}
         if watches:

@@ -1,6 +1,8 @@
 import numpy as np
+import onnx_ir as ir
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx.shape_inference import infer_shapes
 
 from lpconvert.calibrate import observe_ranges, observe_shapes
 from lpconvert.cluster import SerialExecutor
@@ -10,7 +12,7 @@ from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
 from lpconvert.settings.options import SampleOptions
-from tests.helpers import prepared, run
+from tests.helpers import parse, prepared, run
 
 NESTED = """g(float[n] x, int64 count)
     => (float[m] y, float[k] sums) <bool go = {1}, int64 one = {1}> {
@@ -64,6 +66,19 @@ def test_later_samples_give_the_shapes_that_the_first_does_not():
     model = prepared(NESTED)
     shapes = observe_shapes(model, nested_samples(model, [1, 3]), Runtime())
     assert (shapes["negated"], shapes["doubled"]) == ((2,), (4,))
+
+
+def test_a_constants_shape_is_known_without_watching_it(monkeypatch):
+    text = "g(float[n, 4] x) => (float[n, 9] y) { turned = Transpose(table) y = MatMul(x, turned) }"
+    model = ir.from_proto(infer_shapes(parse(text, table=np.ones((9, 4), np.float32))))
+    samples = open_samples([{"x": np.ones((2, 4), np.float32)}], model, SampleOptions())
+    watched = []
+    monkeypatch.setattr(
+        "lpconvert.calibrate.expose_values",
+        lambda model, names: watched.extend(names) or expose_values(model, names),
+    )
+    shapes = observe_shapes(model, samples, Runtime())
+    assert (shapes["turned"], shapes["y"]) == ((4, 9), (2, 9)) and "turned" not in watched
 
 
 @given(st.integers(4, 20), st.integers(0, 9))
