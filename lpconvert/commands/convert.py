@@ -120,12 +120,9 @@ class _Pipeline:
         options = settings.only(QuantizationOptions)
         has_calib = settings.calib is not None or settings.loader is not None
         if asks_for_blocks(options):
-            check_block_options(self.target, options)
-            if self.command.precision is Precision.INT4 and has_calib and not settings.verify:
-                raise ConfigError(
-                    "rounding on samples runs the model, which --no-verify forbids. "
-                    "Leave out the samples or --no-verify."
-                )
+            check_block_options(
+                self.target, options, has_samples=has_calib, may_run=settings.verify
+            )
         elif self.command.precision is Precision.INT8:
             check_int8_options(self.target, options, has_samples=has_calib, may_run=settings.verify)
         if self.budget.explicit:

@@ -15,12 +15,19 @@ def asks_for_blocks(options: QuantizationOptions) -> bool:
     return options.format == "int4" or options.block_size is not None
 
 
-def check_block_options(target: Target, options: QuantizationOptions) -> None:
+def check_block_options(
+    target: Target, options: QuantizationOptions, *, has_samples: bool, may_run: bool
+) -> None:
     if target.no_int8 and options.format == "int8":
         raise ConfigError(target.no_int8)
     if options.block_size not in (None, *target.blocks.sizes):
         sizes = ", ".join(map(str, sorted(target.blocks.sizes)))
         raise ConfigError(f"--block-size is {options.block_size}, and {target.name} takes {sizes}.")
+    if options.format == "int4" and has_samples and not may_run:
+        raise ConfigError(
+            "rounding on samples runs the model, which --no-verify forbids. "
+            "Leave out the samples or --no-verify."
+        )
 
 
 def suits_blocks(decoder: ir.Model, target: Target, options: QuantizationOptions) -> bool:
