@@ -116,9 +116,10 @@ class MetricSettings:
         pasts = {present: past for past, present in samples.state if samples.are_passages}
         unseen = unseen_states(model, pasts, self.kinds.ungated) if pasts else set()
         cache = frozenset(self.kinds.may_be_cache) - unseen
-        if known := (samples.cache_outputs & cache) | (
-            {next_token.output} if next_token else set()
-        ):
+        known = self._pasts(samples).keys() - unseen
+        if next_token:
+            known.add(next_token.output)
+        if known:
             model = model.clone()
             model.graph.outputs[:] = [x for x in model.graph.outputs if x.name not in known]
             remove_unused(model)
