@@ -24,6 +24,14 @@ class RunError(LpconvertError):
     """ONNX Runtime cannot load or run a model."""
 
 
+class BuildError(LpconvertError):
+    """TensorRT cannot build a model. Only its parser says at which node."""
+
+    def __init__(self, message: str, node: str = "", op: str = "") -> None:
+        super().__init__(" ".join(message.split()))
+        self.node, self.op = node, op
+
+
 class OutputError(LpconvertError):
     """A result cannot be written."""
 

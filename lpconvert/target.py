@@ -24,6 +24,14 @@ class Int8Conventions:
     float_only: Collection[str] = ()
     fp16_remainder: bool = False
     needs_adjacent_dequantize: bool = False
+    quantizes_residuals: bool = False
+    precision: Precision = Precision.INT8
+    """No key of the file. fp8 is written as int8 is, in another number format."""
+
+
+_FP8 = Int8Conventions(
+    symmetric=True, fp16_remainder=True, needs_adjacent_dequantize=True, precision=Precision.FP8
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,10 @@ class Target:
     blocks: BlockConventions = field(default_factory=BlockConventions)
     tf32: bool = False
     rounds_each_step: bool = False
+    builds_engine: bool = False
+    refuses_zero_points: bool = False
     no_int8: str | None = None
+    no_fp8: str | None = None
     oldest_release: Mapping[str, int] = field(default_factory=dict)
     kernels: Mapping[str, str] = field(default_factory=dict)
     runtime_ops: bool = False
@@ -70,7 +81,7 @@ class Target:
         """Whether a conversion's result has 16-bit arithmetic."""
         if precision is Precision.INT4:
             return self.blocks.fp16_remainder
-        if precision is Precision.INT8:
+        if precision.is_quantized:
             return self.int8.fp16_remainder
         return precision is not Precision.FP32 and self.computes_in_half
 
@@ -150,6 +161,7 @@ def choose_target(
     if runtime_ops and target.blocks.microsoft_ops:
         blocks = replace(target.blocks, int8_by_channel=False)
     int8 = replace(target.int8, microsoft_ops=runtime_ops and target.int8.microsoft_ops)
+    int8 = _FP8 if precision is Precision.FP8 else int8
     return replace(target, runtime_ops=runtime_ops, int8=int8, blocks=blocks)
 
 

@@ -4,6 +4,9 @@ title: a CPU
 provider: cpu
 default_for: [fp32, int8, int4]
 half_ops: none
+no_fp8: >-
+  ONNX Runtime's CPU provider has no fp8 product, so the result would be slower than the original.
+  For a CPU use --format int8. fp8 is for --target tensorrt or generic.
 fusions:
   runtime_rms_norm: [fp32, int8, int4]
   gelu: [fp32, int8, int4]

@@ -9,6 +9,9 @@ rounds_each_step: true
 no_int8: >-
   ONNX Runtime's CUDA provider has no fast int8 path.
   For NVIDIA GPUs use --target tensorrt or --format int4, or convert with lpconvert fp16.
+no_fp8: >-
+  ONNX Runtime's CUDA provider does not fuse fp8 Q/DQ into a product, so the result would be slower
+  than fp16. fp8 is for --target tensorrt or generic.
 # In int4, packed_attention would keep its weight in float, and joined_products would keep the
 # search from raising one projection alone.
 fusions:

@@ -1,12 +1,16 @@
 # TensorRT, which takes each layer's precision from the file. docs/how-it-works.md explains the keys.
 version: 1
 title: TensorRT
+default_for: [fp8]
+builds_engine: true
+refuses_zero_points: true
 half_ops: schema
 int8:
   symmetric: true
   integer_results: false
   saturates: false
-  float_only: [GRU, RNN]
+  float_only: [ConvTranspose, GRU, RNN]
+  quantizes_residuals: true
   fp16_remainder: true
   needs_adjacent_dequantize: true
 blocks:

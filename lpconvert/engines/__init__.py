@@ -1,0 +1,51 @@
+"""Build TensorRT engines, which needs no GPU, to learn whether and how a model would run."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lpconvert.engines.layers import EngineLayer, read_layers
+from lpconvert.errors import BuildError
+
+_PACKAGE = "tensorrt-rtx-cu13-bindings"
+# An input that holds a shape has one number for each axis, or two if they are pads.
+_MOST_SHAPE_ELEMENTS = 16
+
+
+def builder_name() -> str | None:
+    """None without the `tensorrt` extra."""
+    try:
+        return f"TensorRT for RTX {metadata.version(_PACKAGE)}"
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def build_engine(path: Path, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]:
+    """The layers of an engine for inputs of `feed`'s shapes. The engine itself is not kept."""
+    arrays = {name: x for name, x in feed.items() if isinstance(x, np.ndarray | np.generic)}
+    request = {
+        "path": str(path),
+        "shapes": {name: x.shape for name, x in arrays.items()},
+        "values": {
+            name: x.astype(np.int64).ravel().tolist()
+            for name, x in arrays.items()
+            if x.dtype.kind in "iub" and x.size <= _MOST_SHAPE_ELEMENTS
+        },
+    }
+    command = [sys.executable, "-P", str(Path(__file__).with_name("builder.py"))]
+    done = subprocess.run(
+        command, input=json.dumps(request), capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2]
+        raise BuildError(f"the builder stopped with status {done.returncode}. {last_words}")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise BuildError(answer["error"], answer.get("node", ""), answer.get("op", ""))
+    return read_layers(answer["layers"])
