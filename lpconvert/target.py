@@ -25,6 +25,7 @@ class Int8Conventions:
     fp16_remainder: bool = False
     needs_adjacent_dequantize: bool = False
     quantizes_residuals: bool = False
+    sums_in_scale_type: bool = False
     precision: Precision = Precision.INT8
     """No key of the file. fp8 is written as int8 is, in another number format."""
 

@@ -11,6 +11,7 @@ int8:
   saturates: false
   float_only: [ConvTranspose, GRU, RNN]
   quantizes_residuals: true
+  sums_in_scale_type: true
   fp16_remainder: true
   needs_adjacent_dequantize: true
 blocks:
