@@ -57,7 +57,7 @@ class Target:
     name: str
     version: int
     title: str
-    half_ops: Literal["kernels", "schema", "none"]
+    half_ops: Literal["kernels", "built", "schema", "none"]
     provider: str | None = None
     default_for: Collection[str] = ()
     fusions: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -71,6 +71,8 @@ class Target:
     no_fp8: str | None = None
     oldest_release: Mapping[str, int] = field(default_factory=dict)
     kernels: Mapping[str, str] = field(default_factory=dict)
+    built_ops: Mapping[str, Collection[str]] = field(default_factory=dict)
+    one_float_type: Collection[str] = ()
     runtime_ops: bool = False
     """The user's choice, and no key of the file."""
 
@@ -99,6 +101,8 @@ class Target:
         found = signature(domain, op_type, opset)
         if found is not None and self.half_ops == "schema":
             return True
+        if self.half_ops == "built" and (found is not None or op in self.built_ops):
+            return precision in self.built_ops.get(op, ())
         # ONNX Runtime's kernels define its own ops, which have no schema.
         types = (self if self.kernels else _of_provider("cuda"))._kernel_types(op, opset)
         if types is not None or _of_provider("cpu")._kernel_types(op, opset) is not None:
@@ -107,6 +111,10 @@ class Target:
             return domain != "com.microsoft"  # for a custom op, the user's list is all
         # It is expanded into simpler ops, nearly all of which have fp16 kernels but not bf16 ones.
         return found.is_function and precision is Precision.FP16
+
+    def runs_with(self, op: str, optional_input: str, precision: Precision) -> bool:
+        """Whether an op that it `runs` still does when it is given that input."""
+        return precision in self.built_ops.get(with_input(op, optional_input), [precision])
 
     def lost_kernels(self, ops: Iterable[str], opset: int, raised: int) -> list[str]:
         """The ops that have a kernel at `opset` but not at `raised`, here or on the CPU."""
@@ -131,6 +139,11 @@ class Target:
             return False
         before, after = self._kernel_types(op, opset), self._kernel_types(op, raised)
         return before is not None and (after is None or Precision.FP32 in before - after)
+
+
+def with_input(op: str, optional_input: str) -> str:
+    """The key of such a row in `built_ops`."""
+    return f"{op} with {optional_input}"
 
 
 @functools.cache

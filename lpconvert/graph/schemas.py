@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
-from lpconvert.graph.walk import bodies, is_fp32, is_op, op_name
+from lpconvert.graph.walk import bodies, input_at, is_fp32, is_op, op_name
 
 TYPE_ATTRIBUTES = dict.fromkeys((*RANDOM_DRAWS, "EyeLike"), "dtype")
 TYPE_ATTRIBUTES |= {"Cast": "to", "ConstantOfShape": "value"}
@@ -46,6 +46,8 @@ class Signature:
     """Parameters of variadic slots whose values need not share a type."""
     is_function: bool
     is_deprecated: bool
+    optional_inputs: Mapping[int, str]
+    """Each one's name, by slot."""
 
     def input_parameter(self, slot: int) -> str:
         return self.inputs[min(slot, len(self.inputs) - 1)] if self.inputs else ""
@@ -73,13 +75,28 @@ def signature(domain: str, op_type: str, opset: int) -> Signature | None:
     types |= {c.type_param_str: frozenset(c.allowed_type_strs) for c in schema.type_constraints}
     is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
     mixed = frozenset(x.type_str for x in (*schema.inputs, *schema.outputs) if not x.is_homogeneous)
+    optional = {i: x.name for i, x in enumerate(schema.inputs) if x.option == x.option.Optional}
     return Signature(
-        schema.since_version, inputs, outputs, types, mixed, is_function, schema.deprecated
+        schema.since_version,
+        inputs,
+        outputs,
+        types,
+        mixed,
+        is_function,
+        schema.deprecated,
+        optional,
     )
 
 
 def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
     return signature(node.domain, node.op_type, opsets.get(node.domain, 1))
+
+
+def optional_inputs(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
+    """The schema's names for those that the node has."""
+    found = signature_of(node, opsets)
+    names = found.optional_inputs if found else {}
+    return [name for slot, name in names.items() if input_at(node, slot) is not None]
 
 
 def float_slots(node: ir.Node, opsets: Mapping[str, int]) -> Slots:

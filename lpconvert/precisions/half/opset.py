@@ -9,6 +9,7 @@ from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.schemas import float_slots
 from lpconvert.graph.walk import name_of, nodes_of, op_name, op_names, opset_of
 from lpconvert.plan import Plan, Reason
+from lpconvert.precisions.half.rules.legality import target_refusal
 from lpconvert.target import Target, all_targets
 
 # bf16 reaches convolutions, pooling and recurrent ops here.
@@ -40,14 +41,13 @@ def target_note(model: ir.Model, plan: Plan, half: HalfFormat, target: Target) -
     ops = op_names(model)
     no_kernel = (Reason.SCHEMA, Reason.TARGET)
     refused = [x for x in nodes_of(model, *PRODUCTS) if plan[name_of(x)].reason in no_kernel]
-    left, flags = set[ir.Node](), []
-    for other in (x for x in all_targets() if x.half_ops == "schema"):
+    lowered = {}
+    for other in (x for x in all_targets() if x.half_ops in ("built", "schema")):
         reach = other.highest_safe_opset(ops, opset_of(model), [half.first_opset, _WIDEST_OPSET])
-        if lowered := [node for node in refused if _can_lower(node, reach, half, other)]:
-            left.update(lowered)
-            flags.append(f"--target {other.name}")
-    if not left:
+        lowered[other.name] = [node for node in refused if _can_lower(node, reach, half, other)]
+    if not (left := max(lowered.values(), key=len, default=[])):
         return []
+    flags = [f"--target {name}" for name, nodes in lowered.items() if nodes == left]
     counts = ", ".join(f"{n} {op}" for op, n in sorted(Counter(map(op_name, left)).items()))
     return [
         f"{counts} nodes stay in fp32 because {target.title} cannot run them in "
@@ -59,4 +59,4 @@ def _can_lower(node: ir.Node, opset: int, half: HalfFormat, target: Target) -> b
     if node.domain:
         return False
     admitted = half.dtype in float_slots(node, {"": opset}).dtypes
-    return admitted and target.runs(op_name(node), opset, half.precision)
+    return admitted and not target_refusal(node, {"": opset}, half.precision, target)

@@ -1,6 +1,6 @@
 """The nodes that ONNX or the target cannot run in 16 bits. Nothing overrides these."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -8,6 +8,7 @@ from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.analysis.float_formats import HalfFormat
 from lpconvert.graph.flow import port_links
 from lpconvert.graph.op_traits import CONTROL_FLOW, SHAPE_READERS
+from lpconvert.graph.schemas import float_slots, optional_inputs
 from lpconvert.graph.walk import is_fp32, is_op, op_name, opset_of
 from lpconvert.plan import Precision, Reason
 from lpconvert.target import Target
@@ -31,6 +32,31 @@ def illegal_nodes(
             yield Fp32Constraint(node, *refusal, spreads=False)
 
 
+def target_refusal(
+    node: ir.Node, opsets: Mapping[str, int], precision: Precision, target: Target
+) -> str | None:
+    """Why the target cannot run the node in a 16-bit type that its schema admits."""
+    op = op_name(node)
+    no_kernel = f"The {target.name} target has no {precision} kernel for {op}"
+    if not target.runs(op, opsets.get(node.domain, 1), precision):
+        # A plugin may supply the op, and the only type that it is known to take is the original's.
+        is_unknown = target.half_ops == "built" and op not in target.built_ops
+        unknown = f"{op} is not among the ops that are known to build for {target.title}."
+        return unknown if is_unknown else f"{no_kernel}."
+    for name in optional_inputs(node, opsets):
+        if not target.runs_with(op, name, precision):
+            return f"{no_kernel} with {name}."
+    if op in target.one_float_type and (left := _left_in_fp32(node, opsets)):
+        # Such an operand has a type of its own because it holds positions or settings.
+        return f"{target.title} needs {op}'s inputs in one type, and '{left.name}' is not rounded."
+    return None
+
+
+def _left_in_fp32(node: ir.Node, opsets: Mapping[str, int]) -> ir.Value | None:
+    lowered = float_slots(node, opsets).inputs
+    return next((x for i, x in enumerate(node.inputs) if is_fp32(x) and i not in lowered), None)
+
+
 def _refusal(
     node: ir.Node, analysis: GraphAnalysis, half: HalfFormat, target: Target
 ) -> tuple[Reason, str] | None:
@@ -47,8 +73,8 @@ def _refusal(
         return Reason.SCHEMA, f"{op} has no {half.precision} form at opset {opset}."
     if is_op(node, "BitCast") or any(value.dtype == ir.DataType.STRING for value in ports):
         return Reason.SCHEMA, "Another type would give other bits or other text."
-    if not target.runs(op, opset, half.precision):
-        return Reason.TARGET, f"The {target.name} target has no {half.precision} kernel for {op}."
+    if why := target_refusal(node, analysis.model.opset_imports, half.precision, target):
+        return Reason.TARGET, why
     if half.precision is Precision.FP16 and op in _NO_FP16_FALLBACK:
         return Reason.TARGET, f"ONNX Runtime's CPU provider cannot load {op} in fp16."
     if is_op(node, "DequantizeLinear") and ports[0].dtype == ir.DataType.INT32:

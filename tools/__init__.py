@@ -1,0 +1,1 @@
+"""Scripts that derive the files under configs/."""
