@@ -1,4 +1,4 @@
-"""Convert ONNX models to fp16, bf16, int8 or int4, and show that they still compute the same.
+"""Convert ONNX models to fp16, bf16, int8, fp8 or int4, and show that they still compute the same.
 
 The names in `__all__` are the public API. Submodules are internal and may change.
 """
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         inspect_model,
         run_jobs,
         to_bf16,
+        to_fp8,
         to_fp16,
         to_int4,
         to_int8,
@@ -33,6 +34,7 @@ __all__ = [
     "inspect_model",
     "run_jobs",
     "to_bf16",
+    "to_fp8",
     "to_fp16",
     "to_int4",
     "to_int8",

@@ -37,6 +37,11 @@ def to_int8(model: _File | None = None, **options: Any) -> Report:
     return convert_model("quantize", model, {"format": "int8"} | options)
 
 
+def to_fp8(model: _File | None = None, **options: Any) -> Report:
+    """Quantize matrix products to E4M3, as `lpconvert quantize --format fp8` does."""
+    return convert_model("quantize", model, {"format": "fp8"} | options)
+
+
 def to_int4(model: _File | None = None, **options: Any) -> Report:
     """Store weights in blocks, as `lpconvert quantize --format int4` does."""
     return convert_model("quantize", model, {"format": "int4"} | options)

@@ -26,7 +26,7 @@ EXIT_MISSED, EXIT_ERROR, EXIT_INTERRUPTED = 1, 2, 130
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="lpconvert")
 def main() -> None:
-    """Convert ONNX models to fp16, bf16, int8 or int4, and show that they still compute the same.
+    """Convert ONNX models to fp16, bf16, int8, fp8 or int4, and show that they compute the same.
 
     Exit codes: 0 done, 1 the accuracy budget was missed, 2 an error.
     """
@@ -50,7 +50,7 @@ def _conversion(name: str, summary: str) -> None:
 
 _conversion("fp16", "Convert to float16. Writes MODEL.fp16.onnx and its report.")
 _conversion("bf16", "Convert to bfloat16. Writes MODEL.bf16.onnx and its report.")
-_conversion("quantize", "Quantize to int8 or int4. Writes MODEL.int8.onnx or MODEL.int4.onnx.")
+_conversion("quantize", "Quantize to int8, fp8 or int4. Writes MODEL.int8.onnx, and so on.")
 _conversion("fuse", "Fuse recurrent layers and transformers, in fp32. Writes MODEL.fused.onnx.")
 
 

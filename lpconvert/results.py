@@ -103,6 +103,26 @@ class HowMeasured:
     """For a decoder with a cache, of one token."""
     prompt_speedup: float | None = None
     prompt_tokens: int | None = None
+    timed_on: str | None = None
+    """The provider on which the speed-ups were measured."""
+    gpu_sqnr_db: float | None = None
+    emulated_sqnr_db: float | None = None
+    """On a GPU: the worst output's SQNR there, and what emulating on a CPU makes of it."""
+    cpu_nodes: list[str] | None = None
+    """On a GPU: the nodes that ONNX Runtime left on the CPU."""
+
+
+@dataclass(frozen=True)
+class EngineResult:
+    """What TensorRT's builder made of the model. No engine is ever run."""
+
+    built: bool | None
+    """None if that was not tried."""
+    detail: str
+    builder: str | None = None
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    """Of the inputs that it was built for."""
+    layers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -133,7 +153,7 @@ class NodeResult:
     storage: str | None = None
     """The precision of its stored weights, where that differs from its arithmetic."""
     kernel: str | None = None
-    """What ONNX Runtime's CPU provider runs for a quantized node."""
+    """What ONNX Runtime's CPU provider runs for a quantized node, or TensorRT for a product."""
     scales: dict[str, Any] | None = None
     evidence: Evidence | None = None
 
@@ -195,6 +215,7 @@ class Report:
     hints: list[str] = field(default_factory=list)
     """Options that would make the result faster."""
     min_onnxruntime: str | None = None
+    engine: EngineResult | None = None
     ops: dict[str, dict[str, int]]
     fusions: list[FusionResult] = field(default_factory=list)
     search: SearchResult | None = None

@@ -4,10 +4,11 @@ import contextlib
 import copy
 import ctypes
 import functools
+import io
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,6 +44,15 @@ def _ort() -> ModuleType:
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     return onnxruntime
+
+
+@functools.cache
+def _find_cuda() -> None:
+    """CUDA and cuDNN from pip lie where the system's loader does not look."""
+    with contextlib.redirect_stdout(
+        io.StringIO()
+    ):  # it prints what it misses, which --json forbids
+        _ort().preload_dlls()
 
 
 class Session:
@@ -108,6 +118,15 @@ class Runtime:
 
     provider: str = "cpu"
     custom_ops: tuple[Path, ...] = ()
+    tf32: bool = False
+    """Whether a GPU may round the operands of fp32 products, as it does by default."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.provider == "cuda"
+
+    def on_cpu(self) -> "Runtime":
+        return replace(self, provider="cpu")
 
     def open(
         self, model: ir.Model | Skeleton, *, optimise: bool = True, threads: int = 0
@@ -130,7 +149,7 @@ class Runtime:
         return self._start(str(file.path), options, data)
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
-        """The nodes that ONNX Runtime really runs for `model`, without their weights."""
+        """The nodes that the CPU provider really runs for `model`, without their weights."""
         with tempfile.TemporaryDirectory(prefix="lpconvert-") as folder:
             options = self._options(threads=1)
             options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
@@ -138,12 +157,22 @@ class Runtime:
                 "session.optimized_model_external_initializers_file_name", "weights"
             )
             options.add_session_config_entry(_NO_PACKING, "1")
-            self._load(to_skeleton(model), options)
+            self.on_cpu()._load(to_skeleton(model), options)
             return onnx.load(options.optimized_model_filepath, load_external_data=False).graph
+
+    def nodes_on_cpu(self, model: ir.Model) -> dict[str, str]:
+        """The op of each node that ONNX Runtime gives to its CPU provider, by the node's name."""
+        options = self._options(threads=1)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        session = self._load(to_skeleton(model), options)
+        parts = session._native.get_provider_graph_assignment_info()
+        return {
+            x.name: x.op_type for part in parts if part.ep_name == _CPU for x in part.get_nodes()
+        }
 
     def check_available(self) -> None:
         """Fail early if the provider or a custom op library cannot be loaded."""
-        if self.provider != "cpu" or self.custom_ops:
+        if self.is_gpu or self.custom_ops:
             self.open(_one_node_model("Abs(float[n] x) => (float[n] y) { y = Abs(x) }"))
 
     def _options(self, threads: int, *, optimise: bool = True, stored: int = 0) -> Any:
@@ -178,15 +207,19 @@ class Runtime:
             options.add_session_config_entry(_NO_COPIES, "1")
             sizes = [array.size for array in data.values()]
             options.add_external_initializers_from_files_in_memory([*data], [*data.values()], sizes)
-        providers = [_CUDA, _CPU] if self.provider == "cuda" else [_CPU]
+        providers: list[Any] = [_CPU]
+        if self.is_gpu:
+            _find_cuda()
+            providers.insert(0, (_CUDA, {"use_tf32": str(int(self.tf32))}))
         try:
             native = _ort().InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:
             raise RunError(f"ONNX Runtime cannot load the model: {brief(error)}") from error
-        if providers[0] not in native.get_providers():
+        if self.is_gpu and _CUDA not in native.get_providers():
             raise ConfigError(
                 "ONNX Runtime cannot start its CUDA provider here. "
-                "Install CUDA and cuDNN, or use --provider cpu."
+                "Install CUDA and cuDNN, as pip install 'onnxruntime-gpu[cuda,cudnn]' does, "
+                "or use --provider cpu."
             )
         return Session(native, keep_alive=data)
 

@@ -3,6 +3,7 @@
 __version__ = "0.1.0"
 
 _PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
+ENGINE_BUILDER = "tensorrt-rtx-cu13-bindings"
 
 
 def versions() -> dict[str, str]:
@@ -10,7 +11,7 @@ def versions() -> dict[str, str]:
     from importlib import metadata  # slow to load, and `--help` needs only the line above
 
     found = {"lpconvert": __version__, "python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in (*_PACKAGES, ENGINE_BUILDER):
         try:
             found[package.removesuffix("-gpu")] = metadata.version(package)
         except metadata.PackageNotFoundError:

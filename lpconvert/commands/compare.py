@@ -14,7 +14,9 @@ from lpconvert.commands.destinations import (
     resolved_config,
     write_reports,
 )
+from lpconvert.commands.engine_check import EngineCheck, check_engine
 from lpconvert.commands.final_check import Verdict, add_evidence, judge, metrics_for, not_measured
+from lpconvert.commands.on_device import add_gpu_findings
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.errors import ConfigError, ModelError, RunError
 from lpconvert.evaluate.budget import Budget, size_check
@@ -29,6 +31,7 @@ from lpconvert.plan import Precision, narrowest
 from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions
+from lpconvert.target import Target, load_target
 from lpconvert.version import versions
 
 
@@ -36,6 +39,7 @@ def inspect(path: Path, config: Config) -> Report:
     file = load_model(path)
     check_destinations(config.settings.report, file.files)
     _infer_what_can_be(file.model)
+    nodes = describe_nodes(file.model, None)
     report = Report(
         command="inspect",
         passed=None,
@@ -43,8 +47,8 @@ def inspect(path: Path, config: Config) -> Report:
         original=None,
         model=describe_file(file),
         measured=HowMeasured("none", 0, "none", "cpu", "inspect does not run the model."),
-        ops=count_ops(file.model),
-        nodes=describe_nodes(file.model, None),
+        ops=count_ops(nodes),
+        nodes=nodes,
         versions=versions(),
     )
     write_reports(report, config.settings.report)
@@ -61,22 +65,28 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
     assert reference.eval is not None
     described = ModelFile(str(converted), converted.stat().st_size, "", 0)
     inputs = [*reference.file.files, converted, *input_files(config, original)]
-    ops, nodes = {}, list[NodeResult]()
+    # Only a target with a builder of its own has a say in how another tool's file is checked.
+    named = load_target(settings.target) if settings.target else None
+    target = named if named is not None and named.builds_engine else None
+    engine, nodes = EngineCheck(), list[NodeResult]()
     try:
         file = load_model(converted)
         described, inputs = describe_file(file), [*inputs, *file.files]
         typed = load_model(converted).model
         _infer_what_can_be(typed)
-        ops, nodes = count_ops(typed), describe_nodes(typed, None)
+        nodes = describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
+        if target is not None:
+            engine = check_engine(reference, typed, target, settings, converted)
         # Inference may mend a declared type, but only its types show what bf16 does on a GPU.
         has_bf16 = Precision.BF16 in _precisions(nodes)
-        check_loads(typed if has_bf16 else file.model, reference.runtime, None)
-        verdict = _measure(reference, file, nodes, config)
+        check_loads(typed if has_bf16 else file.model, reference.runtime, target)
+        verdict = _measure(reference, file, nodes, config, target)
     except (ModelError, RunError) as error:
         check_destinations(settings.report, inputs)
         verdict = not_measured(reference, "The converted model is invalid.")
         verdict.checks = [_invalid(error)]
+    nodes = engine.applied(nodes, verdict)
     ratio = described.size_bytes / reference.file.size
     if settings.max_size is not None:
         verdict.checks.append(size_check(ratio, settings.max_size))
@@ -87,7 +97,9 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         model=described,
         size_ratio=ratio,
         warnings=[*reference.notes, *verdict.warnings],
-        ops=ops,
+        target=None if target is None else target.name,
+        engine=engine.result,
+        ops=count_ops(nodes),
         nodes=[replace(x, evidence=verdict.findings.by_node.get(x.name)) for x in nodes],
         config=resolved_config(config, "compare"),
         **verdict.report_fields(),
@@ -97,7 +109,11 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
 
 
 def _measure(
-    reference: ReferenceModel, file: LoadedModel, nodes: list[NodeResult], config: Config
+    reference: ReferenceModel,
+    file: LoadedModel,
+    nodes: list[NodeResult],
+    config: Config,
+    target: Target | None,
 ) -> Verdict:
     assert reference.eval is not None
     model, present = file.model, _precisions(nodes)
@@ -107,13 +123,14 @@ def _measure(
     metrics = MetricSettings.for_model(reference.model, limits)
     # These checks come before prepare, which would repair faults that a runtime will not.
     disorder = _check_any_order(model, reference)
-    session = open_as_written(file.path, reference.runtime).session
+    session = open_as_written(file.path, reference.runtime, optimise=target is None).session
     prepare(model)
     _check_interface(reference.model, model)
     if file.digest != reference.file.digest:  # a copy has the same quirks as its original
         reference.unfuse_quantizers(beside_half=needs_emulation(model, reference.runtime))
     metrics = metrics_for(reference, metrics, budget)
     verdict = judge(reference, model, reference.eval, "eval", budget, metrics, session=session)
+    add_gpu_findings(verdict, reference, model, reference.eval, metrics, target)
     add_evidence(verdict, reference, reference.model, model, reference.eval)
     if disorder is not None:
         verdict.checks.append(_invalid(disorder))

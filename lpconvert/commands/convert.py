@@ -21,16 +21,17 @@ from lpconvert.commands.destinations import (
     resolved_config,
     write_reports,
 )
+from lpconvert.commands.engine_check import check_engine, refuse_zero_points
 from lpconvert.commands.final_check import (
     SYNTHETIC,
     Verdict,
     add_evidence,
-    add_speed,
     metrics_for,
     not_measured,
 )
 from lpconvert.commands.fusion_choice import choose_rules, protecting, runtime_ops_hints
 from lpconvert.commands.lowering import Lowered, LoweringStages
+from lpconvert.commands.on_device import add_gpu_findings, add_speed
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.commands.tf32_check import judge_on_target
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
@@ -63,6 +64,7 @@ _CONVERSIONS = {
     "fp16": _Conversion(Precision.FP16, "fp16.onnx"),
     "bf16": _Conversion(Precision.BF16, "bf16.onnx"),
     "int8": _Conversion(Precision.INT8, "int8.onnx"),
+    "fp8": _Conversion(Precision.FP8, "fp8.onnx"),
     "int4": _Conversion(Precision.INT4, "int4.onnx"),
     "fuse": _Conversion(Precision.FP32, "fused.onnx"),
 }
@@ -93,6 +95,7 @@ class _Pipeline:
 
     def run(self) -> Report:
         self._check_destinations()
+        refuse_zero_points(self.reference.model, self.target)
         as_deployed = self.reference.session
         if self.name != "fuse":
             self.reference.unfuse_quantizers(
@@ -123,7 +126,7 @@ class _Pipeline:
             check_block_options(
                 self.target, options, has_samples=has_calib, may_run=settings.verify
             )
-        elif self.command.precision is Precision.INT8:
+        elif self.command.precision.is_quantized:
             check_int8_options(self.target, options, has_samples=has_calib, may_run=settings.verify)
         if self.budget.explicit:
             flag = flag_of(self.budget.explicit[0])
@@ -192,24 +195,23 @@ class _Pipeline:
             reference, lowered.model, samples, role, self.budget, metrics, self.measured_for
         )
         verdict.checks += [Check("search", None, None, None, False, x) for x in lowered.failures]
+        add_gpu_findings(verdict, reference, lowered.model, samples, metrics, self.measured_for)
         if lowered.recipe is not None:
             add_evidence(verdict, reference, lowered.fp32, lowered.model, samples)
-        if self._runs_int8_here(lowered) and verdict.outputs:
-            add_speed(verdict, reference, lowered.model, samples)
+        if self._has_cpu_kernels(lowered) and verdict.outputs:
+            add_speed(verdict, reference, lowered.model, samples, reference.runtime.on_cpu())
         return verdict
 
-    def _runs_int8_here(self, lowered: Lowered) -> bool:
-        target = self.target
+    def _has_cpu_kernels(self, lowered: Lowered) -> bool:
         if lowered.recipe is None or self.reference.session is None:
             return False
-        is_here = target.provider == self.settings.provider
-        return self.command.precision.is_quantized and target.int8.cpu_kernels and is_here
+        return self.command.precision.is_quantized and self.target.int8.cpu_kernels
 
     def _nodes(self, lowered: Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
         scales = recipe.scales(plan) if recipe is not None and plan is not None else {}
         runtime = self.reference.runtime
-        kernels = integer_kernels(lowered.model, runtime) if self._runs_int8_here(lowered) else {}
+        kernels = integer_kernels(lowered.model, runtime) if self._has_cpu_kernels(lowered) else {}
         return [
             replace(
                 node,
@@ -217,12 +219,13 @@ class _Pipeline:
                 scales=dict(scales[node.name]) if node.name in scales else node.scales,
                 evidence=findings.by_node.get(node.name),
             )
-            for node in describe_nodes(lowered.model, plan)
+            for node in describe_nodes(lowered.model, lowered.explained or plan)
         ]
 
     def _save(self, fused: Fused, lowered: Lowered, verdict: Verdict) -> Report:
         settings, to, source = self.settings, self.destination, self.reference.file
-        nodes = self._nodes(lowered, verdict)
+        engine = check_engine(self.reference, lowered.model, self.target, settings)
+        nodes = engine.applied(self._nodes(lowered, verdict), verdict)
         changed = bool(fused.kinds) or lowered.recipe is not None
         warnings = [*self.reference.notes, *fused.notes, *lowered.notes, *verdict.warnings]
         warnings += cache_notes(lowered.model, settings)
@@ -261,7 +264,8 @@ class _Pipeline:
                     self.config.policy,
                 ),
                 min_onnxruntime=oldest_runtime(lowered.model, self.target.oldest_release),
-                ops=count_ops(lowered.model),
+                engine=engine.result,
+                ops=count_ops(nodes),
                 fusions=fused.results,
                 search=lowered.search,
                 nodes=nodes,

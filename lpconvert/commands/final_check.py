@@ -17,7 +17,6 @@ from lpconvert.evaluate.output_warnings import output_warnings, unmeasured
 from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.per_node import Findings, gather_evidence
 from lpconvert.evaluate.session import emulated_rounding, open_faithfully
-from lpconvert.evaluate.timing import measure_speedups
 from lpconvert.graph.walk import ENDLESS
 from lpconvert.progress import track
 from lpconvert.results import Check, Continuation, HowMeasured, OutputResult
@@ -28,8 +27,6 @@ from lpconvert.target import Target
 from lpconvert.version import versions
 
 SYNTHETIC = "synthetic"
-# Timings move by a few percent, so a model at the same speed draws no warning.
-_SLOWER = 0.97
 _TRACED_PROMPT_TOKENS = 48
 _DATA_PHRASES = {
     "eval": "evaluation samples",
@@ -48,6 +45,8 @@ class Verdict:
     continuations: list[Continuation] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     worst_sample: int | None = None
+    noise: float = 0.0
+    """Over the signal, in the worst output."""
     is_complete: bool = True
     """False if a gated output gave nothing to measure."""
 
@@ -137,6 +136,7 @@ def judge(
         [_result(errors, metrics, samples) for errors in measurement.by_output.values()],
         continuations=written,
         worst_sample=_sample_at(max(x.worst_sample() for x in measurement.outputs)[1], samples),
+        noise=measurement.noise_ratio,
     )
     if measurement.cache is not None:
         pooled = replace(measurement.cache.result(), worst_sample_sqnr_db=None, gated=False)
@@ -195,18 +195,6 @@ def add_evidence(
     tokens = ENDLESS if verdict.passed is False else _TRACED_PROMPT_TOKENS
     verdict.findings = gather_evidence(fp32, converted, samples, reference.runtime, tokens)
     verdict.warnings += verdict.findings.notes
-
-
-def add_speed(
-    verdict: Verdict, reference: ReferenceModel, converted: ir.Model, samples: Samples
-) -> None:
-    sessions = reference.open_for_timing(), reference.runtime.open(converted, threads=1)
-    call, prompt, tokens = measure_speedups(sessions, samples)
-    verdict.measured = replace(
-        verdict.measured, speedup=call, prompt_speedup=prompt, prompt_tokens=tokens
-    )
-    if call < _SLOWER:
-        verdict.warnings.append(f"On this machine the result runs at {call:.2f} of fp32's speed.")
 
 
 def _randomness_warning(noise: float) -> str:

@@ -23,7 +23,7 @@ from lpconvert.precisions.int8.scales_file import read_scales
 from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.precisions.plan_file import replayable
-from lpconvert.precisions.with_fp16 import with_fp16_remainder
+from lpconvert.precisions.with_fp16 import WithFp16Remainder, with_fp16_remainder
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
@@ -35,7 +35,7 @@ from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
 
 # The coarser the format, the more its user wants speed and size over margin.
-_SPARE_COST = {Precision.FP16: 0.5, Precision.BF16: 0.1, Precision.INT8: 0.05, Precision.INT4: 0.05}
+_SPARE_COST, _QUANTIZED_SPARE_COST = {Precision.FP16: 0.5, Precision.BF16: 0.1}, 0.05
 # There are hundreds of matrices, each a tiny share of the whole.
 _BLOCKS_RESOLUTION = 0.03
 
@@ -52,6 +52,8 @@ class Lowered:
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Why the search has nothing to offer."""
+    explained: Plan | None = None
+    """For the report, where `plan` alone does not say why each node has its precision."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,13 @@ class LoweringStages:
             notes.append(f"No node was eligible for {precision}.{why}")
             return Lowered(model, model, plan, notes=notes)
         notes += self._padding_notes(plan, fitting)
-        result = recipe.lower(plan)
-        return Lowered(result, recipe.model, plan, recipe, search, held_out, notes, failures)
+        if isinstance(recipe, WithFp16Remainder):
+            result, explained = recipe.lower_explained(plan)
+        else:
+            result, explained = recipe.lower(plan), None
+        return Lowered(
+            result, recipe.model, plan, recipe, search, held_out, notes, failures, explained
+        )
 
     def _padding_notes(self, plan: Plan, samples: Samples | None) -> list[str]:
         """A mask hides padding from attention, but not from a scale that is found at run time."""
@@ -126,7 +133,7 @@ class LoweringStages:
     ) -> tuple[Plan, SearchResult, list[str]]:
         size, share = self.reference.file.size, self.settings.max_size
         sizes = FileSizes(size, math.inf if share is None else share * size)
-        thrift = Thrift(_SPARE_COST[self.precision])
+        thrift = Thrift(_SPARE_COST.get(self.precision, _QUANTIZED_SPARE_COST))
         if self._is_in_blocks(recipe.model, None):
             thrift = replace(thrift, resolution=_BLOCKS_RESOLUTION)
         return meet_budget(

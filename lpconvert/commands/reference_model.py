@@ -80,12 +80,12 @@ class ReferenceModel:
         emulate = self.published_type != ir.DataType.FLOAT16
         return open_as_written(self.file.path, self.runtime, optimise=optimise, emulate=emulate)
 
-    def open_for_timing(self) -> Session:
+    def open_for_timing(self, runtime: Runtime) -> Session:
         """In fp32 and on one thread. A file's weights load in half the memory of a model's."""
         if self.published_type is None:
             with suppress(RunError):  # only a copy loads
-                return self.runtime.open_file(self.file, threads=1)
-        return self.runtime.open(self.model, threads=1)
+                return runtime.open_file(self.file, threads=1)
+        return runtime.open(self.model, threads=1)
 
     def unfuse_quantizers(self, *, beside_half: bool = False) -> None:
         """Run the original's Q/DQ as an emulated model does, free of integer kernels' quirks.
@@ -94,7 +94,7 @@ class ReferenceModel:
         """
         is_quantized = nodes_of(self.model, "DequantizeLinear")
         in_blocks = beside_half and has_block_products(self.model)
-        if not (is_quantized or in_blocks) or not self.session or self.runtime.provider != "cpu":
+        if not (is_quantized or in_blocks) or not self.session or self.runtime.is_gpu:
             return
         if needs_emulation(self.model, self.runtime):
             return

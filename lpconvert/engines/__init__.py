@@ -12,8 +12,8 @@ import numpy as np
 
 from lpconvert.engines.layers import EngineLayer, read_layers
 from lpconvert.errors import BuildError
+from lpconvert.version import ENGINE_BUILDER
 
-_PACKAGE = "tensorrt-rtx-cu13-bindings"
 # An input that holds a shape has one number for each axis, or two if they are pads.
 _MOST_SHAPE_ELEMENTS = 16
 
@@ -21,7 +21,7 @@ _MOST_SHAPE_ELEMENTS = 16
 def builder_name() -> str | None:
     """None without the `tensorrt` extra."""
     try:
-        return f"TensorRT for RTX {metadata.version(_PACKAGE)}"
+        return f"TensorRT for RTX {metadata.version(ENGINE_BUILDER)}"
     except metadata.PackageNotFoundError:
         return None
 

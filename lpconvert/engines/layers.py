@@ -26,6 +26,6 @@ def read_layers(description: str) -> tuple[EngineLayer, ...]:
         if head := _HEAD.match(text):
             name, kind, operands = head.groups()
             inputs, _, constants = operands.partition("], Constants: [")
-            types = (tuple(_TYPE.findall(x)) for x in (inputs, constants))
-            layers.append(EngineLayer(name, kind, *types, tuple(_NODE.findall(text))))
+            read, stored = (tuple(_TYPE.findall(x)) for x in (inputs, constants))
+            layers.append(EngineLayer(name, kind, read, stored, tuple(_NODE.findall(text))))
     return tuple(layers)

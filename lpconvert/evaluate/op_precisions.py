@@ -1,6 +1,6 @@
 """Read each node's precision from a model as it is written, whichever tool wrote it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -12,7 +12,7 @@ from lpconvert.evaluate.quantized_ops import (
     quantized_precision,
 )
 from lpconvert.graph.op_traits import SHAPE_READERS
-from lpconvert.graph.walk import HALF_TYPES, all_nodes, input_at, name_of
+from lpconvert.graph.walk import HALF_TYPES, all_nodes, input_at, label_of, name_of
 from lpconvert.plan import ALWAYS_COUNTED, Plan, Precision, Reason, narrowest
 from lpconvert.results import NodeResult
 
@@ -29,15 +29,13 @@ _TYPE_ATTRIBUTES = {("Cast", "to"), ("QuantizeLinear", "output_dtype")}
 Precisions = dict[ir.Node, Precision]
 
 
-def count_ops(model: ir.Model) -> dict[str, dict[str, int]]:
+def count_ops(nodes: Sequence[NodeResult]) -> dict[str, dict[str, int]]:
     """For each op type, how many of its nodes compute in each precision."""
-    found = precisions(model)
-    used = {*ALWAYS_COUNTED, *found.values()}
+    used = {*ALWAYS_COUNTED, *(node.precision for node in nodes)}
     counts: dict[str, dict[str, int]] = {}
-    for node, precision in found.items():
-        counts.setdefault(node.op_type, {x.value: 0 for x in Precision if x in used})[
-            precision
-        ] += 1
+    for node in nodes:
+        row = counts.setdefault(node.op_type, {x.value: 0 for x in Precision if x in used})
+        row[node.precision] += 1
     return dict(sorted(counts.items()))
 
 
@@ -50,7 +48,7 @@ def describe_nodes(model: ir.Model, plan: Plan | None) -> list[NodeResult]:
         block_size = block_size_of(node) if storage or precision.is_quantized else None
         results.append(
             NodeResult(
-                name=name_of(node) or next((x.name for x in node.outputs if x.name), ""),
+                name=label_of(node),
                 op_type=node.op_type,
                 precision=precision.value,
                 reason=reason.value,

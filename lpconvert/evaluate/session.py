@@ -1,6 +1,7 @@
 """Open a model so that its results show its real rounding."""
 
 import re
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -22,6 +23,7 @@ from lpconvert.graph.walk import (
 from lpconvert.passes.emulate_half import emulate_half
 from lpconvert.passes.emulate_tf32 import emulate_tf32, tf32_operands
 from lpconvert.passes.exact_block_products import exact_block_products
+from lpconvert.passes.fold_dequantize import with_dequantized_weights
 from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.passes.spell_out_recurrent import plain_recurrent_nodes, spell_out_recurrent
 from lpconvert.runtime import Runtime, Session
@@ -41,7 +43,7 @@ def needs_emulation(model: ir.Model, runtime: Runtime, target: Target | None = N
 
 def emulated_rounding(model: ir.Model, runtime: Runtime, target: Target | None = None) -> list[str]:
     """What `open_faithfully` has to emulate, in the report's words."""
-    if runtime.provider == "cuda":  # numpy has no bf16 to feed or fetch
+    if runtime.is_gpu:  # numpy has no bf16 to feed or fetch
         interface = (*model.graph.inputs, *model.graph.outputs)
         return [_BETWEEN_NODES] * any(is_tensor_of(x, _BF16) for x in interface)
     computes_in_half = any(
@@ -62,8 +64,9 @@ def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = N
 
     Without a target, products and recurrent kernels are taken to be exact inside.
     """
+    runtime = replace(runtime, tf32=target is not None and target.tf32)
     if not (rounding := emulated_rounding(model, runtime, target)):
-        return runtime.open(model)
+        return runtime.open(model, optimise=_is_rewritten_on(target))
     if target is None or target.computes_in_half:
         model = exact_block_products(model)
     in_steps: set[str] = set()
@@ -75,10 +78,16 @@ def open_faithfully(model: ir.Model, runtime: Runtime, target: Target | None = N
         model = with_inner_values(model, attentions).model
         remove_unused(model)
         emulate_tf32(model)
+    model = with_dequantized_weights(model)
     model = with_inner_values(model, fused_nodes(model, *HALF_TYPES)).model
     # Plain rounding at each step costs 1 to 5 dB where cuDNN, on an H100, lost 3 to 8.5. With its
     # error doubled, the three recurrent models that were measured there lose as much or more.
     return runtime.open(emulate_half(model, in_steps, _fp16_mask_sums(model)), optimise=False)
+
+
+def _is_rewritten_on(target: Target | None) -> bool:
+    """Whether ONNX Runtime may be what loads the model, so that its rewrites matter."""
+    return target is None or not target.builds_engine
 
 
 def _fp16_mask_sums(model: ir.Model) -> set[str]:
@@ -89,13 +98,13 @@ def _fp16_mask_sums(model: ir.Model) -> set[str]:
 def check_loads(model: ir.Model, runtime: Runtime, target: Target | None) -> None:
     """Raise RunError if ONNX Runtime's rewrites break the model. None stands for any target."""
     try:
-        runtime.open(model)
+        runtime.open(model, optimise=_is_rewritten_on(target))
     except RunError as error:
         # The CPU has few bf16 kernels, but they are looked for only after all the rewrites.
         has_bf16 = any(value.dtype == _BF16 for value in all_values(model.graph))
-        if not (runtime.provider == "cpu" and has_bf16 and _NO_KERNEL.search(str(error))):
+        if runtime.is_gpu or not (has_bf16 and _NO_KERNEL.search(str(error))):
             raise
-    if runtime.provider == "cpu" and (target is None or target.half_ops == "kernels"):
+    if not runtime.is_gpu and (target is None or target.half_ops == "kernels"):
         _check_norms(model)
 
 

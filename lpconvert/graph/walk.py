@@ -30,6 +30,11 @@ def name_of(item: ir.Node | ir.Value) -> str:
     return item.name or ""
 
 
+def label_of(node: ir.Node) -> str:
+    """Its name or, in a model as another tool wrote it, that of its first result."""
+    return name_of(node) or next((x.name for x in node.outputs if x.name), "")
+
+
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 

@@ -17,6 +17,7 @@ COMMAND_OF = {
     "fp16": "fp16",
     "bf16": "bf16",
     "int8": "quantize",
+    "fp8": "quantize",
     "int4": "quantize",
     "fused": "fuse",
 }

@@ -18,6 +18,8 @@ from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.settings.config import resolve_config
 from lpconvert.settings.policy import Override, Policy
 
+_NO_CANDIDATE = (Reason.NOT_FED, Reason.NO_INTEGER_FORM, Reason.TARGET)
+
 
 @dataclass(frozen=True)
 class WithFp16Remainder:
@@ -29,6 +31,8 @@ class WithFp16Remainder:
     notes: Sequence[str]
     needs_fp32: Collection[str]
     """The inputs and outputs that stay in fp32."""
+    out_of_range: Mapping[str, Decision]
+    """The nodes that `context` excludes, as the samples showed that fp16 cannot hold them."""
 
     @property
     def model(self) -> ir.Model:
@@ -45,6 +49,10 @@ class WithFp16Remainder:
         return self.quantized.replan(choices)
 
     def lower(self, plan: Plan) -> ir.Model:
+        return self.lower_explained(plan)[0]
+
+    def lower_explained(self, plan: Plan) -> tuple[ir.Model, Plan]:
+        """With `plan`, in which a node that is not even in fp16 has the reason for that."""
         # A layer that was raised all the way to fp32 is meant to be exact.
         changed = (name for name, first in self.plan.decisions.items() if first.changes_model)
         raised = [name for name in changed if not plan[name].changes_model]
@@ -53,7 +61,15 @@ class WithFp16Remainder:
         half = half_recipe(
             model, Precision.FP16, context, keep_cache_types=False, needs_fp32=self.needs_fp32
         )
-        return half.lower(half.plan)
+        reasons = {
+            name: self.out_of_range.get(name, decision)
+            for name, decision in half.plan.decisions.items()
+            if decision.precision is Precision.FP32
+            and name in plan.decisions
+            and plan[name].reason in _NO_CANDIDATE
+            and not plan[name].changes_model
+        }
+        return half.lower(half.plan), Plan({**plan.decisions, **reasons})
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         return self.quantized.scales(plan)
@@ -79,7 +95,7 @@ def with_fp16_remainder(
     context, model = replace(context, policy=policy), quantized.lower(quantized.plan)
     first = half_recipe(model, Precision.FP16, context, keep_cache_types=keep_cache_types)
     unsafe = (Reason.OVERFLOW, Reason.UNDERFLOW)
-    out_of_range = [name for name, x in first.plan.decisions.items() if x.reason in unsafe]
+    out_of_range = {name: x for name, x in first.plan.decisions.items() if x.reason in unsafe}
     # Its layers that are left out of fp16 are quantized, or have been named already.
     of_half = [note for note in first.notes if not note.startswith(LEFT_OUT)]
     notes = list(dict.fromkeys([*quantized.notes, *of_half]))
@@ -88,7 +104,8 @@ def with_fp16_remainder(
     later = Context(policy, context.target, context.runtime, SerialExecutor(), state=context.state)
     interface = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
     needs_fp32 = interface - first.partial.half_interface
-    return WithFp16Remainder(quantized, _excluding(later, out_of_range), notes, needs_fp32)
+    later = _excluding(later, out_of_range)
+    return WithFp16Remainder(quantized, later, notes, needs_fp32, out_of_range)
 
 
 def _remainder_policy(
@@ -109,7 +126,7 @@ def _remainder_policy(
     return replace(remainder, lists=lists, overrides=overrides)
 
 
-def _excluding(context: Context, nodes: Sequence[str]) -> Context:
+def _excluding(context: Context, nodes: Collection[str]) -> Context:
     policy = context.policy
     excluded = (*policy.overrides.exclude_nodes, *map(glob.escape, nodes))
     overrides = replace(policy.overrides, exclude_nodes=excluded)

@@ -1,4 +1,4 @@
-"""Round weights to int8 with one scale per output channel.
+"""Round weights to int8 or fp8 with one scale per output channel.
 
 Given the second moments of a layer's inputs, each weight's rounding error is made up for by the
 weights that are not yet rounded (GPTQ, Frantar et al. 2022). This is its LDL form (Chee et al.
@@ -13,11 +13,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lpconvert.quant.fp8 import E4M3, WEIGHT_PEAK, nearest_fp8
+
 _PAIR_LIMIT = 128
 _SHRINKS = (1.0, 0.92, 0.84, 0.76, 0.68, 0.6)
 _BLOCK = 128
 _COLUMN_ELEMENTS = 1 << 20
 _MIN_SCALE = 1e-12
+# Rounding a scale of this many of fp16's least steps upwards costs at most 0.5 dB.
+_LEAST_HALF_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,20 @@ class WeightLimits:
     peak: int = 127
     pairs: bool = False
     """Keep the sum of each pair of neighbours along K from saturating."""
+    is_fp8: bool = False
+    half_scales: bool = False
+    """The scales will be stored in fp16, and so are chosen from its numbers."""
+    shared_by_directions: bool = False
+    """Both directions of a recurrent weight take one set of scales."""
+
+    @property
+    def dtype(self) -> type[np.generic]:
+        return E4M3 if self.is_fp8 else np.int8
+
+    def nearest(self, steps: np.ndarray) -> np.ndarray:
+        if self.is_fp8:
+            return nearest_fp8(steps).astype(np.float32)
+        return np.minimum(np.maximum(np.rint(steps), -self.peak), self.peak)
 
     def allow(self, matrices: np.ndarray) -> bool:
         """Whether integers of [groups, K, channels] that were rounded elsewhere are safe."""
@@ -36,6 +54,7 @@ class WeightLimits:
 
 
 SEVEN_BITS = WeightLimits(peak=64)
+FP8_WEIGHTS = WeightLimits(peak=WEIGHT_PEAK, is_fp8=True)
 
 
 def round_weights(
@@ -43,10 +62,12 @@ def round_weights(
     limits: WeightLimits,
     moments: np.ndarray | None = None,
     min_scales: np.ndarray | None = None,
+    *,
+    is_recurrent: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Integers of [groups, K, channels] and scales of [groups, channels].
+    """Quantized values of [groups, K, channels] and scales of [groups, channels].
 
-    `moments` is [groups, K, K] and positive definite.
+    `moments` is [groups, K, K] and positive definite. A recurrent weight's groups are directions.
     """
     matrices = np.asarray(matrices, np.float32)
     importance = None if moments is None else np.diagonal(moments, axis1=1, axis2=2)
@@ -59,11 +80,22 @@ def round_weights(
     scales = np.maximum(
         scales, _MIN_SCALE if min_scales is None else np.maximum(min_scales, _MIN_SCALE)
     )
-    scales = scales.astype(np.float32)
+    if is_recurrent and limits.shared_by_directions:
+        scales = np.broadcast_to(scales.max(axis=0), scales.shape)
+    scales = (_up_to_fp16(scales) if limits.half_scales else scales).astype(np.float32)
     if moments is not None:
         return _compensated(matrices / scales[:, None], limits, moments), scales
     integers = [_nearest(matrices[..., c] / scales[:, None, c], limits) for c in columns]
     return np.concatenate(integers, axis=2), scales
+
+
+def _up_to_fp16(scales: np.ndarray) -> np.ndarray:
+    """Upwards, so that nothing is clipped. A weight too small or large for fp16 keeps its own."""
+    half = np.finfo(np.float16)
+    if not half.smallest_subnormal * _LEAST_HALF_STEPS <= scales.max() < half.max:
+        return scales
+    nearest = scales.astype(np.float16)
+    return np.where(nearest < scales, np.nextafter(nearest, half.max), nearest)
 
 
 def _pair_sums(matrices: np.ndarray) -> np.ndarray:
@@ -78,7 +110,8 @@ def _scales(
     widest = sizes.max(axis=1) / limits.peak
     sums = np.abs(_pair_sums(matrices)) if limits.pairs else sizes[:, :0]
     widest = np.maximum(widest, sums.max(axis=1, initial=0) / _PAIR_LIMIT)
-    if importance is None:  # with no way to tell which weights matter, clip none
+    # With no way to tell which weights matter, clip none. In fp8 it would refine nothing.
+    if importance is None or limits.is_fp8:
         return widest
     weights = (importance / importance.mean(axis=1, keepdims=True)).astype(np.float32)[:, None]
     pair_weights = _pair_sums(weights.swapaxes(1, 2)).swapaxes(1, 2)[..., : sums.shape[1]] / 4
@@ -94,10 +127,10 @@ def _scales(
 
 
 def _nearest(steps: np.ndarray, limits: WeightLimits) -> np.ndarray:
-    integers = np.clip(np.rint(steps), -limits.peak, limits.peak)
+    integers = limits.nearest(steps)
     if limits.pairs:
         integers[:, 1::2] = _beside(integers[:, 1::2], integers[:, :-1:2])
-    return integers.astype(np.int8)
+    return integers.astype(limits.dtype)
 
 
 def _beside(integers: np.ndarray, partners: np.ndarray) -> np.ndarray:
@@ -120,12 +153,12 @@ def _compensated(steps: np.ndarray, limits: WeightLimits, moments: np.ndarray) -
         for row in range(start, end):
             target = targets[:, row - start]
             target += (feedback[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
-            integer = np.minimum(np.maximum(np.rint(target), -limits.peak), limits.peak)
+            integer = limits.nearest(target)
             partner = order[row] ^ 1
             if limits.pairs and partner < k and place[partner] < row:
                 integer = _beside(integer, integers[:, place[partner]])
             integers[:, row], errors[:, row] = integer, steps[:, row] - integer
-    return integers.astype(np.int8)[:, place]
+    return integers.astype(limits.dtype)[:, place]
 
 
 def feedback_of(moments: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

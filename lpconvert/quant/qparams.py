@@ -24,7 +24,7 @@ class QuantParams:
         return cls(scale, 0 if symmetric else min(round(-low / scale), 255), symmetric)
 
     @property
-    def dtype(self) -> type[np.integer]:
+    def dtype(self) -> type[np.generic]:
         return np.int8 if self.signed else np.uint8
 
     @property

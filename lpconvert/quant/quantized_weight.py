@@ -33,7 +33,9 @@ class QuantizedWeight:
         min_scales: np.ndarray | None = None,
     ) -> "QuantizedWeight":
         floor = None if min_scales is None else min_scales.reshape(layout.groups, -1)
-        values, scales = round_weights(layout.to_matrices(weight), limits, moments, floor)
+        values, scales = round_weights(
+            layout.to_matrices(weight), limits, moments, floor, is_recurrent=layout.channel_rank > 1
+        )
         return cls(layout.from_matrices(values), scales.reshape(layout.channel_shape))
 
 

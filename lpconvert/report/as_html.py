@@ -82,7 +82,7 @@ def _tiles(report: Report) -> list[_Tile]:
     speeds = {"Speed" if how.prompt_speedup is None else "Speed of a token": how.speedup}
     for label, speedup in (speeds | {"Speed of a prompt": how.prompt_speedup}).items():
         if speedup is not None:
-            tiles.append(_Tile(label, f"{speedup:.2f}x", f"on ONNX Runtime {how.provider}"))
+            tiles.append(_Tile(label, f"{speedup:.2f}x", f"on ONNX Runtime {how.timed_on}"))
     return tiles
 
 

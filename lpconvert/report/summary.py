@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from lpconvert.plan import ALWAYS_COUNTED, Precision, Reason
@@ -19,6 +20,7 @@ _DATA = {
 }
 # Nodes with these reasons were never candidates, so they did not "stay" in fp32.
 _NO_DECISION = {Reason.ADAPTER, Reason.NOT_FLOAT, Reason.UNCHANGED}
+_SHAPES_SHOWN = 4
 
 
 class Headline(NamedTuple):
@@ -133,6 +135,7 @@ def continuation_table(report: Report) -> TextTable:
 
 
 def facts(report: Report) -> list[Fact]:
+    oldest = None if report.engine else report.min_onnxruntime
     found = [
         Fact("Faster", report.hints),
         Fact("Size", [_size(report)]),
@@ -140,7 +143,8 @@ def facts(report: Report) -> list[Fact]:
         Fact("Accuracy", _accuracy(report)),
         Fact("Budget", _budget(report)),
         Fact("Speed", _speed(report)),
-        Fact("Needs", [f"ONNX Runtime {x} or newer" for x in [report.min_onnxruntime] if x]),
+        Fact("Engine", _engine(report)),
+        Fact("Needs", [f"ONNX Runtime {oldest} or newer"] if oldest else []),
         Fact("Fusions", _fusions(report)),
         Fact("Search", _search(report)),
     ]
@@ -189,6 +193,9 @@ def _accuracy(report: Report) -> list[str]:
         return [f"Not measured. {how.detail}".strip()]
     text = how.detail or f"Measured on {samples_used(how)}."
     lines = [text, *(_next_token(x) for x in report.outputs if x.kl is not None)]
+    if how.emulated_sqnr_db is not None:
+        real, emulated = decibels(how.gpu_sqnr_db), decibels(how.emulated_sqnr_db)
+        lines.append(f"The worst output has {real} on the GPU, and {emulated} emulated on a CPU")
     return lines if how.metric is None else [*lines, f"Your metric: {how.metric:.6g}"]
 
 
@@ -215,10 +222,24 @@ def _speed(report: Report) -> list[str]:
         text = f"{how.speedup:.2f}x the original's"
         if how.prompt_speedup is not None:
             text += f" for a token, {how.prompt_speedup:.2f}x for a prompt of {how.prompt_tokens}"
-        lines.append(f"{text}, on ONNX Runtime {how.provider}")
-    if kernels := [node.kernel for node in report.nodes if node.kernel]:
-        lines.append(f"Kernels: {tally(kernels, most=4)}")
-    return lines
+        lines.append(f"{text}, on ONNX Runtime {how.timed_on}")
+    if how.cpu_nodes is not None:
+        lines.append(f"{counted(len(how.cpu_nodes), 'node')} left on the CPU")
+    return lines if report.engine else [*lines, *_kernels(report)]
+
+
+def _engine(report: Report) -> list[str]:
+    if (engine := report.engine) is None:
+        return []
+    sizes = (f"{name}:{'x'.join(map(str, x))}" for name, x in engine.shapes.items() if x)
+    shown = list(islice(sizes, _SHAPES_SHOWN + 1))
+    shown[_SHAPES_SHOWN:] = ["..."] * (len(shown) > _SHAPES_SHOWN)
+    return [engine.detail, *[f"Shapes: {','.join(shown)}"] * bool(shown), *_kernels(report)]
+
+
+def _kernels(report: Report) -> list[str]:
+    kernels = [node.kernel for node in report.nodes if node.kernel]
+    return [f"Kernels: {tally(kernels, most=4)}"] if kernels else []
 
 
 def _fusions(report: Report) -> list[str]:

@@ -76,7 +76,7 @@ class SampleOptions:
 @dataclass(frozen=True)
 class BudgetOptions:
     min_sqnr: float | None = _option(None, number(), GATING, "Budget",
-        "Least SQNR in dB. With no budget given: 40 for fp16, 25 for bf16 and int8, 15 for int4.")
+        "Least SQNR in dB. With no budget given: 40 for fp16, 25 for bf16 and 8 bits, 15 for int4.")
     min_cosine: float | None = _option(None, number(-1, 1), GATING, "Budget",
         "Least cosine similarity.")
     min_top1: float | None = _option(None, number(0, 1), GATING, "Budget",
@@ -106,8 +106,9 @@ class BudgetOptions:
 class DecisionOptions:
     config: str | Path | None = _option(None, types.CONFIG, RUNNING, "Decisions",
         "A preset or a YAML file. Flags beat the file.")
-    target: str | None = _option(None, choice(*TARGETS), _SAMPLED, "Decisions",
-        "The runtime you deploy on. Default: cuda for 16 bits, else cpu.")
+    target: str | None = _option(None, choice(*TARGETS), RUNNING, "Decisions",
+        "The runtime you deploy on. Default: cuda for 16 bits, tensorrt for fp8, else cpu. In "
+        "compare, tensorrt adds its check, and the others change nothing.")
     runtime_ops: bool | None = _option(None, FLAG, _SAMPLED, "Decisions",
         "Write ONNX Runtime's own fused ops where the target runs them faster. Transformers gain "
         "most. Default: only for int8 on cpu, and int4 on cpu or cuda.")
@@ -139,8 +140,8 @@ class Overrides:
 
 @dataclass(frozen=True)
 class QuantizationOptions:
-    format: str = _option("int8", choice("int8", "int4"), ("quantize",), "Quantization",
-        "int4 stores weights in blocks, each with its own scale.")
+    format: str = _option("int8", choice("int8", "fp8", "int4"), ("quantize",), "Quantization",
+        "fp8 is E4M3, for matrix products. int4 stores weights in blocks, each with its own scale.")
     block_size: int | None = _option(None, types.BLOCK_SIZE, ("quantize",), "Quantization",
         "How many weights share a scale. Default: 32, and for tensorrt 64.")
     method: str = _option("auto", choice(*METHODS), CALIBRATING, "Quantization",
@@ -177,6 +178,8 @@ class OutputOptions:
 class RunOptions:
     verify: bool = _option(True, FLAG, CONVERTING, "Running",
         "Never run the model.")
+    engine: bool = _option(True, FLAG, GATING, "Running",
+        "For tensorrt: do not build the result into an engine to check it.")
     provider: str = _option("cpu", choice("cpu", "cuda"), RUNNING, "Running",
         "Where lpconvert itself runs models.")
     custom_ops: tuple[Path, ...] = _option((), types.LIBRARIES, RUNNING, "Running",

@@ -63,4 +63,4 @@ def test_everything_else_raises(options, cause):
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    assert not hasattr(lpconvert, "to_fp8")
+    assert not hasattr(lpconvert, "to_fp4")

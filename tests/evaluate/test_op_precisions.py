@@ -122,7 +122,7 @@ def test_function_bodies_count_once_in_the_type_that_they_are_called_with():
             domains=["local"],
         )
     )
-    counts = {op: dict(+Counter(row)) for op, row in count_ops(model).items()}
+    counts = {op: dict(+Counter(row)) for op, row in count_ops(describe_nodes(model, None)).items()}
     assert counts == {
         "Twice": {"fp16": 2},
         "Abs": {"other": 1},
@@ -161,6 +161,6 @@ def test_counts_sum_to_the_nodes_in_the_file(steps):
     proto = parse(f"g(float[4] v0, bool c) => (float[4] v{len(steps)}) {{ {body} }}", **GRID)
     onnx.checker.check_model(proto)
     written = Counter(node.op_type for graph in proto_graphs(proto.graph) for node in graph.node)
-    counts = count_ops(typed(proto))
+    counts = count_ops(describe_nodes(typed(proto), None))
     assert {op: sum(row.values()) for op, row in counts.items()} == written
     assert all(list(row) == ["fp32", "fp16", "bf16", "int8", "other"] for row in counts.values())

@@ -48,6 +48,6 @@ NumberFormat = FloatFormat | IntegerFormat
 
 def format_of(value: ir.Value) -> NumberFormat:
     if (qparams := existing_qparams(value, in_any_domain=True)) and qparams.scale > 0:
-        steps, offset = np.iinfo(qparams.dtype), qparams.zero_point
+        steps, offset = np.iinfo(np.int8 if qparams.signed else np.uint8), qparams.zero_point
         return IntegerFormat(qparams.scale, steps.min - offset, steps.max - offset)
     return FloatFormat(value.dtype if value.dtype in HALF_TYPES else ir.DataType.FLOAT)

@@ -77,6 +77,9 @@ class Fusion:
 
 
 def rules_for(precision: Precision, target: Target) -> list[type[Rule]]:
+    # A scales file serves both formats, and knows each value by its name.
+    precision = Precision.INT8 if precision is Precision.FP8 else precision
+
     def helps(rule: type[Rule]) -> bool:
         if rule.writes_runtime_ops:
             return target.runtime_ops and target.pays(rule.kind, precision)

@@ -12,7 +12,7 @@ _OF_CALIBRATED_RANGES = ("scales", "method", "percentile")
 
 
 def asks_for_blocks(options: QuantizationOptions) -> bool:
-    return options.format == "int4" or options.block_size is not None
+    return options.format == "int4" or (options.format == "int8" and options.block_size is not None)
 
 
 def check_block_options(

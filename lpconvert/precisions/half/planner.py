@@ -40,6 +40,11 @@ from lpconvert.precisions.half.rules.observed_range import (
     out_of_range,
     range_constraints,
 )
+from lpconvert.precisions.half.rules.quantized_products import (
+    beside_fp32,
+    dequantizers_of_products,
+    wide_sums,
+)
 from lpconvert.settings.policy import OpList, Override, Policy
 from lpconvert.target import Target
 
@@ -71,12 +76,18 @@ class PartialPlan:
     half_interface: frozenset[str]
     """The model's inputs and outputs that become 16-bit."""
     cast_graph: CastGraph
+    dequantizers: Mapping[str, Sequence[str]]
+    """By quantized product, the nodes before it that must take its side."""
 
     def plan(self, choices: Mapping[str, Decision]) -> Plan:
         self._check(choices)
         decisions = {**self.decisions, **choices}
-        lowered = self.count_casts(decisions).lowered
         clear = Decision(self.precision, Reason.CLEAR, "It sits among lowered nodes.")
+        for product, names in self.dequantizers.items():
+            if (side := decisions[product]) is not None:
+                free = (name for name in names if self.decisions[name] is None)
+                decisions |= dict.fromkeys(free, clear if side.is_lowered else _SAVES_CASTS)
+        lowered = self.count_casts(decisions).lowered
         return Plan(
             {
                 name: decision or (clear if name in lowered else self.stored(name, _SAVES_CASTS))
@@ -138,6 +149,10 @@ class Planner:
         self.spreading: list[ir.Node] = []
         self.constants, self.indices = ConstantRanges(analysis, half), IndexArithmetic(analysis)
         self.masks, self.observations = self.constants.masks, observations
+        is_adjacent = target.int8.needs_adjacent_dequantize
+        self.dequantizers = dequantizers_of_products(analysis) if is_adjacent else {}
+        has_narrow_sums = target.int8.sums_in_scale_type and self.precision is Precision.FP16
+        self.wide_sums = list(wide_sums(self.dequantizers)) if has_narrow_sums else []
         self.unfit = out_of_range(analysis, half, observations, self.masks.scores)
 
     def run(self) -> PartialPlan:
@@ -161,9 +176,11 @@ class Planner:
             masks,
             interface,
             cast_graph(self.analysis, interface),
+            {name_of(x): list(map(name_of, nodes)) for x, nodes in self.dequantizers.items()},
         )
         decisions = dict(partial.decisions)
-        if self.policy.uses("island"):
+        # The Cast after an int8 product joins the kernel that scales its sums, and costs nothing.
+        if self.policy.uses("island") and not self.wide_sums:
             decisions |= dict.fromkeys(_islands(partial), _ISLAND)
         stored = {name: x and partial.stored(name, x) for name, x in decisions.items()}
         return replace(partial, decisions=stored)
@@ -206,17 +223,13 @@ class Planner:
             self._constrain(range_constraints(self.analysis, self.unfit, self.masks.saturates))
             self._constrain(inner_constraints(self.analysis, self.half, self.observations))
             self._constrain(self.masks.range_constraints(self.observations))
-        if self.target.int8.needs_adjacent_dequantize:
-            self._constrain(list(self._integer_kernels()))
+        self._constrain(self.wide_sums)
+        self._constrain(beside_fp32(self.dequantizers, self._stays_in_fp32))
 
-    def _integer_kernels(self) -> Iterator[Fp32Constraint]:
-        """The target finds its int8 kernels by a DequantizeLinear that feeds the op directly."""
-        for node in self.analysis.nodes_of(*PRODUCTS):
-            sources = [value.producer() for value in node.inputs[:2] if value is not None]
-            kept = [x for x in sources if x in self.decided and not self.decided[x].is_lowered]
-            if kept and all(is_op(x, "DequantizeLinear") for x in sources):
-                detail = "A Cast after its DequantizeLinear would cost it its int8 kernel."
-                yield Fp32Constraint(node, Reason.PREQUANTIZED, detail, spreads=False)
+    def _stays_in_fp32(self, node: ir.Node) -> bool:
+        if node in self.decided:
+            return not self.decided[node].is_lowered
+        return self._list_of(node) in (OpList.DENY, None)
 
     def _apply_lists(self, nodes: list[ir.Node]) -> None:
         for node in nodes:
@@ -252,7 +265,8 @@ class Planner:
             if any(x in after_fp32 and not self.masks.saturates(node, x) for x in reads):
                 decided[node] = _AFTER_FP32
         lookups = (x for x in nodes if x not in decided and self._reads_half_table(x))
-        sources = [*outputs_of([*lowered, *lookups]), *inputs]
+        in_int8 = (x.node for x in self.wide_sums if decided[x.node].reason is x.reason)
+        sources = [*outputs_of([*lowered, *lookups, *in_int8]), *inputs]
         fed = flow.downstream(sources, is_open, lambda x: is_fp32(x) or is_quantized(x))
         follows = Decision(self.precision, Reason.FOLLOW, "A lowered node feeds it.")
         for node in followers:

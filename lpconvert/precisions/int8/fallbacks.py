@@ -13,11 +13,11 @@ from lpconvert.graph.walk import all_nodes, name_of
 from lpconvert.plan import Border, Decision, FallbackGroup, Level, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.patterns import data_inputs
-from lpconvert.precisions.int8.rules.layers import fits_fp16, in_float
+from lpconvert.precisions.int8.rules.layers import fits_fp16
 from lpconvert.precisions.int8.rules.speed import break_time, time_saved_with_activation
 
 _FP32 = Decision(Precision.FP32, Reason.BUDGET, "Kept by the search.")
-_BYTES = {Precision.INT8: 1, Precision.FP16: 2, None: 4}
+_BYTES = {Precision.INT8: 1, Precision.FP8: 1, Precision.FP16: 2, None: 4}
 # For each element, what a float result and activation take more than integer ones. It was measured
 # at 0.4 to 1.5 times ELEMENT_COST on pointwise convolutions of 24 to 384 channels.
 _FLOAT_RESULT_COST = ELEMENT_COST
@@ -137,5 +137,4 @@ def _levels(
 def _without_integer_arithmetic(layer: Layer, decision: Decision) -> Decision:
     if not decision.is_lowered or layer.kind is LayerKind.TABLE:
         return decision
-    stored = in_float(layer, _FP32.reason, _FP32.detail)
-    return replace(stored, storage=Precision.INT8) if layer.weights else stored
+    return replace(_FP32, storage=decision.precision if layer.weights else None)

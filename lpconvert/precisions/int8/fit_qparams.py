@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from lpconvert.analysis.layers import Layer, LayerKind, Weight
 from lpconvert.analysis.masks import MASK
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
-from lpconvert.plan import Plan, Precision, Reason
+from lpconvert.plan import Plan, Reason
 from lpconvert.precisions.int8.activation_ranges import useful_range
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.progress import track
+from lpconvert.quant.fp8 import Fp8Params
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.moments import Gram
 from lpconvert.quant.observers import Histogram, Observe, Range
@@ -32,6 +34,7 @@ from lpconvert.settings.options import QuantizationOptions
 # to nearest, and past the second the samples are streamed again for the next layers.
 _MAX_GPTQ_K = 8192
 _GRAM_BYTES_PER_PASS = 1 << 30
+_SUM_DEVIATIONS, _FP16_LARGEST = 6, 65504
 
 Uses = list[tuple[Layer, Weight]]
 
@@ -57,6 +60,13 @@ def choose_qparams(
         low = min(low, histogram.range.low * headroom)
         high = max(high, histogram.range.high * headroom)
     return QuantParams.covering(*useful_range(value, low, high), symmetric=symmetric)
+
+
+def _fp8_qparams(histogram: Histogram, options: QuantizationOptions) -> Fp8Params:
+    if options.method not in ("minmax", "percentile"):
+        return Fp8Params.with_room(histogram.range.peak)
+    low, high = choose_range(histogram, options.method, options.percentile, symmetric=True)
+    return Fp8Params.filled_by(max(-low, high))
 
 
 def calibrate_plan(
@@ -85,6 +95,8 @@ def calibrate_plan(
                 masks.add(name)
             elif reason is Reason.NEVER_VARIED:
                 unvaried.add(name)
+            elif reason is None and limits.is_fp8:
+                activations[name] = _fp8_qparams(seen[name], options)
             elif reason is None:
                 symmetric, headroom = graph.conventions.symmetric, headrooms.get(name, 1.0)
                 activations[name] = choose_qparams(
@@ -93,7 +105,9 @@ def calibrate_plan(
         values = {}  # the first pass serves them all
         for uses in track(batch, "Rounding weights", len(batch)):
             grams = [seen.get(x, Gram()) for x in _gram_keys(uses)]
-            floor = _bias_floor(uses, activations)
+            floor = None if limits.is_fp8 else _bias_floor(uses, activations)
+            if graph.conventions.sums_in_scale_type and uses[0][0].kind is LayerKind.LSTM:
+                floor = _sums_floor(uses, grams, activations)
             weights[uses[0][1].key], errors = _round(
                 uses, grams, _limits(uses, plan, limits), floor, sources
             )
@@ -104,11 +118,11 @@ def calibrate_plan(
 
 
 def unrounded_weights(graph: Int8Graph, plan: Plan, known: CalibrationResult) -> list[Uses]:
-    """The uses of each weight that `plan` stores in int8 and `known` lacks."""
+    """The uses of each weight that `plan` stores in 8 bits and `known` lacks."""
     found: dict[WeightKey, Uses] = {}
     for name, layer in graph.layers.items():
         for weight in layer.weights:
-            if plan[name].stores(Precision.INT8) and weight.key not in known.weights:
+            if plan[name].stores(graph.precision) and weight.key not in known.weights:
                 found.setdefault(weight.key, []).append((layer, weight))
     return list(found.values())
 
@@ -164,9 +178,25 @@ def _limits(uses: Uses, plan: Plan, limits: WeightLimits) -> WeightLimits:
     unpaired = [x for x in lowered if x.is_depthwise and x.layout.channels == x.input_channels]
     paired = [layer for layer in lowered if not (limits.pairs and layer in unpaired)]
     if not paired:
-        return WeightLimits()
+        return limits if limits.is_fp8 else replace(limits, peak=WeightLimits.peak, pairs=False)
     is_order_known = all(layer.is_linear or layer.kind is LayerKind.LSTM for layer in paired)
     return limits if is_order_known or not limits.pairs else SEVEN_BITS
+
+
+def _sums_floor(
+    uses: Uses, grams: list[Gram], activations: Mapping[str, QuantParams]
+) -> np.ndarray | None:
+    """The smallest weight scales at which an LSTM's integer sums still fit fp16."""
+    floors = []
+    for (layer, weight), gram in zip(uses, grams, strict=False):  # only W has any
+        if (qparams := activations.get(name_of(layer.data))) is not None:
+            matrices = weight.matrices()
+            # Without samples, inputs are taken to be unrelated, and to fill a quarter of the range.
+            response = gram.plain_moments() @ matrices if gram.rows else None
+            response = (qparams.high / 4) ** 2 * matrices if response is None else response
+            typical = np.sqrt(np.maximum((matrices * response).sum(axis=1), 0))
+            floors.append(_SUM_DEVIATIONS * typical / (qparams.scale * _FP16_LARGEST))
+    return np.max(floors, axis=0) if floors else None
 
 
 def _bias_floor(uses: Uses, activations: Mapping[str, QuantParams]) -> np.ndarray | None:

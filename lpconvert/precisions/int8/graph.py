@@ -12,9 +12,10 @@ from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.serde import to_skeleton
 from lpconvert.graph.walk import all_nodes, is_op, name_of
-from lpconvert.plan import Decision, Plan
+from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
+from lpconvert.precisions.int8.rules.residuals import QUANTIZED_SKIP, SkipConnection, find_residuals
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Int8Conventions
 
@@ -37,6 +38,17 @@ class Int8Graph:
     def propagation(self) -> QdqPropagation:
         return QdqPropagation(self.model, self.layers, self.policy, self.im2col, self.refused)
 
+    @cached_property
+    def residuals(self) -> dict[str, SkipConnection]:
+        if not self.conventions.quantizes_residuals:
+            return {}
+        allowed = set(map(name_of, self.propagation.allowed))
+        return {x: y for x, y in find_residuals(self.model, self.layers).items() if x in allowed}
+
+    @property
+    def precision(self) -> Precision:
+        return self.conventions.precision
+
     def refusing(self, refused: Mapping[str, Decision]) -> "Int8Graph":
         return replace(self, refused={**self.refused, **refused}) if refused else self
 
@@ -50,9 +62,19 @@ class Int8Graph:
         if self.conventions.integer_results:
             others = self.propagation.settle(decisions, calibrated)
         else:
-            others = self.propagation.in_float()
+            others = self.propagation.in_float() | self._with_quantized_skips(decisions, calibrated)
         names = map(name_of, all_nodes(self.model.graph))
         return Plan({x: decisions[x] if x in self.layers else others[x] for x in names})
+
+    def _with_quantized_skips(
+        self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None
+    ) -> dict[str, Decision]:
+        return {
+            name: decisions.get(name, QUANTIZED_SKIP)
+            for name, (convolution, skip) in self.residuals.items()
+            if decisions[convolution].is_lowered
+            and (calibrated is None or skip.name in calibrated or existing_qparams(skip))
+        }
 
     def values_of(self, node: ir.Node) -> list[ir.Value]:
         """The values that need a scale from calibration if `node` runs in int8."""
@@ -60,6 +82,8 @@ class Int8Graph:
         is_dynamic = layer and layer.kind is LayerKind.LSTM and self.conventions.microsoft_ops
         if is_dynamic or is_op(node, *CLAMPS):
             return []
+        if (residual := self.residuals.get(name_of(node))) is not None:
+            return [residual.skip] * (existing_qparams(residual.skip) is None)
         if layer is None:
             values = data_inputs(node)
         else:

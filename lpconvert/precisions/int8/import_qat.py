@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.constants import constant_array
 from lpconvert.analysis.layers import Layer, as_layer
+from lpconvert.analysis.qdq import constant_operands
 from lpconvert.graph.edit import Editor, remove_node, remove_unused
-from lpconvert.graph.walk import BYTE_TYPES, all_nodes, input_at, is_fp32, is_op
+from lpconvert.graph.walk import BYTE_TYPES, all_nodes, is_fp32, is_op
 from lpconvert.quant.gptq import WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 
@@ -41,23 +41,9 @@ def saturating_layers(
     )
 
 
-def _parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """A Q or DQ node's constant data, scale and zero point, shaped to broadcast."""
-    data, scale, zero = (constant_array(input_at(node, slot)) for slot in range(3))
-    if data is None or scale is None or scale.ndim > 1 or node.outputs[0].is_graph_output():
-        return None
-    if node.attributes.get_int("block_size", 0) or (zero is None and input_at(node, 2) is not None):
-        return None
-    shape = [1] * data.ndim
-    if scale.size > 1:
-        shape[node.attributes.get_int("axis", 1)] = -1
-    zero = np.zeros(scale.shape) if zero is None else zero
-    return data, scale.reshape(shape), zero.reshape(shape)
-
-
 def _quantized_constant(node: ir.Node) -> np.ndarray | None:
     dtype = node.outputs[0].dtype
-    if not dtype or dtype not in BYTE_TYPES or (found := _parameters(node)) is None:
+    if not dtype or dtype not in BYTE_TYPES or (found := constant_operands(node)) is None:
         return None
     data, scale, zero = found
     limits = np.iinfo(dtype.numpy())
@@ -65,7 +51,7 @@ def _quantized_constant(node: ir.Node) -> np.ndarray | None:
 
 
 def _adopt(node: ir.Node, editor: Editor) -> dict[WeightKey, QuantizedWeight]:
-    found, result = _parameters(node), node.outputs[0]
+    found, result = constant_operands(node), node.outputs[0]
     if found is None or found[2].any() or found[0].dtype not in (np.int8, np.int32):
         return {}
     integers, scale, _ = found

@@ -62,7 +62,7 @@ def withdraw_unvaried(
         values = graph.values_of(layer.node) if decisions[name].is_lowered else []
         if value := next((x.name for x in values if x.name in unvaried), None):
             detail = f"All or part of {value} never varied in calibration, so its range is unknown."
-            storage = Precision.INT8 if layer.weights else None  # as it would have had anyway
+            storage = graph.precision if layer.weights else None  # as it would have had anyway
             withdrawn[name] = Decision(Precision.FP32, Reason.NEVER_VARIED, detail, storage)
     return withdrawn
 

@@ -64,9 +64,10 @@ def plan_layers(
         if name in qat_layers:
             decisions[name] = _FROM_QAT
         elif name in unreached:
-            decisions[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
+            decisions[name] = in_float(layer, graph.precision, Reason.NOT_MEASURED, _UNREACHED)
         elif name not in faster and not is_included:
-            decisions[name] = in_float(layer, Reason.SLOWER, "int8 would not make it faster.")
+            detail = f"{graph.precision} would not make it faster."
+            decisions[name] = in_float(layer, graph.precision, Reason.SLOWER, detail)
     for name, layer in graph.layers.items():
         is_idle = decisions[name].reason in (Reason.SLOWER, Reason.WEIGHTS_ONLY)
         has_fixed_operand = not all(x in analysis.activations for x in layer.node.inputs)
@@ -102,9 +103,9 @@ def withdraw_uncalibrated(
         value = decisions[name].is_lowered and graph.uncalibrated(layer, calibration.activations)
         if value in calibration.masks:
             detail = f"{value} holds a mask or values that are not finite, which no scale covers."
-            withdrawn[name] = in_float(layer, Reason.MASK, detail)
+            withdrawn[name] = in_float(layer, graph.precision, Reason.MASK, detail)
         elif value:
-            withdrawn[name] = in_float(layer, Reason.NOT_MEASURED, _UNREACHED)
+            withdrawn[name] = in_float(layer, graph.precision, Reason.NOT_MEASURED, _UNREACHED)
     return withdrawn
 
 
@@ -116,7 +117,10 @@ def repair_float_kernels(
     products = {name for name, layer in layers.items() if layer.kind is LayerKind.DENSE}
     return products, {
         name: in_float(
-            x, Reason.SLOWER, f"ONNX Runtime would run it as a float {float_kernels[name]}."
+            x,
+            graph.precision,
+            Reason.SLOWER,
+            f"ONNX Runtime would run it as a float {float_kernels[name]}.",
         )
         for name, x in layers.items()
         if name not in products and name not in keep

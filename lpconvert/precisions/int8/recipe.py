@@ -10,7 +10,7 @@ import onnx_ir as ir
 from lpconvert.analysis.cost import Shapes
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
-from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
+from lpconvert.plan import Decision, FallbackGroup, Plan
 from lpconvert.precisions.int8.activation_ranges import shared_with_concats
 from lpconvert.precisions.int8.fallbacks import int8_fallback_groups, with_float_results
 from lpconvert.precisions.int8.fit_qparams import unrounded_weights
@@ -52,7 +52,8 @@ class Int8Recipe:
 
     def lower(self, plan: Plan) -> ir.Model:
         integer_ops = self.lowering.integer_ops | with_float_results(self.graph, plan)
-        lowering = replace(self.lowering, integer_ops=integer_ops)
+        skips = {name: name_of(x.skip) for name, x in self.graph.residuals.items()}
+        lowering = replace(self.lowering, integer_ops=integer_ops, skips=skips)
         return lower_int8(self.model, plan, self._calibration_for(plan), lowering)
 
     def weight_trials(self) -> None:
@@ -61,7 +62,7 @@ class Int8Recipe:
     def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
         calibration, described = self._calibration_for(plan), dict[str, dict[str, Any]]()
         for name, layer in self.graph.layers.items():
-            if not plan[name].stores(Precision.INT8):
+            if not plan[name].stores(self.graph.precision):
                 continue
             entry = described.setdefault(name, {})
             if plan[name].is_lowered and layer.data_slots:

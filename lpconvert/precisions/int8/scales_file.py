@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from lpconvert.errors import ConfigError
-from lpconvert.plan import Reason
+from lpconvert.plan import Precision, Reason
+from lpconvert.quant.fp8 import Fp8Params
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
+from lpconvert.target import Int8Conventions
 
 SCALES_VERSION = 1
 SCALES_FORMAT = "lpconvert-scales"
@@ -26,8 +28,11 @@ class Scales:
     unvaried: frozenset[str]
     """The tensors that were skipped because they never varied."""
 
-    def qparams(self, *, symmetric: bool) -> dict[str, QuantParams]:
-        """For another target than the file's, each scale is chosen again for the same range."""
+    def qparams(self, conventions: Int8Conventions) -> dict[str, QuantParams]:
+        """For another target or format than the file's, each scale is chosen again."""
+        symmetric = conventions.symmetric
+        if conventions.precision is Precision.FP8:
+            return {x: Fp8Params.with_room(max(-y.low, y.high)) for x, y in self.tensors.items()}
         return {
             name: qparams
             if qparams.signed == symmetric

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.graph.walk import opset_of
-from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.plan import Decision, Plan, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.int8 import planner
 from lpconvert.precisions.int8.config_warnings import config_warnings, has_int8_form
@@ -55,13 +55,14 @@ def int8_recipe(
     prepared, trained = int8_form(model, target, context.policy)
     graph = Int8Graph(prepared, context.policy, conventions)
     unheeded = config_warnings(graph)
-    given = saved.qparams(symmetric=conventions.symmetric) if saved else {}
+    given = saved.qparams(conventions) if saved else {}
     fixed_inputs, unvaried = _unvaried(prepared, context.samples, saved)
     known = CalibrationResult(given, trained, unvaried=unvaried)
     qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
     shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
     observe = partial(context.observe, prepared)
     smooths = saved is None and context.samples is not None and not options.weights_only
+    smooths &= not limits.is_fp8
 
     if replayed is not None:
         graph = graph.refusing(activations.refuse_as_saved(graph, replayed))
@@ -115,7 +116,7 @@ def int8_recipe(
     if conventions.cpu_kernels and may_run and any(x.is_lowered for x in decisions.values()):
         keep = frozenset(graph.layers) if options.ignore_speed else qat
         recipe = _check_kernels(recipe, context.runtime, keep)
-    left_out = left_out_warnings(recipe.model, recipe.plan, Precision.INT8, recipe.shapes)
+    left_out = left_out_warnings(recipe.model, recipe.plan, graph.precision, recipe.shapes)
     recipe = replace(recipe, notes=[*recipe.notes, *left_out])
     if not conventions.fp16_remainder:
         return recipe
@@ -161,7 +162,9 @@ def _notes(
 ) -> list[str]:
     notes = []
     if (opset := opset_of(graph.model)) != opset_of(original):
-        notes.append(f"The opset was raised from {opset_of(original)} to {opset} for int8.")
+        notes.append(
+            f"The opset was raised from {opset_of(original)} to {opset} for {graph.precision}."
+        )
     multiplies = any(decisions[x].is_lowered and y.data_slots for x, y in graph.layers.items())
     if multiplies and graph.conventions.cpu_kernels and limits == WeightLimits():
         notes.append(

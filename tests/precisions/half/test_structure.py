@@ -208,7 +208,11 @@ def test_a_scale_that_does_not_fit_keeps_only_its_own_node():
 
 def test_for_tensorrt_no_cast_parts_a_product_from_its_quantizers():
     assert convert(quantized(13), target="tensorrt").reasons("a", "m") == ["allow", "prequantized"]
-    assert convert(quantized(19), target="tensorrt").casts == 2
+    result = convert(quantized(19), target="tensorrt")
+    assert result.lowered == {"a", "q", "y"} and result.casts == 3
+    assert [x.producer().op_type for x in result.value("m").producer().inputs] == [
+        "DequantizeLinear"
+    ] * 2
 
 
 def test_a_weight_that_both_branches_cut_in_the_same_way_is_stored_once():

@@ -9,8 +9,10 @@ from tests import judge
 from tests.helpers import parse
 from tests.precisions.int8.support import normal_feeds, quantize, weight
 
+_MIDDLE = np.uint8(128)
 
-def trained(rng, layer, shape, codes, axis, tail="y = Identity(z)"):
+
+def trained(rng, layer, shape, codes, axis, tail="y = Identity(z)", middle=_MIDDLE):
     """Its codes are at their limits and its inputs large, so that pairs of products saturate."""
     channels = codes[axis]
     return parse(
@@ -23,7 +25,7 @@ def trained(rng, layer, shape, codes, axis, tail="y = Identity(z)"):
         b=rng.normal(size=channels),
         step=1 / 32,
         wide=1 / 16,
-        middle=np.uint8(128),
+        middle=middle,
         scales=rng.uniform(0.001, 0.002, channels),
         zeros=np.zeros(channels, np.int8),
     )
@@ -70,7 +72,8 @@ def test_a_trained_model_is_measured_against_what_training_computed(tmp_path, rn
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
 def test_saturation_in_the_original_does_not_undo_folding(tmp_path, rng, target):
     tail = "c = Conv(z, k) y = Mul(c, step)"
-    proto = trained(rng, *LAYERS[4], tail=tail)
+    middle = np.int8(0) if target == "tensorrt" else _MIDDLE
+    proto = trained(rng, *LAYERS[4], tail=tail, middle=middle)
     extra = parse("g() => (float k) { }", k=rng.normal(size=(32, 32, 1, 1)))
     proto.graph.initializer.extend(extra.graph.initializer)
     result = quantize(tmp_path, proto, normal_feeds(rng, x=LAYERS[4][1]), target=target)

@@ -88,7 +88,7 @@ class ConstantRanges:
         least = least_of(tensor) if _DIVISOR_SLOTS.get(op) == slot else peak
         if not 0 < least < self._half.smallest:
             return None
-        return None if _scales_blocks(node, slot) and _is_exact(tensor, self._half) else least
+        return None if _scales_weights(node, slot) and _is_exact(tensor, self._half) else least
 
     def _is_outside(self, magnitude: float) -> bool:
         return magnitude > self._half.largest or 0 < magnitude < self._half.smallest
@@ -109,9 +109,9 @@ class ConstantRanges:
         return not tiny and bool((bounds <= self._half.largest).all())
 
 
-def _scales_blocks(node: ir.Node, slot: int) -> bool:
+def _scales_weights(node: ir.Node, slot: int) -> bool:
     if is_op(node, "DequantizeLinear"):
-        return bool(node.attributes.get_int("block_size"))
+        return stored_tensor(node.inputs[0]) is not None
     return is_op(node, BLOCK_PRODUCT, BLOCK_LOOKUP) and slot == 2
 
 

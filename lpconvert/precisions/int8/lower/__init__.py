@@ -1,7 +1,7 @@
 """Write a Plan out as Q/DQ patterns, integer ops and int8 storage."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.guard_fusions import guard_chosen_axes
 from lpconvert.passes.plain_layers import forget_written_ops
 from lpconvert.plan import Decision, Plan, Precision
+from lpconvert.precisions.int8.lower.adjacent import dequantize_weights
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.hard_gates import write_hard_gate
 from lpconvert.precisions.int8.lower.im2col import channels_first, patches
@@ -28,6 +29,7 @@ from lpconvert.target import Int8Conventions
 
 _FLOAT = ir.DataType.FLOAT
 _LSTM_FLOAT_INPUTS = 8
+_FP8_IR_VERSION = 9
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Int8Lowering:
     """Adds to write as Sum while they are in float."""
     foldable: frozenset[str] = frozenset()
     """Convolutions that may take in the ops before them while in float, and such ops."""
+    skips: Mapping[str, str] = field(default_factory=dict)
+    """For each residual sum, the one input that is quantized."""
 
 
 def lower_int8(
@@ -58,6 +62,8 @@ def lower_int8(
         store_weights_as_uint8(lowered, saturating)
     if not lowering.conventions.microsoft_ops:
         spell_out_products(lowered, lowering.integer_ops)
+    if lowering.conventions.precision is Precision.FP8:
+        lowered.ir_version = max(lowered.ir_version, _FP8_IR_VERSION)
     infer_types(lowered)
     return lowered
 
@@ -69,7 +75,8 @@ class _Int8Lowerer:
         self.plan, self.calibration, self.foldable = plan, calibration, lowering.foldable
         self.conventions, self.integer_ops = lowering.conventions, lowering.integer_ops
         self.layers, self.editor = find_layers(model), Editor(model)
-        self.adapters = Adapters(self.editor, calibration)
+        self.adapters = Adapters(self.editor, calibration, lowering.conventions.precision)
+        self.skips = lowering.skips
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
 
     def run(self) -> None:
@@ -77,6 +84,9 @@ class _Int8Lowerer:
             layer, decision = self.layers.get(name_of(node)), self.plan[name_of(node)]
             if layer is not None:
                 self._lower_layer(layer, decision)
+            elif node.name in self.skips:
+                names = [name_of(value) for value in data_inputs(node)]
+                self._quantize_inputs(node, [names.index(self.skips[name_of(node)])])
             elif not is_op(node, *CLAMPS):  # those are part of the node before them
                 self._quantize_inputs(node, range(len(data_inputs(node))))
                 if self.conventions.cpu_kernels and is_op(node, "HardSigmoid", "HardSwish"):
@@ -91,13 +101,17 @@ class _Int8Lowerer:
             guard_chosen_axes(self.editor.model, self.editor)
 
     def _lower_layer(self, layer: Layer, decision: Decision) -> None:
-        storage = Precision.INT8 if decision.is_lowered else decision.storage
+        storage = decision.precision if decision.is_lowered else decision.storage
+        is_quantized = storage is self.conventions.precision
         correction = self.calibration.bias_corrections.get(layer.name)
-        if storage is Precision.INT8 and correction is not None:
+        if is_quantized and correction is not None:
             set_bias(layer, bias_or_zeros(layer) + correction, self.editor)
         is_stack = layer.kind is LayerKind.BATCHED and self.conventions.microsoft_ops
         is_explicit = is_stack or layer.name in self.integer_ops
-        if layer.kind is LayerKind.TABLE:
+        if is_quantized and self.conventions.needs_adjacent_dequantize:
+            self._quantize_inputs(layer.node, layer.data_slots if decision.is_lowered else ())
+            dequantize_weights(layer, self.adapters)
+        elif layer.kind is LayerKind.TABLE:
             self._gather_narrow_rows(layer, storage)
         elif not decision.is_lowered:
             for weight in layer.weights:

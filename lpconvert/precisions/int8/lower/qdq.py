@@ -12,6 +12,7 @@ from lpconvert.graph.edit import Editor
 from lpconvert.graph.op_traits import QUANTIZERS
 from lpconvert.graph.walk import name_of, required_input
 from lpconvert.plan import Precision
+from lpconvert.quant.fp8 import E4M3
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import CalibrationResult
 
@@ -20,8 +21,10 @@ _Q, _DQ = QUANTIZERS
 
 
 class Adapters:
-    def __init__(self, editor: Editor, calibration: CalibrationResult) -> None:
-        self.editor, self.calibration = editor, calibration
+    def __init__(
+        self, editor: Editor, calibration: CalibrationResult, precision: Precision
+    ) -> None:
+        self.editor, self.calibration, self.precision = editor, calibration, precision
         self._made: dict[Any, Any] = {}
 
     def qparams(self, value: ir.Value) -> QuantParams:
@@ -62,14 +65,14 @@ class Adapters:
         assert restore is not None
         return required_input(restore, 0)
 
-    def stored(self, weight: Weight, storage: Precision | None = Precision.INT8) -> ir.Value:
-        """In int8 or fp16, and in the source's own axis order, so that tied uses share it."""
-        if storage is not Precision.INT8:
+    def stored(self, weight: Weight, storage: Precision | None = None) -> ir.Value:
+        """In 8 bits or fp16, and in the source's own axis order, so that tied uses share it."""
+        if storage is Precision.FP16:
             return self._constant(
                 weight, "fp16", weight.source, lambda: weight.array().astype(np.float16)
             )
         values = self.calibration.weights[weight.key].values
-        return self._constant(weight, "int8", weight.key, lambda: values)
+        return self._constant(weight, self.precision, weight.key, lambda: values)
 
     def int8_matrices(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         """In the order in which an integer kernel reads them."""
@@ -79,11 +82,13 @@ class Adapters:
         )
 
     def weight_scales(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
-        scales = self.calibration.weights[weight.key].scales.reshape(shape)
+        """Where `shape` holds fewer than there are, the others repeat them."""
+        scales = self.calibration.weights[weight.key].scales
+        scales = scales.reshape(shape) if -1 in shape else np.resize(scales, shape)
         return self._constant(weight, "scale", (weight.key, scales.shape), lambda: scales)
 
     def zeros(self, shape: tuple[int, ...]) -> ir.Value:
-        zeros = np.zeros(shape, np.int8)
+        zeros = np.zeros(shape, E4M3 if self.precision is Precision.FP8 else np.int8)
         return self._once(shape, lambda: self.editor.constant("zero_points", zeros, None))
 
     def oriented(self, stored: ir.Value, perm: tuple[int, ...] | None, reader: ir.Node) -> ir.Value:

@@ -21,6 +21,12 @@ _MIN_STORED_ELEMENTS, _MIN_STORED_K = 128, 4
 _lowered = partial(Decision, Precision.INT8, Reason.ALLOW)
 _QUANTIZED = _lowered("It runs on 8-bit integers.")
 _TABLE = _lowered("Its table is stored in int8, with a scale per row.")
+_IN_FP8 = Decision(Precision.FP8, Reason.ALLOW, "It runs on 8-bit floats.")
+_HALF_OF_LSTM = _lowered(
+    "Its input product runs on 8-bit integers, and its recurrent one in float."
+)
+_NO_FP8_FORM = Decision(Precision.FP32, Reason.TARGET, "fp8 is only for matrix products.")
+_MATRIX_PRODUCTS = (LayerKind.DENSE, LayerKind.BATCHED, LayerKind.WEIGHT_FIRST, LayerKind.PRODUCT)
 _DYNAMIC_LSTM = _lowered("It runs on 8-bit integers, and finds activation scales at run time.")
 DENIED = Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")
 COMPUTED_WEIGHTS = "Its weights are computed or fed at run time, and not stored."
@@ -34,13 +40,13 @@ def why_no_int8_form(node: ir.Node) -> str:
     return "It has no int8 form."
 
 
-def in_float(layer: Layer, reason: Reason, detail: str) -> Decision:
-    """Float arithmetic, on weights stored in int8 where that saves space."""
+def in_float(layer: Layer, storage: Precision, reason: Reason, detail: str) -> Decision:
+    """Float arithmetic, on weights stored in 8 bits where that saves space."""
     is_worthwhile = any(
         weight.size >= _MIN_STORED_ELEMENTS and weight.layout.k >= _MIN_STORED_K
         for weight in layer.weights
     )
-    return Decision(Precision.FP32, reason, detail, Precision.INT8 if is_worthwhile else None)
+    return Decision(Precision.FP32, reason, detail, storage if is_worthwhile else None)
 
 
 def _weight_peaks(layer: Layer) -> list[float]:
@@ -61,7 +67,7 @@ def decide_layer(
     weights_only: bool,
 ) -> Decision:
     """Whether it may run on integers, speed aside. A `pinned` decision yields only to the user."""
-    op = written_op(layer.node)
+    op, precision = written_op(layer.node), conventions.precision
     override = policy.override(layer.name, op)
     if override is Override.EXCLUDE:
         return Decision(Precision.FP32, Reason.EXCLUDED, "It was excluded.")
@@ -69,6 +75,8 @@ def decide_layer(
         return pinned
     if policy.keeps_as_it_is(layer.node) and layer.kind is LayerKind.OTHER:
         return DENIED
+    if precision is Precision.FP8 and layer.kind not in _MATRIX_PRODUCTS:
+        return _NO_FP8_FORM
     if layer.kind is LayerKind.OTHER:  # nothing says along which axis it may share a scale
         storage = Precision.FP16 if fits_fp16(layer) else None
         return Decision(
@@ -82,11 +90,16 @@ def decide_layer(
     if layer.kind is LayerKind.TABLE:
         return _TABLE
     if weights_only:
-        return in_float(layer, Reason.WEIGHTS_ONLY, "--weights-only keeps its arithmetic in float.")
+        detail = "--weights-only keeps its arithmetic in float."
+        return in_float(layer, precision, Reason.WEIGHTS_ONLY, detail)
     is_dynamic = conventions.microsoft_ops and layer.kind is LayerKind.LSTM
     if op_name(layer.node) in conventions.float_only or (
         is_dynamic and layer.node.attributes.get_int("layout")
     ):
         detail = "It has no integer kernel, so its arithmetic stays float."
-        return in_float(layer, Reason.NO_INTEGER_FORM, detail)
+        return in_float(layer, precision, Reason.NO_INTEGER_FORM, detail)
+    if precision is Precision.FP8:
+        return _IN_FP8
+    if layer.kind is LayerKind.LSTM and conventions.needs_adjacent_dequantize:
+        return _HALF_OF_LSTM
     return _DYNAMIC_LSTM if is_dynamic else _QUANTIZED

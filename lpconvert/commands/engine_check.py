@@ -1,0 +1,152 @@
+"""Build a result into an engine, and hold the report to what the builder made of it."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.zero_points import why_not_symmetric
+from lpconvert.commands.final_check import Verdict
+from lpconvert.commands.reference_model import ReferenceModel
+from lpconvert.engines import build_engine, builder_name
+from lpconvert.engines.kernels import Kernel, product_kernels
+from lpconvert.engines.layers import EngineLayer
+from lpconvert.errors import BuildError, ModelError, SampleError, brief
+from lpconvert.model_io import stage_model
+from lpconvert.plan import Precision, Reason
+from lpconvert.progress import track
+from lpconvert.results import Check, EngineResult, NodeResult
+from lpconvert.samples import Feed
+from lpconvert.samples.synthetic import probe_candidates
+from lpconvert.settings.options import Settings
+from lpconvert.target import Target
+
+_NO_EXTRA = (
+    "Nothing was built, so TensorRT may yet refuse the model. To check that without a GPU: "
+    "pip install 'lpconvert[tensorrt]'"
+)
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class EngineCheck:
+    result: EngineResult | None = None
+    """None for a target without engines."""
+    kernels: Mapping[str, Kernel] = field(default_factory=dict)
+    refusal: str | None = None
+    """Why the result fails."""
+    excuse: str | None = None
+    """Why it does not build, where that is no fault of its own."""
+
+    def applied(self, nodes: Iterable[NodeResult], verdict: Verdict) -> list[NodeResult]:
+        """The nodes as the engine runs them. What is wrong with that goes into `verdict`."""
+        before = list(nodes)
+        after = [
+            _as_built(x, self.kernels[x.name]) if x.name in self.kernels else x for x in before
+        ]
+        if self.refusal:
+            verdict.checks.append(Check("engine", None, None, None, False, self.refusal))
+        verdict.warnings += filter(None, [self.excuse])
+        if missed := [y for x, y in zip(before, after, strict=True) if x.precision != y.precision]:
+            shown = ", ".join(f"{x.name} ({x.kernel})" for x in missed[:_NAMES_SHOWN])
+            verdict.warnings.append(
+                f"TensorRT runs {len(missed)} of the products in a wider type than the file asks "
+                f"for, so rounding their operands gains no speed: {shown}."
+            )
+        return after
+
+
+def refuse_zero_points(model: ir.Model, target: Target) -> None:
+    if target.refuses_zero_points and (why := why_not_symmetric(model, target.title)):
+        raise ModelError(
+            f"{why} Other scales would undo what the model was trained or calibrated for. Quantize "
+            "the float model instead, export it with symmetric int8, or choose another --target."
+        )
+
+
+def check_engine(
+    reference: ReferenceModel,
+    model: ir.Model,
+    target: Target,
+    settings: Settings,
+    file: Path | None = None,
+) -> EngineCheck:
+    """With `file`, that is built as it is written, and `model` is its typed content."""
+    if not target.builds_engine:
+        return EngineCheck()
+    builder = builder_name()
+    if target.refuses_zero_points and (why := why_not_symmetric(model, target.title)):
+        return EngineCheck(EngineResult(None, "Nothing was built."), refusal=why)
+    if not settings.engine:
+        return EngineCheck(EngineResult(None, "Nothing was built, as --no-engine asks."))
+    if builder is None:
+        return EngineCheck(EngineResult(None, _NO_EXTRA))
+    feed = _first_feed(reference, settings.seed)
+    shapes = {name: list(x.shape) for name, x in feed.items() if isinstance(x, np.ndarray)}
+    try:
+        layers = _build(file or model, feed, "Building the engine")
+    except BuildError as error:
+        result = EngineResult(False, f"{builder} does not build it.", builder, shapes)
+        if (own := _original_error(reference, feed)) is None:
+            return EngineCheck(result, refusal=f"The original builds, but {_told(error)}")
+        # The converted model's own error may name another op, and that is the one to mend.
+        excuse = f"The original does not build either, so no kernel was checked: {_told(own)}"
+        more = f" With the result, {_told(error)}" * (error.op != own.op)
+        return EngineCheck(result, excuse=excuse + more)
+    detail = f"{builder} built {len(layers):,} layers for an Ada GPU. The engine was not run."
+    result = EngineResult(True, detail, builder, shapes, len(layers))
+    return EngineCheck(result, product_kernels(model, layers))
+
+
+def _first_feed(reference: ReferenceModel, seed: int) -> Feed:
+    for samples in (reference.calib, reference.eval, reference.probes):
+        if samples is not None:
+            return samples[0]
+    with suppress(SampleError):  # a model with fixed shapes needs none
+        return next(probe_candidates(reference.prepared, seed))[0]
+    return {}
+
+
+def _build(model: ir.Model | Path, feed: Feed, label: str) -> tuple[EngineLayer, ...]:
+    with TemporaryDirectory(prefix="lpconvert-") as folder:
+        path = model if isinstance(model, Path) else Path(folder, "model.onnx")
+        if not isinstance(model, Path):
+            with stage_model(model, path, external_data=False, protect=()) as staged:
+                staged.commit()
+        [layers] = (build_engine(x, feed) for x in track([path], label, 1))
+        return layers
+
+
+def _original_error(reference: ReferenceModel, feed: Feed) -> BuildError | None:
+    """A flaw that preparing mends, such as nodes out of order, must not excuse the result."""
+    for original in (reference.file.path, reference.prepared):
+        try:
+            _build(original, feed, "Building the original's engine")
+        except BuildError as error:
+            last = error
+        else:
+            return None
+    return last
+
+
+def _told(error: BuildError) -> str:
+    what = f"refuses {error.op} '{error.node}'" if error.op else "fails"
+    return f"TensorRT {what}: {brief(error).rstrip('.')}."
+
+
+def _as_built(node: NodeResult, kernel: Kernel) -> NodeResult:
+    node, asked = replace(node, kernel=str(kernel)), Precision(node.precision)
+    order = list(Precision)
+    if asked is Precision.OTHER or order.index(kernel.precision) >= order.index(asked):
+        return node
+    return replace(
+        node,
+        precision=kernel.precision.value,
+        storage=node.storage or asked.value,
+        reason=Reason.TARGET.value,
+        detail=f"The file asks for {asked}, but TensorRT runs it in {kernel.precision}.",
+    )
