@@ -6,6 +6,7 @@ DIGITS := examples/digits
 DEMO := $(DIGITS)/model.onnx --eval $(DIGITS)/eval --output build/demo/
 BENCH := .venv-bench
 OPTIMUM := .venv-optimum
+MODELOPT := .venv-modelopt
 CORPUS ?= $(HOME)/.cache/lpconvert-bench/corpus
 
 .PHONY: demo test test-downloads lint bench
@@ -41,13 +42,14 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	touch $@ $(VENV)/.installed
 
 # The peers and PyTorch get an environment of their own. docs/benchmarks.md explains ARGS.
-bench: $(BENCH)/.installed $(if $(wildcard $(CORPUS)/*),,$(BENCH)/.installed-corpus) \
+bench: $(BENCH)/.installed $(MODELOPT)/.installed $(if $(wildcard $(CORPUS)/*),,$(BENCH)/.installed-corpus) \
 		$(if $(and $(wildcard $(CORPUS)/smollm2),$(wildcard $(CORPUS)/gpt2)),,$(OPTIMUM)/.installed)
-	OPTIMUM_CLI=$(OPTIMUM)/bin/optimum-cli $(BENCH)/bin/python -m benchmarks $(ARGS) --corpus $(CORPUS)
+	OPTIMUM_CLI=$(OPTIMUM)/bin/optimum-cli MODELOPT_PYTHON=$(MODELOPT)/bin/python \
+		$(BENCH)/bin/python -m benchmarks $(ARGS) --corpus $(CORPUS)
 
 $(BENCH)/.installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/pip install --quiet --disable-pip-version-check --editable . -r benchmarks/requirements.txt
+	$(BENCH)/bin/pip install --quiet --disable-pip-version-check --editable '.[tensorrt]' -r benchmarks/requirements.txt
 	touch $@
 
 $(BENCH)/.installed-corpus: benchmarks/requirements-corpus.txt | $(BENCH)/.installed
@@ -57,4 +59,9 @@ $(BENCH)/.installed-corpus: benchmarks/requirements-corpus.txt | $(BENCH)/.insta
 $(OPTIMUM)/.installed: benchmarks/requirements-optimum.txt
 	$(PYTHON) -m venv $(OPTIMUM)
 	$(OPTIMUM)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+$(MODELOPT)/.installed: benchmarks/requirements-modelopt.txt
+	$(PYTHON) -m venv $(MODELOPT)
+	$(MODELOPT)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@

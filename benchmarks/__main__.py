@@ -7,19 +7,31 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import conversions, cost, gpu, language_models, tables
+from benchmarks import conversions, cost, gpu, language_models, tables, tensorrt
 from benchmarks.corpus import FUSABLE, MODELS, TRANSFORMERS, CorpusModel
 from benchmarks.language_models import DECODERS
 from benchmarks.plot import plot_int4, plot_int8
 from benchmarks.process import ROOT
-from benchmarks.results import Results
+from benchmarks.results import FAMILIES, Results
 
 PAGE = ROOT / "docs" / "benchmarks.md"
-MEASURED = ("int8", "fp16", "transformers", "gpu", "fusion", "bf16", "decoders", "billion", "cost")
+MEASURED = (
+    "int8",
+    "fp16",
+    "transformers",
+    "gpu",
+    "tensorrt",
+    "fusion",
+    "bf16",
+    "decoders",
+    "billion",
+    "cost",
+)
 SECTIONS = (*MEASURED, "docs")
 SUBSETS = {
     "transformers": TRANSFORMERS,
     "gpu": TRANSFORMERS,
+    "tensorrt": tensorrt.FORMATS,
     "fusion": FUSABLE,
     "decoders": DECODERS,
 }
@@ -48,6 +60,8 @@ def main() -> None:
                 model = CorpusModel(corpus, name)
                 if section == "gpu":
                     results.ensure(name, "cuda", functools.partial(gpu.measure, model))
+                elif section == "tensorrt":
+                    tensorrt.measure(model, results, args.tools, args.keep)
                 elif section == "decoders":
                     language_models.measure(model, results, args.tools)
                 else:
@@ -60,11 +74,14 @@ def _parse_arguments() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
     models = (*MODELS, *DECODERS)
     add("--models", nargs="+", choices=models, default=models, metavar="NAME", help="%(choices)s")
-    tools = sorted(set(language_models.TOOLS).union(*conversions.TOOLS.values()))
+    tools = sorted(
+        set(FAMILIES).union(language_models.TOOLS, tensorrt.TOOLS, *conversions.TOOLS.values())
+    )
     add("--tools", nargs="+", choices=tools, default=(), metavar="NAME", help="%(choices)s")
     add("--cache", type=Path, default="~/.cache/lpconvert-bench", help="default: %(default)s")
     add("--corpus", type=Path, help="where the models are, or are built (default: CACHE/corpus)")
     add("--compare", action="store_true", help="also check `lpconvert compare` against the judge")
+    add("--keep", type=Path, metavar="FOLDER", help="keep the tensorrt section's files there")
     add("--redo", nargs="+", default=(), metavar="NAME", help="models, tools or `all` to run again")
     args = parser.parse_args()
     if unknown := [section for section in args.sections if section not in SECTIONS]:

@@ -70,14 +70,10 @@ class CorpusModel:
         """The steps of `judge.judge`, with the fp32 outputs shared by every tool."""
         reference, feeds = self._reference, self.feeds
         try:
-            model = onnx.load(converted)
-            with judge.readable_by_onnx(model):
-                onnx.checker.check_model(model, full_check=True)
-            typed = judge.with_types(model)
+            typed = _checked_and_typed(converted)
             scores = judge.census(typed) | kernels.count_nodes(typed)
             faithful = native = judge.session(str(converted), optimise=True)
-            if judge.interface(native) != judge.interface(reference.session):
-                raise ValueError("input or output names or types changed")
+            self._check_interface(native)
             if judge.computes_in_16_bits(typed):
                 faithful = judge.session(judge.emulate(typed).SerializeToString(), optimise=False)
                 scores |= masks.score(reference.session, faithful, feeds)
@@ -95,6 +91,19 @@ class CorpusModel:
             scores["fp32_label_accuracy"] = self._share_read_right(reference, truth)
         return scores
 
+    def score_as_written(self, converted: Path) -> Result:
+        """The accuracy of a file for another runtime, which ONNX Runtime must not rewrite."""
+        reference = self._reference
+        try:
+            typed = _checked_and_typed(converted)
+            session = judge.session(str(converted), optimise=False)
+            self._check_interface(session)
+            if judge.computes_in_16_bits(typed):
+                session = judge.session(judge.emulate(typed).SerializeToString(), optimise=False)
+            return judge.accuracy(reference, session, self.feeds)
+        except Exception as error:
+            return invalid(error)
+
     @functools.cached_property
     def feeds(self) -> list[dict[str, np.ndarray]]:
         return [dict(np.load(path)) for path in sorted(self.eval.glob("*.npz"))]
@@ -103,9 +112,20 @@ class CorpusModel:
     def _reference(self) -> _Recorded:
         return _Recorded(judge.session(str(self.path), optimise=True))
 
+    def _check_interface(self, session: Any) -> None:
+        if judge.interface(session) != judge.interface(self._reference.session):
+            raise ValueError("input or output names or types changed")
+
     def _share_read_right(self, model: _Recorded, truth: dict[str, list[str]]) -> float:
         texts = (_decode(model.run(None, feed)[0], truth["charset"]) for feed in self.feeds)
         return float(np.mean([a == b for a, b in zip(texts, truth["eval"], strict=True)]))
+
+
+def _checked_and_typed(path: Path) -> onnx.ModelProto:
+    model = onnx.load(path)
+    with judge.readable_by_onnx(model):
+        onnx.checker.check_model(model, full_check=True)
+    return judge.with_types(model)
 
 
 def _decode(scores: np.ndarray, charset: list[str]) -> str:

@@ -7,6 +7,7 @@ Paths are absolute.
 """
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,12 @@ import onnx
 
 PER_CHANNEL_OPSET = 13
 BLOCKED_OPSET, BLOCK_SIZE = 21, 32
+_MODELOPT_TRANSFORMER = {
+    # By default the residual Adds are quantized too, and their outliers cost most of the SQNR.
+    "op_types_to_quantize": ["MatMul"],
+    # In fp16, minilm's mask becomes 0 times infinity, and T5's norms overflow.
+    "op_types_to_exclude_fp16": ["Mul", "Pow", "ReduceMean", "Add", "Sqrt", "Reciprocal"],
+}
 
 
 def ort_dynamic(source: str, output: str) -> None:
@@ -160,6 +167,49 @@ def onnxscript_fp16(source: str, output: str) -> None:
     _save_in_fp16(onnx_model.OnnxModel(onnx_ir.to_proto(fused)), output)
 
 
+def modelopt_quantize(source: str, output: str, calib: str, mode: str, model_type: str) -> None:
+    from modelopt.onnx.quantization import quantize
+    from onnxruntime.quantization import CalibrationDataReader
+
+    class Reader(CalibrationDataReader):
+        """Its own reader takes one stacked array, and ddddocr's samples differ in width."""
+
+        def __init__(self) -> None:
+            self.rewind()
+
+        def rewind(self) -> None:
+            self.feeds = _feeds(calib)
+
+        def get_first(self) -> dict[str, np.ndarray]:
+            return next(_feeds(calib))
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feeds, None)
+
+    quantize(
+        _copy_beside(source, output),
+        mode,
+        calibration_data_reader=Reader(),
+        calibration_method="entropy" if mode == "int8" else "max",
+        calibration_eps=["cpu"],
+        output_path=output,
+        **(_MODELOPT_TRANSFORMER if model_type else {}),
+    )
+
+
+def modelopt_autocast(source: str, output: str, calib: str) -> None:
+    from modelopt.onnx.autocast import convert_to_mixed_precision
+
+    onnx.save(
+        convert_to_mixed_precision(source, keep_io_types=True, calibration_data=calib), output
+    )
+
+
+def _copy_beside(source: str, output: str) -> str:
+    """Model-Optimizer writes working files beside its input, which must not be in the corpus."""
+    return str(shutil.copy(source, Path(output).with_name("source.onnx")))
+
+
 def _optimized(source: str, model_type: str) -> Any:
     from onnxruntime.transformers import optimizer
 
@@ -185,7 +235,8 @@ def _at_per_channel_opset(source: str) -> onnx.ModelProto:
 
 if __name__ == "__main__":
     # Some peers import PyTorch wherever it is installed. It is here only to build the corpus.
-    sys.modules["torch"] = None
+    if not sys.argv[1].startswith("modelopt"):
+        sys.modules["torch"] = None
     # ONNX Runtime's shape inference leaves a copy of the model in the working directory.
     os.chdir(Path(sys.argv[3]).parent)
     globals()[sys.argv[1]](*sys.argv[2:])

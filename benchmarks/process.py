@@ -22,8 +22,10 @@ def lpconvert(
     return result if keep_stdout else _without_stdout(result)
 
 
-def peer(name: str, *arguments: object, cpu_limit_s: int = CPU_LIMIT_S) -> dict[str, Any]:
-    command = [sys.executable, "-m", "benchmarks.peers", name, *arguments]
+def peer(
+    name: str, *arguments: object, cpu_limit_s: int = CPU_LIMIT_S, python: str = sys.executable
+) -> dict[str, Any]:
+    command = [python, "-m", "benchmarks.peers", name, *arguments]
     return _without_stdout(_measure(command, cpu_limit_s))
 
 

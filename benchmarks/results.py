@@ -14,6 +14,7 @@ from typing import Any
 
 Result = dict[str, Any]
 
+FAMILIES = ("lpconvert", "modelopt")
 _PACKAGES = ("lpconvert", "onnx", "onnxruntime", "onnxruntime-gpu", "onnxconverter-common", "nncf")
 
 
@@ -49,8 +50,9 @@ class Results:
 
 
 def is_named(tool: str, names: Collection[str]) -> bool:
-    """`lpconvert` also names each of its settings, such as `lpconvert-int4`."""
-    return tool in names or ("lpconvert" in names and tool.startswith("lpconvert-"))
+    """`lpconvert` and `modelopt` also name each of their settings, such as `lpconvert-int4`."""
+    family = tool.partition("-")[0]
+    return tool in names or (family in FAMILIES and family in names)
 
 
 def invalid(error: Exception) -> Result:

@@ -8,6 +8,7 @@ from benchmarks.cost import METHODS, NODE_COUNTS, SAMPLE_COUNTS
 from benchmarks.language_models import DECODERS
 from benchmarks.masks import MASKS
 from benchmarks.results import Result, Results
+from benchmarks.tensorrt import FORMATS, tools_for
 from tests.judge import EXACT_DB
 
 TITLES = {
@@ -28,6 +29,12 @@ TITLES = {
     "lpconvert-no-search": "lpconvert int4, `--no-search`",
     "lpconvert-no-samples": "lpconvert int4, no samples",
     "lpconvert-int8": "lpconvert int8",
+}
+_ENGINE_TITLES = {
+    "": "Original",
+    "lpconvert": "lpconvert",
+    "lpconvert-no-search": "lpconvert, no search",
+    "modelopt": "Model-Optimizer",
 }
 _AGREEMENT_DB = 0.2
 _ABSENT = "not run"
@@ -100,6 +107,29 @@ def gpu(results: Results) -> Iterator[str]:
         ),
     )
     yield f"GPU: {', '.join(sorted({run['gpu'] for run in runs.values()}))}."
+
+
+def tensorrt(results: Results) -> Iterator[str]:
+    header = ["Format", "Tool", "SQNR", "Top-1", "MB", "Layers", "Products", "Fused attention"]
+    stored: list[Result] = []
+    for name in FORMATS:
+        row = {tool: results.get(name, tool) for tool in ("fp32", *tools_for(name))}
+        if not any(row.values()):
+            continue
+        stored += filter(None, row.values())
+        yield f"{name}:"
+        yield _table([*header, "CPU time"], (_engine_row(*item) for item in row.items()))
+        reasons = [
+            "- {}, {}: `{}`".format(*_format_and_title(tool), result[key].replace("`", "'"))
+            for tool, result in row.items()
+            for key in ("error", "invalid", "unbuilt")
+            if result and key in result
+        ]
+        if reasons:
+            yield "\n".join(reasons)
+    packages = {"builder": "TensorRT for RTX", "modelopt": "Model-Optimizer"}
+    versions = {f"{title} {x[key]}" for key, title in packages.items() for x in stored if key in x}
+    yield f"No engine was run. Versions: {', '.join(sorted(versions))}."
 
 
 def fusion(results: Results) -> Iterator[str]:
@@ -256,6 +286,29 @@ def _accuracy(result: Result | None) -> list[str]:
         "-" if key not in result else "invalid" if result[key] is None else f"{result[key]:.1f} dB"
         for key in ("sqnr_db", *MASKS)
     ]
+
+
+def _format_and_title(tool: str) -> list[str]:
+    maker, _, number_format = tool.rpartition("-")
+    return [number_format, _ENGINE_TITLES[maker]]
+
+
+def _engine_row(tool: str, result: Result | None) -> list[str]:
+    if result is None or "megabytes" not in result:
+        return [*_format_and_title(tool), _failure(result), *"-" * 6]
+    accuracy, counts = ["invalid" if "invalid" in result else "-", "-"], ["not built", "-", "-"]
+    if "sqnr_db" in result:
+        outcome = f" ({_failure(result)})" if "error" in result else ""
+        accuracy = [f"{result['sqnr_db']:.1f} dB{outcome}", f"{result['top1_agreement']:.1%}"]
+    if "layers" in result:
+        counts = [str(result["layers"]), *(_by_type(result[x]) for x in ("products", "attentions"))]
+    seconds = f"{result['cpu_s']:.0f} s" if "cpu_s" in result else "-"
+    return [*_format_and_title(tool), *accuracy, f"{result['megabytes']:.1f}", *counts, seconds]
+
+
+def _by_type(counts: dict[str, int]) -> str:
+    commonest_first = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    return ", ".join(f"{count} {kind}" for kind, count in commonest_first) or "-"
 
 
 def _next_token(result: Result | None) -> list[str]:

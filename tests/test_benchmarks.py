@@ -1,5 +1,6 @@
 """The parts of the benchmark that decide what its tables say."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -20,6 +21,7 @@ from tests.passes.fusion.exports.feeds import EXPORTS, make_feed
 with mock.patch.dict(os.environ):  # the package sets variables for the processes that it starts
     from benchmarks import (
         corpus,
+        engine,
         gpu,
         kernels,
         masks,
@@ -27,6 +29,7 @@ with mock.patch.dict(os.environ):  # the package sets variables for the processe
         process,
         synthetic_decoder,
         tables,
+        tensorrt,
     )
     from benchmarks.results import Results
 
@@ -170,6 +173,82 @@ def test_a_silent_fallback_to_the_cpu_is_not_taken_for_a_gpu(monkeypatch):
     for provider, is_present in [("CPUExecutionProvider", False), ("CUDAExecutionProvider", True)]:
         runtime.InferenceSession().get_providers.return_value = [provider]
         assert gpu.is_present() is is_present
+
+
+def _layer(name, kind, *types):
+    inputs = ", ".join(f"{{ Name: x, Dimensions: [1,8], Datatype: {x} }}" for x in types)
+    outputs = "{ Name: y, Datatype: Half }"
+    return f"Name: {name}, LayerType: {kind}, Inputs: [{inputs}], Outputs: [{outputs}]"
+
+
+def test_an_engines_products_include_fused_ones_but_not_attention():
+    log = [
+        "Engine Layer Information:",
+        _layer("/mha/query/MatMul_myl0_1", "gemm", "Int8"),
+        _layer("conv_myl0_2", "correlation", "FP8"),
+        _layer("up_myl0_3", "deconv", "Half"),
+        _layer("__myl_FcAddSilu_myl0_4", "runtime_fusion", "Int8", "Half"),
+        _layer("__myl_CorrMulAdd_myl0_5", "runtime_fusion", "Float"),
+        _layer("_gemm_mha_v2_myl0_6", "kgen", "Int8", "Int8", "Half"),
+        _layer("__myl_MulAddCast_myl0_7", "kgen", "Float"),
+        _layer("Fc_pool_myl0_8", "maxpool", "Int8"),
+        _layer("__mye1_myl0_9", "signal"),
+        _layer("__mye2_myl0_10", "wait"),
+    ]
+    assert engine.count("\n".join(log)) == {
+        "layers": 8,
+        "products": {"int8": 2, "fp8": 1, "fp16": 1, "fp32": 1},
+        "attentions": {"int8": 1},
+    }
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx_libs"), reason="needs TensorRT")
+def test_the_tensorrt_section_builds_what_each_tool_wrote_and_says_how_one_failed(
+    tmp_path, monkeypatch
+):
+    def write(path, body):
+        header = '<ir_version: 9, opset_import: ["": 19]> g (float[n, 64] x) => (float[n, 64] y)'
+        model = onnx.parser.parse_model(f"{header} {{ {body} }}")
+        weights = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+        onnx.save(model, path)
+        return {"cpu_s": 3.0}
+
+    (tmp_path / "yolox" / "eval").mkdir(parents=True)
+    write(tmp_path / "yolox" / "model.onnx", "y = MatMul(x, w)")
+    np.savez(tmp_path / "yolox" / "eval" / "0.npz", x=np.eye(64, dtype=np.float32))
+    half = "a = Cast<to=10>(x) b = Cast<to=10>(w) c = MatMul(a, b) y = Cast<to=1>(c)"
+    tools = {
+        "lpconvert-fp16": lambda model, out: write(out, half),
+        "modelopt-fp16": lambda model, out: write(out, "y = Unheard(x, w)"),
+        "lpconvert-int8": mock.Mock(side_effect=AssertionError("it was not asked for")),
+        "modelopt-int8": lambda model, out: {"cpu_s": 1.0, "error": "exit 1: KeyError"},
+    }
+    monkeypatch.setattr(tensorrt, "TOOLS", tools)
+    results, model = Results(tmp_path / "results"), corpus.CorpusModel(tmp_path, "yolox")
+    tensorrt.measure(model, results, ["lpconvert-fp16", "modelopt"], tmp_path / "kept")
+    _, table, reasons, footer = tables.tensorrt(results)
+    sqnr = results.get("yolox", "lpconvert-fp16")["sqnr_db"]
+    assert 70 < sqnr < 80  # fp16's rounding
+    assert table.splitlines()[2:] == [
+        "| fp32 | Original | - | - | 0.0 | 1 | 1 fp32 | - | - |",
+        f"| fp16 | lpconvert | {sqnr} dB | 100.0% | 0.0 | 2 | 1 fp16 | - | 3 s |",
+        "| fp16 | Model-Optimizer | invalid | - | 0.0 | not built | - | - | 3 s |",
+        "| int8 | lpconvert | not run | - | - | - | - | - | - |",
+        "| int8 | Model-Optimizer | failed | - | - | - | - | - | - |",
+    ]
+    assert reasons.splitlines()[-1] == "- int8, Model-Optimizer: `exit 1: KeyError`"
+    assert footer.startswith("No engine was run.")
+    assert sorted(x.name for x in (tmp_path / "kept").iterdir()) == [
+        "yolox.lpconvert-fp16.onnx",
+        "yolox.modelopt-fp16.onnx",
+    ]
+
+
+def test_a_peer_that_is_not_installed_stops_the_run_and_is_not_said_to_fail(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELOPT_PYTHON", str(tmp_path / "absent"))
+    with pytest.raises(SystemExit, match="MODELOPT_PYTHON"):
+        tensorrt.TOOLS["modelopt-fp16"](mock.Mock(), tmp_path / "out.onnx")
 
 
 TINY = synthetic_decoder.Size(hidden=64, mlp=96, layers=2, heads=4, cache_heads=2, vocabulary=500)
