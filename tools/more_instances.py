@@ -39,6 +39,9 @@ _GRAPHS = {
     "random_normal_like": f"({_MATRIX} x) => ({_MATRIX} y) {{ y = RandomNormalLike(x) }}",
     "random_uniform": f"() => ({_MATRIX} y) {{ y = RandomUniform<shape = [4, 8]>() }}",
     "random_uniform_like": f"({_MATRIX} x) => ({_MATRIX} y) {{ y = RandomUniformLike(x) }}",
+    "scan_total": f"""({_MATRIX} x, float[3, 8, 4] rows, float[8, 8] w) => ({_MATRIX} y) {{
+        y = Scan(x, rows) <num_scan_inputs = 1, body = step ({_MATRIX} s, float[8, 4] row)
+            => ({_MATRIX} t) {{ r = Transpose(row) p = MatMul(r, w) t = Add(s, p) }}> }}""",
     "trilu": f"({_MATRIX} x) => ({_MATRIX} y) {{ y = Trilu(x) }}",
 }
 

@@ -5,6 +5,8 @@ default_for: [fp8]
 builds_engine: true
 refuses_zero_points: true
 half_ops: built
+in_place_ops: [TensorScatter]
+guards_scans: true
 int8:
   symmetric: true
   integer_results: false

@@ -13,8 +13,17 @@ from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.errors import ModelError
 from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
 from lpconvert.graph.serde import to_skeleton
-from lpconvert.graph.walk import is_fp32, name_of, nodes_of, op_name, op_names, opset_of
+from lpconvert.graph.walk import (
+    is_fp32,
+    name_of,
+    nodes_of,
+    op_name,
+    op_names,
+    opset_of,
+    required_input,
+)
 from lpconvert.passes.emulate_half import runnable
+from lpconvert.passes.guard_scans import guard_scans
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
 from lpconvert.precisions.base import Context
@@ -34,6 +43,7 @@ class HalfRecipe:
     notes: Sequence[str]
     context: Context | None
     """None in a worker, which only lowers."""
+    guards_scans: bool
 
     def fallback_groups(self) -> Sequence[FallbackGroup]:
         shapes = self.context.shapes(runnable(self.model)) if self.context else {}
@@ -47,7 +57,10 @@ class HalfRecipe:
         lowering = HalfLowering(
             dtype, partial.weights, partial.saturated, partial.masks, partial.half_interface
         )
-        return lower_half(self.model, plan, lowering)
+        model = lower_half(self.model, plan, lowering)
+        if self.guards_scans:
+            guard_scans(model)
+        return model
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         return {}
@@ -82,7 +95,9 @@ def half_recipe(
     grouped = set[str]().union(*wanted)
     wanted += [(name,) for name in names if name not in grouped and not keep_io_types]
     wanted = [group for group in wanted if not any(name in needs_fp32 for name in group)]
-    partial = Planner(analysis, half, policy, target, observations, wanted).run()
+    in_place = _updated_in_place(model, target)
+    possible = [group for group in wanted if in_place.isdisjoint(group)]
+    partial = Planner(analysis, half, policy, target, observations, possible).run()
     plan = partial.plan({})
     notes += [*failures, *unseen_note(model, plan, observations)]
     notes += [*target_note(model, plan, half, target), *_left_out(model, plan, precision, context)]
@@ -94,7 +109,7 @@ def half_recipe(
     refused = set[str]().union(*wanted) - partial.half_interface
     if kept := [name for name in names if name in refused]:
         notes.append(f"These inputs and outputs need fp32 and keep it: {', '.join(kept)}.")
-    return HalfRecipe(model, partial, plan, notes, context)
+    return HalfRecipe(model, partial, plan, notes, context, target.guards_scans)
 
 
 def _cache_groups(model: ir.Model, context: Context) -> list[tuple[str, ...]]:
@@ -102,6 +117,11 @@ def _cache_groups(model: ir.Model, context: Context) -> list[tuple[str, ...]]:
     if (cache := find_cache(model, context.state)) is None:
         return []
     return [*cache.pairs, *((name,) for name in cache.of_encoder - dict(cache.pairs).keys())]
+
+
+def _updated_in_place(model: ir.Model, target: Target) -> set[str]:
+    nodes = nodes_of(model, *target.in_place_ops)
+    return {name_of(x) for node in nodes for x in (required_input(node, 0), node.outputs[0])}
 
 
 def _left_out(model: ir.Model, plan: Plan, precision: Precision, context: Context) -> list[str]:

@@ -79,3 +79,34 @@ def test_a_hint_names_only_the_targets_that_would_lower_all_that_it_counts():
     notes = convert(graph(body, f"{IMAGE} x", f"{IMAGE} y", K=KERNEL), "bf16").recipe.notes
     [hint] = [note for note in notes if "would lower them" in note]
     assert "1 Conv, 1 ConvTranspose" in hint and "generic" in hint and "tensorrt" not in hint
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_a_cache_that_is_updated_in_place_is_never_cast(keep_io_types):
+    model = graph(
+        "new = MatMul(x, W) y = TensorScatter(cache, new)",
+        "float[2, 1, 1, 8] x, float[2, 1, 4, 8] cache",
+        "float[2, 1, 4, 8] y",
+        24,
+    )
+    result = convert(model, target="tensorrt", config="aggressive", keep_io_types=keep_io_types)
+    assert result.lowered == {"new"} and result.reasons("y") == ["target"]
+    assert result.value("y").producer().inputs[0].is_graph_input()
+    assert result.value("x").dtype == (FP32 if keep_io_types else FP16)
+
+
+def test_a_scan_casts_no_slice_directly():
+    body = """step (float[4, 8] total, float[4, 8] row) => (float[4, 8] next)
+        { product = MatMul(row, W) next = Add(total, product) }"""
+    model = graph(
+        f"y = Scan<num_scan_inputs = 1, body = {body}>(x, rows)",
+        "float[4, 8] x, float[3, 4, 8] rows",
+    )
+
+    def readers(result):
+        return [node.op_type for node in result.value("row").consumers()]
+
+    guarded = convert(model, target="tensorrt")
+    assert guarded.lowered == {"product"} and readers(guarded) == ["Identity"]
+    assert guarded.sqnr(x=X, rows=normal(3, 4, 8)) > 55
+    assert readers(convert(model, target="generic")) == ["Cast"]

@@ -46,6 +46,8 @@ def target_refusal(
     for name in optional_inputs(node, opsets):
         if not target.runs_with(op, name, precision):
             return f"{no_kernel} with {name}."
+    if op in target.in_place_ops:
+        return f"On {target.title}, {op} updates a model's input in place, and not a Cast of one."
     if op in target.one_float_type and (left := _left_in_fp32(node, opsets)):
         # Such an operand has a type of its own because it holds positions or settings.
         return f"{target.title} needs {op}'s inputs in one type, and '{left.name}' is not rounded."
