@@ -1,14 +1,14 @@
-"""Keep a Scan's slices apart from the Casts in its body.
+"""Let the slices of a Scan that computes in 16 bits pass an Identity.
 
-TensorRT's builder fails an internal check where an fp32 slice reaches a Cast to 16 bits directly,
-or through changes of layout alone. It builds once an Identity stands between them.
+TensorRT's builder fails an internal check where a slice reaches a Cast to 16 bits, or a constant's
+slice reaches a product, through changes of layout alone. It builds with an Identity in between.
 """
 
 import onnx_ir as ir
 
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.flow import carried_states
-from lpconvert.graph.walk import all_nodes, is_fp32, is_op, nodes_of
+from lpconvert.graph.walk import all_values, nodes_of
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -26,6 +26,7 @@ def guard_scans(model: ir.Model) -> None:
 
 def _slices_at_risk(scan: ir.Node) -> list[ir.Value]:
     body = scan.attributes["body"].as_graph()
-    if not any(is_op(x, "Cast") and x.outputs[0].dtype in _HALVES for x in all_nodes(body)):
+    if not any(value.dtype in _HALVES for value in all_values(body)):
         return []
-    return [x for x in body.inputs[len(carried_states(scan)) :] if is_fp32(x) and x.uses()]
+    slices = body.inputs[len(carried_states(scan)) :]
+    return [x for x in slices if x.dtype in (ir.DataType.FLOAT, *_HALVES) and x.uses()]

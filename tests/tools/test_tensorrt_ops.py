@@ -19,7 +19,7 @@ SHARE = 25
 # One for each way in which a conversion has to give way to TensorRT.
 AWKWARD = {
     *("test_hardswish", "test_gridsample", "test_tensorscatter", "test_convtranspose"),
-    *("test_mvn", "LSTM_with_lens", "scan_total"),
+    *("test_mvn", "LSTM_with_lens", "scan_total", "test_linear_attention_delta_expanded/constants"),
 }
 
 
@@ -34,7 +34,7 @@ def refusals(instance, folder):
     for convert in (lpconvert.to_fp16, lpconvert.to_bf16):
         for preset in ({}, {"config": "aggressive"}):
             output.unlink(missing_ok=True)
-            convert(source, target="tensorrt", output=output, verify=False, **preset)
+            convert(source, target="tensorrt", output=output, verify=False, engine=False, **preset)
             model = onnx.load(output)
             if (graph := model.graph.SerializeToString()) not in seen:
                 seen.add(graph)

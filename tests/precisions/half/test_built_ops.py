@@ -110,3 +110,5 @@ def test_a_scan_casts_no_slice_directly():
     assert guarded.lowered == {"product"} and readers(guarded) == ["Identity"]
     assert guarded.sqnr(x=X, rows=normal(3, 4, 8)) > 55
     assert readers(convert(model, target="generic")) == ["Cast"]
+    assert readers(convert(model, target="tensorrt", config="aggressive")) == ["Identity"]
+    assert readers(convert(model, target="tensorrt", exclude_ops=["MatMul"])) == ["MatMul"]
