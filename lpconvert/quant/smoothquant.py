@@ -140,6 +140,17 @@ def best_smoothing(
     return Smoothing(scales, shifts if shift else None, headroom, error, None)
 
 
+def centring(readers: Sequence[Reader], *, shift: bool) -> Smoothing:
+    """For a float format, whose error grows with each value's size: take away the means, or not.
+
+    The error is in units of the format's own relative one, and holds the weights' as a constant.
+    """
+    stats = readers[0].stats
+    power = stats.variance + (0 if shift else stats.mean**2)
+    error = sum(float(x.gains @ (power + stats.variance / 2)) / x.signal for x in readers)
+    return Smoothing(np.ones(stats.channels), stats.mean if shift else None, 1.0, error, None)
+
+
 def widest_channels(readers: Sequence[Reader], count: int) -> np.ndarray:
     """Those that are large both in the value and in the weights, which no scale can even out."""
     low, high = _expected_extremes(readers, [0, 1])[0]

@@ -62,7 +62,6 @@ def int8_recipe(
     shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
     observe = partial(context.observe, prepared)
     smooths = saved is None and context.samples is not None and not options.weights_only
-    smooths &= not limits.is_fp8
 
     if replayed is not None:
         graph = graph.refusing(activations.refuse_as_saved(graph, replayed))

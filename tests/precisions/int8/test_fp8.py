@@ -66,6 +66,17 @@ def test_a_convolution_is_part_of_the_fp16_remainder(tmp_path, rng):
     assert "No node was eligible for fp8." in report.warnings
 
 
+def test_a_large_offset_in_an_input_is_taken_away_before_it_is_rounded(tmp_path, rng):
+    proto, feeds = dense(rng)
+    offset = np.float32(rng.normal(0, 30, 64))
+    bias = onnx.numpy_helper.to_array(proto.graph.initializer[1])
+    bias = bias - offset @ onnx.numpy_helper.to_array(proto.graph.initializer[0])
+    proto.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(bias, "c"))
+    feeds = [{"x": feed["x"] + offset} for feed in feeds]
+    result = to_fp8(tmp_path, proto, feeds, search=False, min_sqnr=0)
+    assert result.node("a").precision == "fp8" and judged(result, feeds) > 22
+
+
 def test_the_search_raises_layers_and_its_plan_replays(tmp_path, rng):
     proto, feeds = MODELS["attention"](rng)
     first = to_fp8(tmp_path, proto, feeds, min_sqnr=26, save_plan=tmp_path / "plan.json").report

@@ -25,7 +25,9 @@ _IN_FP8 = Decision(Precision.FP8, Reason.ALLOW, "It runs on 8-bit floats.")
 _HALF_OF_LSTM = _lowered(
     "Its input product runs on 8-bit integers, and its recurrent one in float."
 )
-_NO_FP8_FORM = Decision(Precision.FP32, Reason.TARGET, "fp8 is only for matrix products.")
+_NO_FP8_FORM = Decision(
+    Precision.FP32, Reason.TARGET, "Only matrix products take fp8. The rest is fp16."
+)
 _MATRIX_PRODUCTS = (LayerKind.DENSE, LayerKind.BATCHED, LayerKind.WEIGHT_FIRST, LayerKind.PRODUCT)
 _DYNAMIC_LSTM = _lowered("It runs on 8-bit integers, and finds activation scales at run time.")
 DENIED = Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")

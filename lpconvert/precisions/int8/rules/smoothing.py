@@ -13,11 +13,11 @@ from lpconvert.analysis.channel_regions import Region, axes_after_channels, find
 from lpconvert.analysis.cost import ELEMENT_COST, Shapes, elements, multiply_adds
 from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
-from lpconvert.plan import Plan
+from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.observers import Observe
-from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, widest_channels
+from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, centring, widest_channels
 
 # An added op must buy this many dB in its layers' own error for doubling their time.
 _DB_PER_DOUBLING = 25.0
@@ -123,7 +123,9 @@ def choose_smoothing(
             continue
         region = regions[site.value]
         touches_frozen = any(layer.name in frozen for layer in (*region.producers, *region.readers))
-        if region.is_closed and not touches_frozen:
+        if graph.precision is Precision.FP8:
+            steps += filter(None, [chooser.centred(site)])
+        elif region.is_closed and not touches_frozen:
             done.update(region.axes_after)
             steps.append(chooser.in_region(region, site))
         elif step := chooser.at_readers(site) if site.readers else chooser.at_result(site):
@@ -202,6 +204,13 @@ class _Chooser:
         is_idle = best.shift is None and best.least_peak is None
         return None if is_idle else site.step(Placement.NOWHERE, best)
 
+    def centred(self, site: _Site) -> SmoothingStep | None:
+        """For fp8, which no scale refines."""
+        readers = list(map(self._reader, site.readers))
+        plain = self._best(readers, site, scale=False, shift=False)
+        best = self._perhaps_shifted(plain, readers, site, scale=False)
+        return None if best.shift is None else site.step(Placement.NOWHERE, best)
+
     def at_result(self, site: _Site) -> SmoothingStep | None:
         layer, value = site.producer, site.value
         if layer is None or not layer.owns_weight or is_op(value.producer(), "Clip"):
@@ -260,6 +269,8 @@ class _Chooser:
         self, readers: Sequence[Reader], site: _Site | None, *, scale: bool, shift: bool
     ) -> Smoothing:
         """With a `site`, its rows may each get a scale at run time."""
+        if self.graph.precision is Precision.FP8:
+            return centring(readers, shift=shift)
         symmetric, price = self.graph.conventions.symmetric, self._row_scales_price(site)
         return best_smoothing(
             readers, scale=scale, shift=shift, symmetric=symmetric, row_price_db=price
