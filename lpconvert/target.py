@@ -74,7 +74,7 @@ class Target:
     built_ops: Mapping[str, Collection[str]] = field(default_factory=dict)
     one_float_type: Collection[str] = ()
     in_place_ops: Collection[str] = ()
-    guards_scans: bool = False
+    guards_loops: bool = False
     runtime_ops: bool = False
     """The user's choice, and no key of the file."""
 

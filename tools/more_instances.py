@@ -1,6 +1,7 @@
 """Instances of the ops, and of the common uses of ops, that no test of ONNX's builds in fp32.
 
 Its tests of these ops use integers or doubles, or ask for something that TensorRT lacks.
+The graphs of several ops add nothing to the table, and serve the test of conversions.
 """
 
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ _GRAPHS = {
     "einsum": f"""({_MATRIX} x, float[8, 8] w) => ({_MATRIX} y)
         {{ y = Einsum<equation = "ij,jk->ik">(x, w) }}""",
     "equal": f"({_MATRIX} x, {_MATRIX} z) => (bool[4, 8] y) {{ y = Equal(x, z) }}",
+    "gru_after_product": """(float[5, 2, 16] x, float[16, 16] v, float[1, 48, 16] w)
+        => (float[5, 1, 2, 16] y)
+        { p = MatMul(x, v) t = Tanh(p) y = GRU<hidden_size = 16>(t, w, w) }""",
     "layer_norm": f"""({_MATRIX} x, float[8] g, float[8] b) => ({_MATRIX} y)
         {{ y = LayerNormalization(x, g, b) }}""",
     "loop": f"""({_MATRIX} x) => ({_MATRIX} y) <int64 n = {{3}}, bool go = {{1}}> {{

@@ -6,7 +6,7 @@ builds_engine: true
 refuses_zero_points: true
 half_ops: built
 in_place_ops: [TensorScatter]
-guards_scans: true
+guards_loops: true
 int8:
   symmetric: true
   integer_results: false

@@ -15,11 +15,16 @@ from tools.tensorrt_ops import derive
 
 pytestmark = pytest.mark.skipif(builder_name() is None, reason="needs the tensorrt extra")
 
-SHARE = 25
+SHARE = 20
 # One for each way in which a conversion has to give way to TensorRT.
 AWKWARD = {
     *("test_hardswish", "test_gridsample", "test_tensorscatter", "test_convtranspose"),
-    *("test_mvn", "LSTM_with_lens", "scan_total", "test_linear_attention_delta_expanded/constants"),
+    *(
+        "gru_after_product/constants",
+        "LSTM_with_lens",
+        "scan_total",
+        "test_linear_attention_delta_expanded/constants",
+    ),
 }
 
 

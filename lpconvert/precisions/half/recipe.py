@@ -23,7 +23,7 @@ from lpconvert.graph.walk import (
     required_input,
 )
 from lpconvert.passes.emulate_half import runnable
-from lpconvert.passes.guard_scans import guard_scans
+from lpconvert.passes.guard_loops import guard_loops
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.plan import Decision, FallbackGroup, Plan, Precision
 from lpconvert.precisions.base import Context
@@ -43,7 +43,7 @@ class HalfRecipe:
     notes: Sequence[str]
     context: Context | None
     """None in a worker, which only lowers."""
-    guards_scans: bool
+    guards_loops: bool
 
     def fallback_groups(self) -> Sequence[FallbackGroup]:
         shapes = self.context.shapes(runnable(self.model)) if self.context else {}
@@ -58,8 +58,8 @@ class HalfRecipe:
             dtype, partial.weights, partial.saturated, partial.masks, partial.half_interface
         )
         model = lower_half(self.model, plan, lowering)
-        if self.guards_scans:
-            guard_scans(model)
+        if self.guards_loops:
+            guard_loops(model)
         return model
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
@@ -109,7 +109,7 @@ def half_recipe(
     refused = set[str]().union(*wanted) - partial.half_interface
     if kept := [name for name in names if name in refused]:
         notes.append(f"These inputs and outputs need fp32 and keep it: {', '.join(kept)}.")
-    return HalfRecipe(model, partial, plan, notes, context, target.guards_scans)
+    return HalfRecipe(model, partial, plan, notes, context, target.guards_loops)
 
 
 def _cache_groups(model: ir.Model, context: Context) -> list[tuple[str, ...]]:

@@ -112,3 +112,17 @@ def test_a_scan_casts_no_slice_directly():
     assert readers(convert(model, target="generic")) == ["Cast"]
     assert readers(convert(model, target="tensorrt", config="aggressive")) == ["Identity"]
     assert readers(convert(model, target="tensorrt", exclude_ops=["MatMul"])) == ["MatMul"]
+
+
+def test_an_fp32_recurrent_layer_reads_no_cast_directly():
+    body = "p = MatMul(x, W) y = GRU<hidden_size = 8>(p, K, K)"
+    model = graph(body, "float[5, 2, 8] x", "float[5, 1, 2, 8] y", K=normal(1, 24, 8, std=0.3))
+
+    def feeder(result):
+        return result.value("y").producer().inputs[0].producer().op_type
+
+    guarded = convert(model, "bf16", target="tensorrt")
+    assert guarded.lowered == {"p"} and feeder(guarded) == "Max"
+    assert guarded.sqnr(x=normal(5, 2, 8)) > 35
+    assert feeder(convert(model, "bf16")) == "Cast"
+    assert feeder(convert(model, "bf16", target="tensorrt", exclude_ops=["MatMul"])) == "MatMul"
