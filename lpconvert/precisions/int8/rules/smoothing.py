@@ -117,7 +117,7 @@ def choose_smoothing(
     watches = {name: (name, empty_stats(x)) for name, x in quantized.items() if x in regions}
     stats = {name: x for name, x in observe(watches, "Measuring channels").items() if x.is_usable}
     chooser = _Chooser(graph, plan, shapes, stats, allows_row_scales)
-    steps, done = [], set[ir.Value]()
+    steps, done = list[SmoothingStep](), set[ir.Value]()
     for site in sites:
         if site.value.name not in stats or site.value in done:
             continue
