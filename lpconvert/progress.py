@@ -26,6 +26,16 @@ def advance(label: str, done: int, total: int) -> None:
         listener(label, done, total)
 
 
+@contextmanager
+def stage(label: str) -> Iterator[None]:
+    """Work of one step."""
+    advance(label, 0, 1)
+    try:
+        yield
+    finally:
+        advance(label, 1, 1)
+
+
 def track(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
     try:
         for done, item in enumerate(items):

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx_ir as ir
@@ -12,13 +11,13 @@ import onnx_ir as ir
 from lpconvert.analysis.zero_points import why_not_symmetric
 from lpconvert.commands.final_check import Verdict
 from lpconvert.commands.reference_model import ReferenceModel
-from lpconvert.engines import build_engine, builder_name
+from lpconvert.engines import build_engine, build_model, builder_name
+from lpconvert.engines.culprit import first_failing_node
 from lpconvert.engines.kernels import Kernel, product_kernels
-from lpconvert.engines.layers import EngineLayer
 from lpconvert.errors import BuildError, ModelError, SampleError, brief
-from lpconvert.model_io import stage_model
+from lpconvert.graph.walk import label_of, op_name
 from lpconvert.plan import Precision, Reason
-from lpconvert.progress import track
+from lpconvert.progress import stage
 from lpconvert.results import Check, EngineResult, NodeResult
 from lpconvert.samples import Feed
 from lpconvert.samples.synthetic import probe_candidates
@@ -88,15 +87,19 @@ def check_engine(
     feed = _first_feed(reference, settings.seed)
     shapes = {name: list(x.shape) for name, x in feed.items() if isinstance(x, np.ndarray)}
     try:
-        layers = _build(file or model, feed, "Building the engine")
+        with stage("Building the engine"):
+            layers = build_engine(file, feed) if file else build_model(model, feed)
     except BuildError as error:
         result = EngineResult(False, f"{builder} does not build it.", builder, shapes)
-        if (own := _original_error(reference, feed)) is None:
-            return EngineCheck(result, refusal=f"The original builds, but {_told(error)}")
-        # The converted model's own error may name another op, and that is the one to mend.
-        excuse = f"The original does not build either, so no kernel was checked: {_told(own)}"
-        more = f" With the result, {_told(error)}" * (error.op != own.op)
-        return EngineCheck(result, excuse=excuse + more)
+        told = _told(error, model, feed)
+        with stage("Building the original's engine"):
+            own = _original_error(reference, feed)
+        if own is None:
+            return EngineCheck(result, refusal=f"The original builds, but {told}")
+        excuse = "The original does not build either, so no kernel was checked: "
+        if own.op != error.op:  # each may have a fault of its own
+            excuse += f"{_told(own, reference.prepared, feed)} With the result, "
+        return EngineCheck(result, excuse=excuse + told)
     detail = f"{builder} built {len(layers):,} layers for an Ada GPU. The engine was not run."
     result = EngineResult(True, detail, builder, shapes, len(layers))
     return EngineCheck(result, product_kernels(model, layers))
@@ -111,30 +114,24 @@ def _first_feed(reference: ReferenceModel, seed: int) -> Feed:
     return {}
 
 
-def _build(model: ir.Model | Path, feed: Feed, label: str) -> tuple[EngineLayer, ...]:
-    with TemporaryDirectory(prefix="lpconvert-") as folder:
-        path = model if isinstance(model, Path) else Path(folder, "model.onnx")
-        if not isinstance(model, Path):
-            with stage_model(model, path, external_data=False, protect=()) as staged:
-                staged.commit()
-        [layers] = (build_engine(x, feed) for x in track([path], label, 1))
-        return layers
-
-
 def _original_error(reference: ReferenceModel, feed: Feed) -> BuildError | None:
     """A flaw that preparing mends, such as nodes out of order, must not excuse the result."""
-    for original in (reference.file.path, reference.prepared):
-        try:
-            _build(original, feed, "Building the original's engine")
-        except BuildError as error:
-            last = error
-        else:
-            return None
-    return last
+    with suppress(BuildError):
+        build_engine(reference.file.path, feed)
+        return None
+    try:
+        build_model(reference.prepared, feed)
+    except BuildError as error:
+        return error
+    return None
 
 
-def _told(error: BuildError) -> str:
-    what = f"refuses {error.op} '{error.node}'" if error.op else "fails"
+def _told(error: BuildError, model: ir.Model, feed: Feed) -> str:
+    if error.op:
+        what = f"refuses {error.op} '{error.node}'"
+    else:
+        node = first_failing_node(model, feed)
+        what = "fails" if node is None else f"first fails at {op_name(node)} '{label_of(node)}'"
     return f"TensorRT {what}: {brief(error).rstrip('.')}."
 
 

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from lpconvert.engines.layers import EngineLayer, read_layers
 from lpconvert.errors import BuildError
+from lpconvert.model_io import stage_model
 from lpconvert.version import ENGINE_BUILDER
 
 # An input that holds a shape has one number for each axis, or two if they are pads.
@@ -24,6 +27,14 @@ def builder_name() -> str | None:
         return f"TensorRT for RTX {metadata.version(ENGINE_BUILDER)}"
     except metadata.PackageNotFoundError:
         return None
+
+
+def build_model(model: ir.Model, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]:
+    with TemporaryDirectory(prefix="lpconvert-") as folder:
+        path = Path(folder, "model.onnx")
+        with stage_model(model, path, external_data=False, protect=()) as staged:
+            staged.commit()
+        return build_engine(path, feed)
 
 
 def build_engine(path: Path, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]:
@@ -44,7 +55,7 @@ def build_engine(path: Path, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]
     )
     if done.returncode:
         last_words = done.stderr.strip().rpartition("\n")[2]
-        raise BuildError(f"the builder stopped with status {done.returncode}. {last_words}")
+        raise BuildError(f"the builder crashed with status {done.returncode}. {last_words}")
     answer = json.loads(done.stdout.splitlines()[-1])
     if "error" in answer:
         raise BuildError(answer["error"], answer.get("node", ""), answer.get("op", ""))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from lpconvert.engines.layers import EngineLayer
-from lpconvert.graph.op_traits import PRODUCTS, RECURRENT
+from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS, RECURRENT
 from lpconvert.graph.walk import all_nodes, is_op, label_of, producer_of
 from lpconvert.plan import Precision
 
@@ -45,7 +45,9 @@ def product_kernels(model: ir.Model, layers: Sequence[EngineLayer]) -> dict[str,
             by_node.setdefault(_node_name(label, names), []).append(layer)
     kernels = {}
     for node in all_nodes(model.graph):
-        found = next(_candidates(node, by_node), None) if is_op(node, *PRODUCTS) else None
+        found = (
+            next(_candidates(node, by_node), None) if is_op(node, *PRODUCTS, *ATTENTIONS) else None
+        )
         if found is not None:
             kernels[label_of(node)] = found
     return kernels

@@ -7,7 +7,7 @@ import pytest
 from jsonschema import validate
 
 import lpconvert
-from lpconvert.commands import engine_check
+from lpconvert import engines
 from lpconvert.engines import build_engine
 from lpconvert.errors import BuildError
 from lpconvert.report import summary
@@ -86,18 +86,28 @@ def test_an_original_that_does_not_build_is_a_warning_that_names_the_op(tmp_path
 
 def test_a_result_that_does_not_build_fails_and_is_not_written(tmp_path, rng, monkeypatch):
     def crash_on_fp16(path, feed):
-        if any(x.data_type == onnx.TensorProto.FLOAT16 for x in onnx.load(path).graph.initializer):
-            raise BuildError("the builder stopped with status -11.")
+        graph = onnx.load(path).graph
+        has_fp16 = any(x.data_type == onnx.TensorProto.FLOAT16 for x in graph.initializer)
+        if has_fp16 and any(node.op_type == "Relu" for node in graph.node):
+            raise BuildError("the builder crashed with status -11.")
         return build_engine(path, feed)
 
-    monkeypatch.setattr(engine_check, "build_engine", crash_on_fp16)
+    monkeypatch.setattr(engines, "build_engine", crash_on_fp16)
     report = lpconvert.to_fp16(save(tmp_path, dense(rng)[0]), target="tensorrt")
-    assert report.passed is False and "The original builds" in refusal(report)
+    assert report.passed is False
+    assert "The original builds, but TensorRT first fails at Relu 'h'" in refusal(report)
     assert not (tmp_path / "model.fp16.onnx").exists()
 
 
-def test_a_crash_stays_in_the_builders_process(tmp_path):
-    with pytest.raises(BuildError):
+def test_attention_as_one_op_has_its_kernel(tmp_path):
+    text = """g(float[1, 2, 32, 64] x) => (float[1, 2, 32, 64] y) {
+        q = Tanh(x) a = Attention(q, x, x) y = Relu(a) }"""
+    report = lpconvert.to_fp16(save(tmp_path, parse(text, 23)), target="tensorrt")
+    assert kernels(report) == {"a": "fp16 fused attention"}
+
+
+def test_a_file_that_the_parser_cannot_read_is_a_build_error(tmp_path):
+    with pytest.raises(BuildError, match="missing"):
         build_engine(tmp_path / "missing.onnx", {})
 
 

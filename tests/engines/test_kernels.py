@@ -65,7 +65,7 @@ def test_a_layer_that_fell_back_is_reported_in_float(tmp_path, rng, monkeypatch)
         "y", "gemm", ["Half"], [], "y"
     )
     monkeypatch.setattr(engine_check, "builder_name", lambda: "A builder")
-    monkeypatch.setattr(engine_check, "build_engine", lambda *_: read_layers(text))
+    monkeypatch.setattr(engine_check, "build_model", lambda *_: read_layers(text))
     result = quantize(tmp_path, *dense(rng), target="tensorrt")
     node = result.node("y")
     assert (node.precision, node.storage, node.reason) == ("fp16", "int8", "target")
