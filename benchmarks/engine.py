@@ -7,6 +7,7 @@ It uses none of lpconvert's code, and gets a process of its own: the builder can
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 from collections import Counter
@@ -18,7 +19,7 @@ import numpy as np
 from benchmarks.process import ROOT
 from benchmarks.results import Result
 
-_LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+), Inputs: (.*)", re.MULTILINE)
+_LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+), Inputs: (.*?), Outputs: ", re.MULTILINE)
 _PRODUCTS = ("gemm", "correlation", "deconv")
 _GENERATED = ("runtime_fusion", "kgen")
 # A generated kernel is named for its steps, as in __myl_FcAddSilu or __myl_CorrMulAdd.
@@ -39,21 +40,21 @@ def describe(model: Path, sample: Path) -> Result:
 
 
 def count(log: str) -> Result:
-    """Layers that do work, and products and fused attentions by their first input's type."""
+    """Layers that do work, and products and fused attentions by type."""
     layers = [x for x in _LAYER.findall(log) if x[1] not in _SYNCHRONIZATION]
     products: Counter[str] = Counter()
     attentions: Counter[str] = Counter()
     for name, kind, operands in layers:
         if kind in _GENERATED and "_mha" in name:
-            attentions[_first_type(operands)] += 1
+            # A mask may come first, but the query, key and value outnumber it.
+            attentions[statistics.mode(_types(operands.partition("Constants: ")[0]))] += 1
         elif kind in _PRODUCTS or (kind in _GENERATED and _PRODUCT_STEP.search(name)):
-            products[_first_type(operands)] += 1
+            products[_types(operands)[0]] += 1
     return {"layers": len(layers), "products": dict(products), "attentions": dict(attentions)}
 
 
-def _first_type(operands: str) -> str:
-    name = re.findall(r"Datatype: (\w+)", operands)[0]
-    return _TYPE_NAMES.get(name, name.lower())
+def _types(operands: str) -> list[str]:
+    return [_TYPE_NAMES.get(x, x.lower()) for x in re.findall(r"Datatype: (\w+)", operands)]
 
 
 def _build(model: str, feed: dict[str, np.ndarray]) -> Result:

@@ -189,7 +189,7 @@ def test_an_engines_products_include_fused_ones_but_not_attention():
         _layer("up_myl0_3", "deconv", "Half"),
         _layer("__myl_FcAddSilu_myl0_4", "runtime_fusion", "Int8", "Half"),
         _layer("__myl_CorrMulAdd_myl0_5", "runtime_fusion", "Float"),
-        _layer("_gemm_mha_v2_myl0_6", "kgen", "Int8", "Int8", "Half"),
+        _layer("_gemm_mha_v2_myl0_6", "kgen", "Bool", "Int8", "Int8", "Half", "Int8"),
         _layer("__myl_MulAddCast_myl0_7", "kgen", "Float"),
         _layer("Fc_pool_myl0_8", "maxpool", "Int8"),
         _layer("__mye1_myl0_9", "signal"),
