@@ -1,7 +1,7 @@
 """The errors that lpconvert raises on purpose. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class LpconvertError(Exception):
@@ -40,6 +40,11 @@ def brief(error: BaseException, limit: int = 300) -> str:
     """Another library's message on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """`a, b, c and 2 more`."""
+    return ", ".join(names[:most]) + (f" and {more} more" if (more := len(names[most:])) else "")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

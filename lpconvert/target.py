@@ -31,7 +31,11 @@ class Int8Conventions:
 
 
 _FP8 = Int8Conventions(
-    symmetric=True, fp16_remainder=True, needs_adjacent_dequantize=True, precision=Precision.FP8
+    symmetric=True,
+    fp16_remainder=True,
+    sums_in_scale_type=True,
+    needs_adjacent_dequantize=True,
+    precision=Precision.FP8,
 )
 
 

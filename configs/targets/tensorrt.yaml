@@ -11,7 +11,7 @@ int8:
   symmetric: true
   integer_results: false
   saturates: false
-  float_only: [ConvTranspose, GRU, RNN]
+  float_only: [ConvTranspose, GRU, LSTM with sequence_lens, RNN]
   quantizes_residuals: true
   sums_in_scale_type: true
   fp16_remainder: true

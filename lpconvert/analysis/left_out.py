@@ -8,6 +8,7 @@ import onnx_ir as ir
 from lpconvert.analysis.cost import Shapes, multiply_adds
 from lpconvert.analysis.dataflow import GraphAnalysis
 from lpconvert.analysis.einsum import einsum_multiply_adds
+from lpconvert.errors import first_few
 from lpconvert.graph.op_traits import ATTENTIONS, PRODUCTS
 from lpconvert.graph.walk import is_fp32, is_op, name_of, op_name, stored_tensor
 from lpconvert.plan import Decision, Plan, Precision, Reason
@@ -16,7 +17,6 @@ LEFT_OUT = "Heavy layers are left out of"
 # Round figures: a smaller layer is a bias or a norm, and a smaller share changes no user's mind.
 _MIN_ELEMENTS, _MIN_MULTIPLY_ADDS = 4096, 100_000
 _MIN_WEIGHT_SHARE, _MIN_WORK_SHARE = 0.01, 0.1
-_NAMES_SHOWN = 3
 _AS_ASKED = (
     *(Reason.EXCLUDED, Reason.DENY, Reason.BUDGET),
     *(Reason.PREQUANTIZED, Reason.UNCHANGED, Reason.NOT_FLOAT),
@@ -94,5 +94,4 @@ def _weights(node: ir.Node, analysis: GraphAnalysis) -> dict[ir.Value, int]:
 
 
 def listed(nodes: list[ir.Node]) -> str:
-    names = ", ".join(f"{node.name} ({op_name(node)})" for node in nodes[:_NAMES_SHOWN])
-    return names + (f" and {more} more" if (more := len(nodes[_NAMES_SHOWN:])) else "")
+    return first_few([f"{node.name} ({op_name(node)})" for node in nodes])

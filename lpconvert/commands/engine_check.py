@@ -14,7 +14,8 @@ from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.engines import build_engine, build_model, builder_name
 from lpconvert.engines.culprit import first_failing_node
 from lpconvert.engines.kernels import Kernel, product_kernels
-from lpconvert.errors import BuildError, ModelError, SampleError, brief
+from lpconvert.errors import BuildError, ModelError, SampleError, brief, first_few
+from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.walk import label_of, op_name
 from lpconvert.plan import Precision, Reason
 from lpconvert.progress import stage
@@ -28,7 +29,6 @@ _NO_EXTRA = (
     "Nothing was built, so TensorRT may yet refuse the model. To check that without a GPU: "
     "pip install 'lpconvert[tensorrt]'"
 )
-_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,16 @@ class EngineCheck:
             verdict.checks.append(Check("engine", None, None, None, False, self.refusal))
         verdict.warnings += filter(None, [self.excuse])
         if missed := [y for x, y in zip(before, after, strict=True) if x.precision != y.precision]:
-            shown = ", ".join(f"{x.name} ({x.kernel})" for x in missed[:_NAMES_SHOWN])
+            shown = first_few([f"{x.name} ({x.kernel})" for x in missed])
             verdict.warnings.append(
                 f"TensorRT runs {len(missed)} of the products in a wider type than the file asks "
                 f"for, so rounding their operands gains no speed: {shown}."
+            )
+        unseen = [x.name for x in after if not x.kernel and _is_quantized_product(x)]
+        if unseen and self.result is not None and self.result.built:
+            verdict.warnings.append(
+                f"The engine shows no kernel for {first_few(unseen)}. They may have been folded "
+                "away, and are not known to run in 8 bits."
             )
         return after
 
@@ -133,6 +139,10 @@ def _told(error: BuildError, model: ir.Model, feed: Feed) -> str:
         node = first_failing_node(model, feed)
         what = "fails" if node is None else f"first fails at {op_name(node)} '{label_of(node)}'"
     return f"TensorRT {what}: {brief(error).rstrip('.')}."
+
+
+def _is_quantized_product(node: NodeResult) -> bool:
+    return node.op_type in PRODUCTS and Precision(node.precision).is_quantized
 
 
 def _as_built(node: NodeResult, kernel: Kernel) -> NodeResult:

@@ -1,12 +1,14 @@
 """What only running a result on its own provider shows: its speed, and where each node runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from lpconvert.commands.final_check import Verdict
 from lpconvert.commands.reference_model import ReferenceModel
-from lpconvert.errors import RunError, SampleError
+from lpconvert.errors import RunError, SampleError, first_few
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.op_precisions import precisions
@@ -21,7 +23,6 @@ from lpconvert.target import Target
 
 # Timings move by a few percent, so a model at the same speed draws no warning.
 _SLOWER = 0.97
-_NAMES_SHOWN = 3
 
 
 def add_speed(
@@ -57,19 +58,25 @@ def add_gpu_findings(
     runtime, original = reference.runtime, reference.session
     if not runtime.is_gpu or not verdict.outputs or original is None:
         return
-    try:
+    with _or_warning(verdict, "emulated on the CPU"):  # some ops have a kernel only for CUDA
         session = open_faithfully(converted, runtime.on_cpu(), target)
         emulated = metrics.measure(run_samples(original, samples), session, samples)
-    except (RunError, SampleError) as error:  # some ops have a kernel only for CUDA
-        verdict.warnings.append(f"The result could not be emulated on the CPU: {error}")
-    else:
         real_db, emulated_db = (sqnr_db(1.0, x) for x in (verdict.noise, emulated.noise_ratio))
         verdict.measured = replace(
             verdict.measured, gpu_sqnr_db=real_db, emulated_sqnr_db=emulated_db
         )
     if target is None or (target.provider in (None, runtime.provider) and not target.builds_engine):
-        _add_cpu_nodes(verdict, converted, runtime)
-        add_speed(verdict, reference, converted, samples, runtime)
+        with _or_warning(verdict, "timed"):  # two more sessions may not fit the GPU's memory
+            _add_cpu_nodes(verdict, converted, runtime)
+            add_speed(verdict, reference, converted, samples, runtime)
+
+
+@contextmanager
+def _or_warning(verdict: Verdict, done: str) -> Iterator[None]:
+    try:
+        yield
+    except (RunError, SampleError) as error:
+        verdict.warnings.append(f"The result could not be {done}: {error}")
 
 
 def _add_cpu_nodes(verdict: Verdict, converted: ir.Model, runtime: Runtime) -> None:
@@ -80,5 +87,5 @@ def _add_cpu_nodes(verdict: Verdict, converted: ir.Model, runtime: Runtime) -> N
     if heavy := [f"{name} ({op})" for name, op in on_cpu.items() if name not in on_shapes]:
         verdict.warnings.append(
             f"{len(heavy)} of the float nodes ran on the CPU, which costs copies to and from the "
-            f"GPU, and hides their 16-bit rounding: {', '.join(heavy[:_NAMES_SHOWN])}."
+            f"GPU, and hides their 16-bit rounding: {first_few(heavy)}."
         )

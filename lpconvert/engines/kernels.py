@@ -19,7 +19,7 @@ _NAMES: dict[ir.DataType | None, str] = {
 _QUANTIZED = {"Int8": Precision.INT8, "FP8": Precision.FP8, "Int4": Precision.INT4}
 _KINDS = {"gemm": "gemm", "correlation": "convolution", "deconv": "transposed convolution"}
 # A fused layer's name lists the ops inside it.
-_FUSED = {"Fc": "gemm", "Corr": "convolution"}
+_FUSED = {"Fc": "gemm", "Corr": "convolution", "Deco": "transposed convolution"}
 _GENERATED = "generated kernel"
 # The parser's name for a node that has none, and what it puts between a node and its body.
 _UNNAMED, _INSIDE = "node_of_", " | "
@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
 
 
 def product_kernels(model: ir.Model, layers: Sequence[EngineLayer]) -> dict[str, Kernel]:
-    """By node. One that the builder folded away, or whose name it lost, has none."""
+    """By node. One that the builder folded away has none."""
     names = set(map(label_of, all_nodes(model.graph)))
     by_node: dict[str, list[EngineLayer]] = {}
     # A product's name is also on the layers that prepare its input and scale its result.
@@ -65,7 +65,8 @@ def _candidates(node: ir.Node, by_node: dict[str, list[EngineLayer]]) -> Iterato
     # Its products do not bear its name, but a quantized one bears that of its weight's DQ.
     if dequantize := producer_of(node.inputs[1], "DequantizeLinear"):
         yield from (x for x in kernels(dequantize) if x.precision.is_quantized)
-    yield from (Kernel(x.precision, "loop") for x in kernels(node))
+    if declared is not None:  # which a strongly typed engine keeps
+        yield Kernel(_FLOATS[declared], "loop")
 
 
 def _node_name(label: str, names: Container[str]) -> str:

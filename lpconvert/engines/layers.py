@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 _HEAD = re.compile(r"(.*?), LayerType: (\w+), Inputs: (.*?), Outputs: ", re.DOTALL)
 _TYPE = re.compile(r"Datatype: (\w+)")
-_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=\W*\[ONNX Layer: |\s*$)", re.DOTALL | re.MULTILINE)
+_NODE = re.compile(
+    r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]\[ONNX Layer: |\s*$)", re.DOTALL | re.MULTILINE
+)
 
 
 @dataclass(frozen=True)

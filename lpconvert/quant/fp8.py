@@ -1,8 +1,6 @@
 """Scales and rounding for fp8 in its E4M3 form, which has four significant bits up to 448.
 
 Its error is relative, so a range that is too wide costs nothing until values fall below 2^-6.
-The scales leave the top of the range unused. TensorRT for RTX holds a product's unscaled sums in
-fp16, which they would overflow if both operands reached 448.
 """
 
 import math
@@ -14,12 +12,10 @@ import numpy as np
 from lpconvert.quant.qparams import QuantParams
 
 E4M3 = ml_dtypes.float8_e4m3fn
-LARGEST = 448.0
-WEIGHT_PEAK = 8
-"""Nine powers of two lie below it, more than the weights of one channel span."""
-# Activations have outliers and need the range. This leaves new samples twice the room or more.
-_ACTIVATION_PEAK = LARGEST / 2
-_LEAST_EXPONENT = -14  # that of fp16's smallest normal number
+LARGEST = 448
+PEAK = LARGEST // 2
+"""What a tensor's largest value is scaled to, so that new samples and GPTQ have room."""
+_LEAST_EXPONENT = -60
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Fp8Params(QuantParams):
     @classmethod
     def with_room(cls, peak: float) -> "Fp8Params":
         """A power of two, by which scaling is exact."""
-        exponent = math.ceil(math.log2(peak / _ACTIVATION_PEAK)) if peak else _LEAST_EXPONENT
+        exponent = math.ceil(math.log2(peak / PEAK)) if peak else _LEAST_EXPONENT
         return cls(2.0 ** max(exponent, _LEAST_EXPONENT))
 
     @classmethod

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lpconvert.quant.fp8 import E4M3, WEIGHT_PEAK, nearest_fp8
+from lpconvert.quant.fp8 import E4M3, PEAK, nearest_fp8
 
 _PAIR_LIMIT = 128
 _SHRINKS = (1.0, 0.92, 0.84, 0.76, 0.68, 0.6)
@@ -54,7 +54,7 @@ class WeightLimits:
 
 
 SEVEN_BITS = WeightLimits(peak=64)
-FP8_WEIGHTS = WeightLimits(peak=WEIGHT_PEAK, is_fp8=True)
+FP8_WEIGHTS = WeightLimits(peak=PEAK, is_fp8=True)
 
 
 def round_weights(

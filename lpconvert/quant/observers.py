@@ -103,3 +103,21 @@ class LargestShape:
     def merge(self, other: Self) -> None:
         seen = [shape for shape in (self.shape, other.shape) if shape is not None]
         self.shape = max(seen, key=lambda shape: (math.prod(shape), shape), default=None)
+
+
+@dataclass
+class ProductPeaks:
+    """The largest magnitude in each channel of a tensor's rows times [groups, K, channels]."""
+
+    matrices: np.ndarray
+    peaks: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.peaks = np.zeros_like(self.matrices[:, 0])
+
+    def observe(self, array: np.ndarray, sample: int) -> None:
+        products = array.reshape(-1, self.matrices.shape[1]) @ self.matrices
+        self.peaks = np.fmax(self.peaks, np.abs(products).max(axis=1, initial=0))
+
+    def merge(self, other: Self) -> None:
+        self.peaks = np.maximum(self.peaks, other.peaks)

@@ -12,7 +12,7 @@ from lpconvert.engines import build_engine
 from lpconvert.errors import BuildError
 from lpconvert.report import summary
 from tests.cli.project import ROOT
-from tests.engines.support import MODELS, dense, needs_builder, residual
+from tests.engines.support import MODELS, dense, needs_builder, recurrent, residual
 from tests.helpers import parse
 from tests.precisions.int8.support import normal_feeds, quantize, save, weight
 
@@ -62,6 +62,19 @@ def test_fp8_builds_on_fp8_kernels(tmp_path, rng, name):
     report = quantize(tmp_path, *MODELS[name](rng), format="fp8", min_sqnr=15).report
     wanted = {node: kernel.replace("int8", "fp8") for node, kernel in KERNELS[name].items()}
     assert report.passed and kernels(report) == wanted
+
+
+def test_a_recurrent_layer_whose_name_the_builder_loses_has_its_kernel(tmp_path, rng):
+    report = lpconvert.to_fp16(save(tmp_path, recurrent(rng, "GRU", 1)[0]), target="tensorrt")
+    assert kernels(report) == {"y": "fp16 loop"}
+
+
+def test_an_lstm_with_lengths_is_not_quantized_for_nothing(tmp_path, rng):
+    proto, feeds = recurrent(rng, directions=1)
+    proto.graph.node[0].input.extend(["", "lengths"])
+    proto.graph.initializer.append(onnx.helper.make_tensor("lengths", 6, [2], [3, 2]))
+    result = quantize(tmp_path, proto, feeds, target="tensorrt")
+    assert kernels(result.report) == {"y": "fp32 loop"} and not result.ops["QuantizeLinear"]
 
 
 def test_the_report_holds_the_engine_and_its_shapes(tmp_path, rng):

@@ -1,7 +1,7 @@
 """Reading the builder's description, which needs no builder."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import lpconvert
@@ -20,7 +20,7 @@ def described(name, kind, inputs, constants, *nodes):
             f"{{ Name: t, Dimensions: [1,8], Datatype: {x}, Format: F }}" for x in types
         )
 
-    labels = "\x1f".join(f"[ONNX Layer: {node}]" for node in nodes)
+    labels = "\x1e".join(f"[ONNX Layer: {node}]" for node in nodes)
     return (
         f"\nName: {name}, LayerType: {kind}, Inputs: [ {tensors(inputs)}], "
         f"Constants: [ {tensors(constants)}], Outputs: [ {tensors(['Float'])}], Metadata: {labels}"
@@ -55,9 +55,11 @@ def test_a_product_is_known_by_its_own_layer_among_those_that_name_it(layer, ker
 
 
 @given(st.text("ab[]|, /:é", min_size=1).filter(lambda x: x == x.strip()))
-def test_any_node_name_finds_its_kernel_in_a_body(name):
-    labels = "other", f"{name} | then (then_branch) | choice (If)", "last"
-    assert kernel_of(described("y", "gemm", ["Half"], [], *labels), name) == {name: "fp16 gemm"}
+@example("layers[0]")
+def test_any_node_name_finds_its_kernel_in_a_body_too(name):
+    for label in name, f"{name} | then (then_branch) | choice (If)":
+        layer = described("y", "gemm", ["Half"], [], "other", label, "last")
+        assert kernel_of(layer, name) == {name: "fp16 gemm"}
 
 
 def test_a_layer_that_fell_back_is_reported_in_float(tmp_path, rng, monkeypatch):
@@ -71,6 +73,14 @@ def test_a_layer_that_fell_back_is_reported_in_float(tmp_path, rng, monkeypatch)
     assert (node.precision, node.storage, node.reason) == ("fp16", "int8", "target")
     assert result.report.ops["Gemm"]["int8"] == 0 and result.node("a").precision == "int8"
     assert any("y (fp16 gemm)" in warning for warning in result.report.warnings)
+
+
+def test_a_product_that_the_engine_does_not_show_draws_a_warning(tmp_path, rng, monkeypatch):
+    text = described("a", "gemm", ["Int8"], ["Int8"], "a")
+    monkeypatch.setattr(engine_check, "builder_name", lambda: "A builder")
+    monkeypatch.setattr(engine_check, "build_model", lambda *_: read_layers(text))
+    report = quantize(tmp_path, *dense(rng), target="tensorrt").report
+    assert any("shows no kernel for y." in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize(

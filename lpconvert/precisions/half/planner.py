@@ -179,7 +179,7 @@ class Planner:
             {name_of(x): list(map(name_of, nodes)) for x, nodes in self.dequantizers.items()},
         )
         decisions = dict(partial.decisions)
-        # The Cast after an int8 product joins the kernel that scales its sums, and costs nothing.
+        # The Cast after an 8-bit product joins the kernel that scales its sums, and costs nothing.
         if self.policy.uses("island") and not self.wide_sums:
             decisions |= dict.fromkeys(_islands(partial), _ISLAND)
         stored = {name: x and partial.stored(name, x) for name, x in decisions.items()}
@@ -265,8 +265,8 @@ class Planner:
             if any(x in after_fp32 and not self.masks.saturates(node, x) for x in reads):
                 decided[node] = _AFTER_FP32
         lookups = (x for x in nodes if x not in decided and self._reads_half_table(x))
-        in_int8 = (x.node for x in self.wide_sums if decided[x.node].reason is x.reason)
-        sources = [*outputs_of([*lowered, *lookups, *in_int8]), *inputs]
+        in_8_bits = (x.node for x in self.wide_sums if decided[x.node].reason is x.reason)
+        sources = [*outputs_of([*lowered, *lookups, *in_8_bits]), *inputs]
         fed = flow.downstream(sources, is_open, lambda x: is_fp32(x) or is_quantized(x))
         follows = Decision(self.precision, Reason.FOLLOW, "A lowered node feeds it.")
         for node in followers:

@@ -15,6 +15,7 @@ from lpconvert.graph.walk import name_of
 from lpconvert.plan import Plan, Reason
 from lpconvert.precisions.int8.activation_ranges import useful_range
 from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.precisions.int8.lstm_sums import sum_watches, sums_floor
 from lpconvert.progress import track
 from lpconvert.quant.fp8 import Fp8Params
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
@@ -34,7 +35,6 @@ from lpconvert.settings.options import QuantizationOptions
 # to nearest, and past the second the samples are streamed again for the next layers.
 _MAX_GPTQ_K = 8192
 _GRAM_BYTES_PER_PASS = 1 << 30
-_SUM_DEVIATIONS, _FP16_LARGEST = 6, 65504
 
 Uses = list[tuple[Layer, Weight]]
 
@@ -80,6 +80,7 @@ def calibrate_plan(
     groups: Sequence[int],
 ) -> CalibrationResult:
     """`known`, with whatever else `plan` needs. Near-duplicate samples share one of `groups`."""
+    has_narrow_sums = graph.conventions.sums_in_scale_type
     sources = len(set(groups)) or math.inf
     activations, weights = dict(known.activations), dict(known.weights)
     corrections, masks, unvaried = dict[str, np.ndarray](), set(), set(known.unvaried)
@@ -87,7 +88,9 @@ def calibrate_plan(
     values = {x: y for x, y in graph.quantized_values(plan).items() if x not in settled}
     for batch in _passes(unrounded_weights(graph, plan, known)):
         keys = (key for uses in batch for key in _gram_keys(uses))
-        watches = {x: (x[0], Gram(x[1])) for x in keys if x[0] not in unvaried}
+        watches: dict[Any, Any] = {x: (x[0], Gram(x[1])) for x in keys if x[0] not in unvaried}
+        for uses in batch if has_narrow_sums else ():
+            watches |= sum_watches(uses)
         seen = observe({**watches, **{x: (x, Histogram()) for x in values}}, "Calibrating")
         for name in filter(seen.__contains__, values):
             reason = why_no_scale(seen[name].range)
@@ -106,8 +109,8 @@ def calibrate_plan(
         for uses in track(batch, "Rounding weights", len(batch)):
             grams = [seen.get(x, Gram()) for x in _gram_keys(uses)]
             floor = None if limits.is_fp8 else _bias_floor(uses, activations)
-            if graph.conventions.sums_in_scale_type and uses[0][0].kind is LayerKind.LSTM:
-                floor = _sums_floor(uses, grams, activations)
+            if has_narrow_sums and uses[0][0].kind is LayerKind.LSTM:
+                floor = sums_floor(uses, seen, activations)
             weights[uses[0][1].key], errors = _round(
                 uses, grams, _limits(uses, plan, limits), floor, sources
             )
@@ -181,22 +184,6 @@ def _limits(uses: Uses, plan: Plan, limits: WeightLimits) -> WeightLimits:
         return limits if limits.is_fp8 else replace(limits, peak=WeightLimits.peak, pairs=False)
     is_order_known = all(layer.is_linear or layer.kind is LayerKind.LSTM for layer in paired)
     return limits if is_order_known or not limits.pairs else SEVEN_BITS
-
-
-def _sums_floor(
-    uses: Uses, grams: list[Gram], activations: Mapping[str, QuantParams]
-) -> np.ndarray | None:
-    """The smallest weight scales at which an LSTM's integer sums still fit fp16."""
-    floors = []
-    for (layer, weight), gram in zip(uses, grams, strict=False):  # only W has any
-        if (qparams := activations.get(name_of(layer.data))) is not None:
-            matrices = weight.matrices()
-            # Without samples, inputs are taken to be unrelated, and to fill a quarter of the range.
-            response = gram.plain_moments() @ matrices if gram.rows else None
-            response = (qparams.high / 4) ** 2 * matrices if response is None else response
-            typical = np.sqrt(np.maximum((matrices * response).sum(axis=1), 0))
-            floors.append(_SUM_DEVIATIONS * typical / (qparams.scale * _FP16_LARGEST))
-    return np.max(floors, axis=0) if floors else None
 
 
 def _bias_floor(uses: Uses, activations: Mapping[str, QuantParams]) -> np.ndarray | None:

@@ -45,12 +45,12 @@ def test_products_are_in_fp8_and_measured_with_its_rounding(tmp_path, rng, name,
         assert result.sqnr_db(feeds) == pytest.approx(report.outputs[0].sqnr_db, abs=1)
 
 
-def test_each_activation_has_one_fp16_scale_and_each_weight_channel_its_own(tmp_path, rng):
+def test_each_activation_has_one_fp32_scale_and_each_weight_channel_its_own(tmp_path, rng):
     proto = to_fp8(tmp_path, *dense(rng), min_sqnr=15).proto
     stored = {x.name: onnx.numpy_helper.to_array(x) for x in proto.graph.initializer}
     scales = [stored[x.input[1]] for x in proto.graph.node if x.op_type == "DequantizeLinear"]
     assert sorted(x.shape for x in scales) == [(), (), (32,), (96,)]
-    assert {x.dtype.type for x in scales} == {np.float16}
+    assert {x.dtype.type for x in scales} == {np.float32}
 
 
 def test_a_convolution_is_part_of_the_fp16_remainder(tmp_path, rng):
@@ -152,8 +152,23 @@ def test_compensated_rounding_lowers_the_error_of_the_product(rng):
     assert fitted > plain + 5
 
 
-@given(st.floats(0.02, 1e6))
-def test_an_activations_scale_is_exact_in_fp16_and_leaves_room(peak):
+def test_fp16_for_tensorrt_leaves_the_scales_of_an_fp8_model_in_fp32(tmp_path, rng):
+    proto = parse(
+        """g(float[8, 64] x) => (float[8, 64] y) {
+            q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)
+            w = DequantizeLinear(codes, step, zero) m = MatMul(d, w) y = Tanh(m) }""",
+        19,
+        step=2**-7,
+        zero=E4M3(0),
+        codes=(50 * rng.normal(size=(64, 64))).astype(E4M3),
+    )
+    report = lpconvert.to_fp16(save(tmp_path, proto), target="tensorrt", engine=False)
+    found = {node.name: (node.precision, node.reason) for node in report.nodes}
+    assert found["m"] == ("fp8", "prequantized") and found["y"][0] == "fp16"
+
+
+@given(st.floats(1e-6, 1e6))
+def test_an_activations_scale_is_a_power_of_two_and_leaves_room(peak):
     qparams = Fp8Params.with_room(peak)
-    assert np.float16(qparams.scale) == qparams.scale and 2 * peak <= qparams.high * (1 + 1e-9)
+    assert np.frexp(qparams.scale)[0] == 0.5 and 2 * peak <= qparams.high * (1 + 1e-9)
     assert qparams.high <= 4 * peak

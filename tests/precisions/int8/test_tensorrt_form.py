@@ -78,11 +78,14 @@ def test_the_integer_sums_of_an_lstm_fit_fp16(tmp_path, rng):
     proto, _ = recurrent(rng)
     w = proto.graph.initializer[0]
     w.CopyFrom(onnx.numpy_helper.from_array(np.float32(rng.uniform(0.01, 0.02, w.dims)), w.name))
-    feeds = [{"x": np.float32(rng.uniform(0.5, 1, (3, 2, 64)))} for _ in range(8)]
+    feeds = [{"x": np.float32(rng.uniform(-0.1, 0.1, (3, 2, 64)))} for _ in range(8)]
+    for feed in feeds[::2]:  # a rare frame that lines up with every gate's weights
+        feed["x"][0, 0] = 1
     result = quantize(tmp_path, proto, feeds, **OPTIONS)
     [integers] = [x for x in result.tensors(np.int8) if x.shape == (2, 128, 64)]
     assert result.node("y").precision == "int8"
-    assert 127 * np.abs(integers.astype(int)).sum(axis=-1).max() < 65504
+    steps = np.rint(1 / result.node("y").scales["input_scale"])
+    assert 20_000 < min(steps, 127) * integers.astype(int).sum(axis=-1).max() < 65504
 
 
 @pytest.mark.parametrize("convert", [lpconvert.to_int8, lpconvert.to_fp16])

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from lpconvert.analysis.dataflow import Fp32Constraint, GraphAnalysis
 from lpconvert.graph.op_traits import PRODUCTS
-from lpconvert.graph.walk import is_op, is_tensor_of, producer_of
+from lpconvert.graph.walk import is_op, producer_of
 from lpconvert.plan import Reason
 
 _BESIDE_FP32 = "A Cast after its DequantizeLinear would cost it its 8-bit kernel."
-_WIDE_SUMS = "Its scales stay in fp32, since its integer sums take their type and can overflow it."
+_WIDE_SUMS = "Its scales stay in fp32, since its unscaled sums take their type."
 
 
 def dequantizers_of_products(analysis: GraphAnalysis) -> dict[ir.Node, list[ir.Node]]:
@@ -29,13 +29,13 @@ def dequantizers_of_products(analysis: GraphAnalysis) -> dict[ir.Node, list[ir.N
 
 
 def wide_sums(dequantizers: Mapping[ir.Node, list[ir.Node]]) -> Iterator[Fp32Constraint]:
-    """Five products of 127 and 127 pass 65504.
+    """Five products of 127 and 127 pass 65504, and so does one in fp8.
 
     A convolution's sums are always in fp32. An LSTM's type is that of its recurrent product too,
     so its scales are chosen to keep its sums in range instead.
     """
-    for node, (first, *_) in dequantizers.items():
-        if is_tensor_of(first.inputs[0], ir.DataType.INT8) and is_op(node, "Gemm", "MatMul"):
+    for node in dequantizers:
+        if is_op(node, "Gemm", "MatMul"):
             yield Fp32Constraint(node, Reason.PREQUANTIZED, _WIDE_SUMS, spreads=False)
 
 

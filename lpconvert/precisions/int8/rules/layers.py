@@ -10,13 +10,14 @@ from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.layers import Layer, LayerKind, Weight, written_op
 from lpconvert.analysis.masks import MASK
 from lpconvert.graph.op_traits import PRODUCTS
-from lpconvert.graph.walk import is_op, op_name
+from lpconvert.graph.walk import input_at, is_op, op_name
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.settings.policy import OpList, Override, Policy
-from lpconvert.target import Int8Conventions
+from lpconvert.target import Int8Conventions, with_input
 
 # Below these, scales take most of what int8 would save.
 _MIN_STORED_ELEMENTS, _MIN_STORED_K = 128, 4
+_LENGTHS_SLOT = 4
 
 _lowered = partial(Decision, Precision.INT8, Reason.ALLOW)
 _QUANTIZED = _lowered("It runs on 8-bit integers.")
@@ -95,7 +96,10 @@ def decide_layer(
         detail = "--weights-only keeps its arithmetic in float."
         return in_float(layer, precision, Reason.WEIGHTS_ONLY, detail)
     is_dynamic = conventions.microsoft_ops and layer.kind is LayerKind.LSTM
-    if op_name(layer.node) in conventions.float_only or (
+    forms = {op_name(layer.node)}
+    if layer.kind is LayerKind.LSTM and input_at(layer.node, _LENGTHS_SLOT) is not None:
+        forms.add(with_input("LSTM", "sequence_lens"))
+    if forms.intersection(conventions.float_only) or (
         is_dynamic and layer.node.attributes.get_int("layout")
     ):
         detail = "It has no integer kernel, so its arithmetic stays float."
