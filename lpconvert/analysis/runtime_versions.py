@@ -33,6 +33,8 @@ _BY_OP = {
 }
 # 1.20 runs a bias that all heads share, and gives wrong results.
 _SHARED_BIAS = 21
+# Earlier optimisers fuse fp8 Q/DQ into an integer product, and then refuse that.
+_FP8_PRODUCTS = 32
 _BLOCK_BIAS = 5
 _INT8 = ir.DataType.INT8
 
@@ -50,6 +52,8 @@ def _reading(version: int, releases: Mapping[int, int]) -> int:
 def _needs(node: ir.Node, of_kernels: Mapping[str, int]) -> Iterator[int]:
     op, dtype = op_name(node), node.outputs[0].dtype if node.outputs else None
     yield _BY_OP.get(op, _OLDEST)
+    if is_op(node, "QuantizeLinear") and dtype == ir.DataType.FLOAT8E4M3FN:
+        yield _FP8_PRODUCTS
     if is_op(node, *ATTENTIONS) and input_at(node, ATTENTION_BIAS_SLOTS[op]) is not None:
         yield _SHARED_BIAS
     yield from (release for release, is_needed in _of_blocks(node) if is_needed)

@@ -97,15 +97,17 @@ def check_engine(
             layers = build_engine(file, feed) if file else build_model(model, feed)
     except BuildError as error:
         result = EngineResult(False, f"{builder} does not build it.", builder, shapes)
-        told = _told(error, model, feed)
         with stage("Building the original's engine"):
             own = _original_error(reference, feed)
         if own is None:
-            return EngineCheck(result, refusal=f"The original builds, but {told}")
+            hint = "" if file else " --no-fuse, or --exclude-nodes on that node, may get round it."
+            refusal = f"The original builds, but {_told(error, model, feed)}{hint}"
+            return EngineCheck(result, refusal=refusal)
         excuse = "The original does not build either, so no kernel was checked: "
+        excuse += _told(own, reference.prepared, feed)
         if own.op != error.op:  # each may have a fault of its own
-            excuse += f"{_told(own, reference.prepared, feed)} With the result, "
-        return EngineCheck(result, excuse=excuse + told)
+            excuse += f" With the result, {_told(error, model, feed)}"
+        return EngineCheck(result, excuse=excuse)
     detail = f"{builder} built {len(layers):,} layers for an Ada GPU. The engine was not run."
     result = EngineResult(True, detail, builder, shapes, len(layers))
     return EngineCheck(result, product_kernels(model, layers))

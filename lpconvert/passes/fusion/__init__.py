@@ -26,7 +26,7 @@ from lpconvert.passes.fusion.join_products import ProductJoin
 from lpconvert.passes.fusion.norms import LayerNormFusion, RmsNormFusion, RuntimeRmsNormFusion
 from lpconvert.passes.fusion.product_scale import ProductScaleFold
 from lpconvert.passes.fusion.recurrent.fold_linear import LinearFold
-from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion
+from lpconvert.passes.fusion.recurrent.fuse_cells import CellFusion, OutermostCellFusion
 from lpconvert.passes.fusion.repeats import RepeatRemoval
 from lpconvert.passes.fusion.rule import Refusal, Rule
 from lpconvert.passes.fusion.skip_norm import ResidualSum, SkipNormFusion
@@ -85,7 +85,8 @@ def rules_for(precision: Precision, target: Target) -> list[type[Rule]]:
             return target.runtime_ops and target.pays(rule.kind, precision)
         return target.pays(rule.kind, precision) or not rule.needs_listing
 
-    return [rule for rule in RULES if precision in rule.precisions and helps(rule)]
+    rules = [rule for rule in RULES if precision in rule.precisions and helps(rule)]
+    return [OutermostCellFusion if x is CellFusion and target.guards_loops else x for x in rules]
 
 
 def fusable(

@@ -42,6 +42,7 @@ def test_products_are_in_fp8_and_measured_with_its_rounding(tmp_path, rng, name,
     assert report.outputs[0].sqnr_db == pytest.approx(judged(result, feeds), abs=0.2)
     assert 18 < report.outputs[0].sqnr_db < 32, "four bits in each operand allow no more"
     if target == "generic":
+        assert report.min_onnxruntime == "1.32"
         assert result.sqnr_db(feeds) == pytest.approx(report.outputs[0].sqnr_db, abs=1)
 
 

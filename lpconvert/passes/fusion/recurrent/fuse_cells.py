@@ -16,6 +16,8 @@ from lpconvert.passes.fusion.recurrent.match_cell import Cell, looks_like_cell, 
 from lpconvert.passes.fusion.recurrent.unrolled import check_run, match_run, rewrite_run
 from lpconvert.passes.fusion.rule import Match, Refusal, Rule
 
+_IN_BODY = Refusal("in_body", "The target may not build an LSTM inside an If, a Loop or a Scan.")
+
 
 class CellFusion(Rule):
     """Each cell is matched afresh in its turn, since rewrites replace its inputs."""
@@ -81,6 +83,17 @@ class CellFusion(Rule):
             return None
         follower = self._match(anchor)
         return follower if isinstance(follower, Cell) else None
+
+
+class OutermostCellFusion(CellFusion):
+    """For TensorRT, which makes a loop of each LSTM, and fails on one inside a branch."""
+
+    def matches(self, anchor: ir.Node) -> Iterator[Match]:
+        loop = self._loops.get(anchor.graph)
+        for match in super().matches(anchor):
+            place = loop.graph if loop is not None and match.variant == "loop" else anchor.graph
+            is_safe = match.rewrite is None or place is self.editor.model.graph
+            yield match if is_safe else _IN_BODY.of(match.node, match.absorbed)
 
 
 def _with_width(cell: Cell) -> Cell:

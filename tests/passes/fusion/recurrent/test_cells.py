@@ -3,6 +3,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import lpconvert
+from lpconvert.graph.serde import to_proto
 from lpconvert.graph.walk import all_nodes
 from tests.helpers import prepared
 from tests.passes.fusion.recurrent.graphs import (
@@ -17,6 +19,7 @@ from tests.passes.fusion.recurrent.graphs import (
     fuse_recurrent,
     random,
 )
+from tests.precisions.int8.support import save
 
 STATES = "float[N, 5] h, float[N, 5] c"
 ONE_STEP = f"float[N, 3] x, {STATES}"
@@ -121,7 +124,7 @@ def test_a_stacked_sequence_needs_no_node_for_each_step():
     assert outcome.ops == {"Transpose": 2, "LSTM": 1, "Squeeze": 1}
 
 
-def test_a_streaming_step_inside_if_keeps_its_state_three_dimensional():
+def step_inside_if():
     net = Net()
 
     def branch():
@@ -129,7 +132,19 @@ def test_a_streaming_step_inside_if_keeps_its_state_three_dimensional():
         return {net.stack([h, c], 0): "float[2, N, 5]"}
 
     y = net.op("If", "which", then_branch=net.body("", branch), else_branch=net.body("", branch))
-    model = net.model("float[N, 3] x, float[2, N, 5] state, bool which", y)
+    return net.model("float[N, 3] x, float[2, N, 5] state, bool which", y)
+
+
+def test_for_tensorrt_a_cell_inside_if_stays_spelled_out(tmp_path):
+    path = save(tmp_path, to_proto(step_inside_if()))
+    report = lpconvert.to_fp16(path, target="tensorrt")
+    assert [x.reason for x in report.fusions if x.kind == "cell"] == ["in_body"] * 2
+    assert report.written and "LSTM" not in report.ops
+    assert "LSTM" in lpconvert.to_fp16(path, target="generic").ops
+
+
+def test_a_streaming_step_inside_if_keeps_its_state_three_dimensional():
+    model = step_inside_if()
     for which in (True, False):
         outcome = fuse(model, which=np.array(which))
         assert outcome.ops == {"If": 1, "Unsqueeze": 2, "Slice": 4, "LSTM": 2, "Concat": 2}
