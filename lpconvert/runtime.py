@@ -118,6 +118,8 @@ class Runtime:
 
     provider: str = "cpu"
     custom_ops: tuple[Path, ...] = ()
+    optimises: bool = True
+    """False for a model that ONNX Runtime is not meant to rewrite."""
     tf32: bool = False
     """Whether a GPU may round the operands of fp32 products, as it does by default."""
 
@@ -177,7 +179,7 @@ class Runtime:
 
     def _options(self, threads: int, *, optimise: bool = True, stored: int = 0) -> Any:
         options = _ort().SessionOptions()
-        if not optimise:
+        if not (optimise and self.optimises):
             options.graph_optimization_level = _ort().GraphOptimizationLevel.ORT_DISABLE_ALL
             # Reuse trusts the names of sizes, which a merged decoder's empty caches belie. An
             # emulation's own buffers would trip on that, where the model itself does not.

@@ -166,7 +166,7 @@ class _Pipeline:
             if self.reference.session is not None:
                 check_loads(model, runtime, self.measured_for)
                 if self._verdict_samples(None) is None:
-                    open_faithfully(model, runtime)
+                    open_faithfully(model, runtime, self.measured_for)
         except (ModelError, RunError) as error:
             raise LpconvertError(
                 f"the converted model is invalid, so nothing was written: {error} This is a bug "

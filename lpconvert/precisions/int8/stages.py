@@ -119,6 +119,7 @@ def int8_recipe(
     recipe = replace(recipe, notes=[*recipe.notes, *left_out])
     if not conventions.fp16_remainder:
         return recipe
+    context = replace(context, runtime=replace(context.runtime, optimises=False))
     is_quantizable = partial(has_int8_form, graph=recipe.graph)
     return with_fp16_remainder(recipe, context, is_quantizable, keep_cache_types=keep_cache_types)
 

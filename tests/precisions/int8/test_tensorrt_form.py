@@ -6,6 +6,8 @@ import pytest
 
 import lpconvert
 from lpconvert import LpconvertError
+from lpconvert.errors import RunError
+from lpconvert.runtime import Runtime
 from tests import judge
 from tests.engines.support import MODELS, recurrent, residual
 from tests.helpers import parse
@@ -41,6 +43,21 @@ def test_only_a_dequantizer_in_its_own_graph_reads_a_weight(tmp_path, rng, name,
         if node.precision == "int8" and node.op_type in ("Conv", "Gemm", "MatMul", "LSTM"):
             tied = ["Transpose"] if name == "tied" else ["DequantizeLinear"]
             assert sources(result.proto, node.name)[:2] == ["DequantizeLinear", *tied]
+
+
+def test_a_rewrite_of_onnx_runtimes_fails_no_model_that_is_not_for_it(tmp_path, rng, monkeypatch):
+    def breaking_quantizers(self, skeleton, options):
+        is_rewritten = options.graph_optimization_level.name != "ORT_DISABLE_ALL"
+        if is_rewritten and judge.op_counts(skeleton.proto)["QuantizeLinear"]:
+            raise RunError("a rewrite broke it.")
+        return load(self, skeleton, options)
+
+    load = Runtime._load
+    monkeypatch.setattr(Runtime, "_load", breaking_quantizers)
+    report = quantize(tmp_path, *residual(rng), **OPTIONS).report
+    assert report.passed and not [x for x in report.warnings if "broke" in x]
+    with pytest.raises(LpconvertError, match="a rewrite broke it"):
+        quantize(tmp_path, *residual(rng), target="generic")
 
 
 def test_the_skip_input_of_a_residual_sum_is_quantized(tmp_path, rng):
