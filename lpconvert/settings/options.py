@@ -62,6 +62,9 @@ class SampleOptions:
         "Split stacked arrays into batches of this size.")
     image_size: tuple[int, int] | None = _option(None, types.IMAGE_SIZE, RUNNING, "Samples",
         "Resize images to this size.")
+    image_fit: str | None = _option(None, choice("stretch", "crop", "letterbox"), RUNNING,
+        "Samples", "How an image of another shape gets to that size: crop for a classifier, "
+        "letterbox for a detector. Default: as preprocessor_config.json says, else stretch.")
     image_mean: tuple[float, ...] = _option((), types.NUMBERS, RUNNING, "Samples",
         "Subtract from images: one value, or one per channel. On a scale of 0..1, or of 0..255 "
         "if any mean or standard deviation is above 1.")
@@ -71,6 +74,8 @@ class SampleOptions:
         "The channel order that the model expects.")
     image_layout: str | None = _option(None, choice("nchw", "nhwc"), RUNNING, "Samples",
         "The axis order that the model expects.")
+    sample_rate: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
+        "Resample WAV and FLAC files to this rate, in Hz.")
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,8 @@ class DecisionOptions:
         "Skip fusion.")
     search: bool = _option(True, FLAG, LOWERING, "Decisions",
         "Skip the search for nodes to keep in float.")
+    effort: str = _option("normal", choice("fast", "normal", "thorough"), _TARGETED, "Decisions",
+        "How many samples and trials the fitting and the search may use.")
     plan: Path | None = _option(None, FILE, LOWERING, "Decisions",
         "Replay the decisions in this file.")
     seed: int = _option(0, number(0, whole=True), RUNNING, "Decisions",
@@ -150,6 +157,8 @@ class QuantizationOptions:
         "The share of values that --method percentile covers.")
     scales: Path | None = _option(None, FILE, ("quantize",), "Quantization",
         "Reuse the ranges that calibrate wrote.")
+    dynamic: bool = _option(False, FLAG, ("quantize",), "Quantization",
+        "Find activation scales at run time, in the layers where that is faster. Needs no samples.")
     weights_only: bool = _option(False, FLAG, ("quantize",), "Quantization",
         "Store weights in int8 and keep float arithmetic. Needs no samples.")
     reduce_range: bool = _option(False, FLAG, CALIBRATING, "Quantization",
