@@ -4,7 +4,7 @@ import io
 import json
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from click.shell_completion import get_completion_class
 
 from lpconvert.errors import LpconvertError, describe_error
 from lpconvert.flags import Command, conversion_flags, display_flags, given_options, model_argument
-from lpconvert.progress import reporting_to
+from lpconvert.progress import Count, Event, Listener, reporting_to
 from lpconvert.results import Report, RunReport, Status
 from lpconvert.version import __version__
 
@@ -200,8 +200,8 @@ def _guarded(quiet: bool, verbose: bool) -> Iterator[None]:
     try:
         with _progress(quiet, verbose) as listener, reporting_to(listener):
             yield
-    except KeyboardInterrupt:
-        _say("Interrupted.", err=True)
+    except KeyboardInterrupt as interrupt:
+        _say(f"Interrupted. {interrupt}".rstrip(), err=True)
         sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:
         raise  # click ends quietly when the reader has gone
@@ -214,13 +214,14 @@ def _guarded(quiet: bool, verbose: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _progress(quiet: bool, verbose: bool) -> Iterator[Callable[[str, int, int], None]]:
+def _progress(quiet: bool, verbose: bool) -> Iterator[Listener]:
     """Bars on a terminal. Elsewhere nothing, or with -v one line for each task."""
     if quiet or not sys.stderr.isatty():
 
-        def log(label: str, done: int, total: int) -> None:
-            if verbose and not quiet and done == 0 < total:
-                _say(f"{label}...", err=True)
+        def log(event: Event) -> None:
+            if verbose and not quiet and isinstance(event, Count):
+                if event.done == 0 and not event.ended:
+                    _say(f"{event.label}...", err=True)
 
         yield log
         return
@@ -229,8 +230,11 @@ def _progress(quiet: bool, verbose: bool) -> Iterator[Callable[[str, int, int], 
     tasks: dict[str, TaskID] = {}
     with Progress(console=_console(err=True), transient=True) as bars:
 
-        def show(label: str, done: int, total: int) -> None:
-            if done >= total:
+        def show(event: Event) -> None:
+            if not isinstance(event, Count):
+                return
+            label, done, total = event
+            if event.ended:
                 if label in tasks:
                     bars.remove_task(tasks.pop(label))
                 return

@@ -3,11 +3,30 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 Item = TypeVar("Item")
-Listener = Callable[[str, int, int], None]
-"""Called with a label, the steps done and the steps in all. Equal counts end the task."""
+
+
+class Count(NamedTuple):
+    """How far a stage is. The total is None while it is not known."""
+
+    label: str
+    done: int
+    total: int | None
+
+    @property
+    def ended(self) -> bool:
+        return self.total is not None and self.done >= self.total
+
+
+class Remark(NamedTuple):
+    label: str
+    text: str
+
+
+Event = Count | Remark
+Listener = Callable[[Event], None]
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
 
@@ -21,9 +40,19 @@ def reporting_to(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def advance(label: str, done: int, total: int) -> None:
+def tell(event: Event) -> None:
     if (listener := _listener.get()) is not None:
-        listener(label, done, total)
+        listener(event)
+
+
+def advance(label: str, done: int, total: int | None) -> None:
+    """Begin a stage or move it on. Equal counts end it."""
+    tell(Count(label, done, total))
+
+
+def remark(label: str, text: str) -> None:
+    """A few words, such as the best result so far, to show with a stage's count until it ends."""
+    tell(Remark(label, text))
 
 
 @contextmanager
