@@ -219,9 +219,8 @@ def _progress(quiet: bool, verbose: bool) -> Iterator[Listener]:
     if quiet or not sys.stderr.isatty():
 
         def log(event: Event) -> None:
-            if verbose and not quiet and isinstance(event, Count):
-                if event.done == 0 and not event.ended:
-                    _say(f"{event.label}...", err=True)
+            if verbose and not quiet and event[1] == 0:
+                _say(f"{event.label}...", err=True)
 
         yield log
         return

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import io
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +16,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lpconvert.errors import ConfigError, RunError, brief
+from lpconvert.errors import ConfigError, RunError, brief, raise_if_out_of_memory
 from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
 from lpconvert.graph.walk import all_nodes
 from lpconvert.model_io import LoadedModel
+from lpconvert.model_io.temporary import temporary_folder
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -79,6 +79,7 @@ class Session:
         try:
             return dict(zip(self.output_names, self._results(inputs), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base class
+            raise_if_out_of_memory(error)
             raise RunError(f"ONNX Runtime cannot run the model: {brief(error)}") from error
 
     def close(self) -> None:
@@ -152,7 +153,7 @@ class Runtime:
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
         """The nodes that the CPU provider really runs for `model`, without their weights."""
-        with tempfile.TemporaryDirectory(prefix="lpconvert-") as folder:
+        with temporary_folder() as folder:
             options = self._options(threads=1)
             options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
             options.add_session_config_entry(
@@ -216,6 +217,7 @@ class Runtime:
         try:
             native = _ort().InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise RunError(f"ONNX Runtime cannot load the model: {brief(error)}") from error
         if self.is_gpu and _CUDA not in native.get_providers():
             raise ConfigError(

@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from lpconvert.errors import ConfigError, RunError, brief
+from lpconvert.errors import ConfigError, ResourceError, brief
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-IfLost = Callable[[Item, RunError], Result]
+IfLost = Callable[[Item, ResourceError], Result]
 
 
 class Executor(Protocol):
@@ -25,7 +25,7 @@ class Executor(Protocol):
         """Yield `work(shared, item)` exactly once for each item, in order.
 
         `work` runs again after its worker dies, so it must be safe to repeat. An item that keeps
-        killing workers raises `RunError`, unless `if_lost` supplies a result in its place. A
+        killing workers raises `ResourceError`, unless `if_lost` supplies a result in its place. A
         worker gets pickled copies, and may have another working directory: paths must be absolute.
         """
 

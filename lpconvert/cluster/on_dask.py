@@ -8,7 +8,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from lpconvert.cluster.base import IfLost, Item, Result, Shared, pack, run_packed
-from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError, SampleError, brief
+from lpconvert.errors import (
+    ConfigError,
+    LpconvertError,
+    ModelError,
+    ResourceError,
+    SampleError,
+    brief,
+    raise_if_out_of_memory,
+)
 from lpconvert.version import versions
 
 CONNECT_SECONDS = 15.0
@@ -68,8 +76,8 @@ class DaskExecutor:
                 error, result = next(self._outcomes(common, [its_bytes]))
             if isinstance(error, KilledWorker):
                 if if_lost is None:
-                    raise RunError(_DIED) from error
-                result = if_lost(item, RunError(_DIED))
+                    raise ResourceError(_DIED) from error
+                result = if_lost(item, ResourceError(_DIED))
             elif isinstance(error, SampleError | ModelError):
                 raise type(error)(f"on a Dask worker: {error} {_SAME_FILES}") from error
             elif error is not None:
@@ -108,7 +116,7 @@ class DaskExecutor:
             except TimeoutError:
                 if self._client.nthreads():
                     last_worker_seen = time.monotonic()
-        raise RunError(
+        raise ResourceError(
             f"the Dask scheduler at {self._address} has had no workers for "
             f"{NO_WORKER_SECONDS:g} seconds. Start some with `dask worker`."
         )
@@ -120,7 +128,10 @@ class DaskExecutor:
         except LpconvertError:
             raise
         except Exception as error:  # Dask has many ways to say so, with no class in common
-            raise RunError(f"lost the Dask scheduler at {self._address}: {brief(error)}") from error
+            raise_if_out_of_memory(error)
+            raise ResourceError(
+                f"lost the Dask scheduler at {self._address}: {brief(error)}"
+            ) from error
 
 
 def _compared_versions() -> dict[str, str]:

@@ -13,12 +13,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from lpconvert.cluster.base import IfLost, Item, Result, Shared, pack, run_packed
-from lpconvert.errors import RunError
+from lpconvert.errors import ResourceError
 
 # Forking a process that holds ONNX Runtime's threads can deadlock.
 _SPAWN = multiprocessing.get_context("spawn")
 _DIED = (
-    "a worker process died, perhaps out of memory. Lower --jobs. "
+    "a worker process died, most likely out of memory. Lower --jobs. "
     "From Python, call lpconvert under `if __name__ == '__main__':`."
 )
 
@@ -54,9 +54,9 @@ class ProcessExecutor:
             if not _is_broken(future):
                 yield future.result()
             elif if_lost is not None:
-                yield if_lost(item, RunError(_DIED))
+                yield if_lost(item, ResourceError(_DIED))
             else:
-                raise RunError(_DIED)
+                raise ResourceError(_DIED)
 
     def close(self) -> None:
         if self._pool is not None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from lpconvert.commands.reference_model import ReferenceModel
-from lpconvert.errors import LpconvertError, ModelError, RunError, SampleError
+from lpconvert.errors import LpconvertError, ModelError, ResourceError, RunError, SampleError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.graph.inference import infer_types
@@ -161,6 +161,8 @@ def _agrees(reference: ReferenceModel, fused: ir.Model, expected: list[_Expected
         session = reference.open_alike(fused)
         measure = MetricSettings({}).measure
         noise = max(measure(results, session, x).noise_ratio for x, results in expected)
+    except ResourceError:
+        raise
     except LpconvertError:
         return False
     if noise <= _TOLERATED_NOISE:

@@ -18,7 +18,7 @@ from lpconvert.commands.engine_check import EngineCheck, check_engine
 from lpconvert.commands.final_check import Verdict, add_evidence, judge, metrics_for, not_measured
 from lpconvert.commands.on_device import add_gpu_findings
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
-from lpconvert.errors import ConfigError, ModelError, RunError
+from lpconvert.errors import ConfigError, ModelError, RunError, naming_memory_errors
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
@@ -35,6 +35,7 @@ from lpconvert.target import Target, load_target
 from lpconvert.version import versions
 
 
+@naming_memory_errors()
 def inspect(path: Path, config: Config) -> Report:
     file = load_model(path)
     check_destinations(config.settings.report, file.files)
@@ -55,6 +56,7 @@ def inspect(path: Path, config: Config) -> Report:
     return report
 
 
+@naming_memory_errors()
 def compare(original: Path, converted: Path, config: Config) -> Report:
     settings = config.settings
     if settings.eval is None and settings.loader is None:

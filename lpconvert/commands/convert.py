@@ -7,7 +7,6 @@ load -> prepare -> fuse -> calibrate -> plan -> lower -> measure -> report, save
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
@@ -34,7 +33,7 @@ from lpconvert.commands.lowering import Lowered, LoweringStages
 from lpconvert.commands.on_device import add_gpu_findings, add_speed
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.commands.tf32_check import judge_on_target
-from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError
+from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError, naming_memory_errors
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
@@ -42,6 +41,7 @@ from lpconvert.evaluate.session import check_loads, open_faithfully
 from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
 from lpconvert.model_io import stage_model, write_text
+from lpconvert.model_io.temporary import temporary_folder
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.blockwise.options import asks_for_blocks, check_block_options
 from lpconvert.precisions.int8.kernel_check import integer_kernels
@@ -70,6 +70,7 @@ _CONVERSIONS = {
 }
 
 
+@naming_memory_errors()
 def convert(command: str, path: Path, config: Config) -> Report:
     conversion = _Pipeline(command, path, config)
     with collecting_in_step_with(conversion.reference.model):
@@ -234,8 +235,7 @@ class _Pipeline:
         with ExitStack() as stack:
             place = to.model
             if settings.dry_run:  # the size and hash are those of real bytes, even so
-                folder = stack.enter_context(TemporaryDirectory(prefix="lpconvert-"))
-                place = Path(folder, place.name)
+                place = stack.enter_context(temporary_folder()) / place.name
             external = settings.external_data or source.has_external_data
             staged = stack.enter_context(
                 stage_model(lowered.model, place, external_data=external, protect=source.files)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lpconvert.commands.final_check import Verdict
 from lpconvert.commands.reference_model import ReferenceModel
-from lpconvert.errors import RunError, SampleError, first_few
+from lpconvert.errors import ResourceError, RunError, SampleError, first_few
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.op_precisions import precisions
@@ -75,7 +75,7 @@ def add_gpu_findings(
 def _or_warning(verdict: Verdict, done: str) -> Iterator[None]:
     try:
         yield
-    except (RunError, SampleError) as error:
+    except (RunError, SampleError, ResourceError) as error:
         verdict.warnings.append(f"The result could not be {done}: {error}")
 
 

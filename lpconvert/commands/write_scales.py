@@ -13,7 +13,7 @@ from lpconvert.cluster import open_executor
 from lpconvert.commands.checked_fusion import fuse_checked, with_plain_products
 from lpconvert.commands.destinations import Destination, check_destinations, input_files
 from lpconvert.commands.reference_model import open_reference
-from lpconvert.errors import ConfigError
+from lpconvert.errors import ConfigError, naming_memory_errors
 from lpconvert.graph.walk import name_of
 from lpconvert.model_io import write_text
 from lpconvert.passes.fusion import rules_for
@@ -41,6 +41,7 @@ class WrittenScales:
     summary: str
 
 
+@naming_memory_errors()
 def write_scales(path: Path, config: Config) -> WrittenScales:
     settings, options = config.settings, config.settings.only(QuantizationOptions)
     target = choose_target(settings.target, Precision.INT8, settings.runtime_ops)

@@ -1,24 +1,27 @@
 """Build TensorRT engines, which needs no GPU, to learn whether and how a model would run."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from lpconvert.engines.layers import EngineLayer, read_layers
-from lpconvert.errors import BuildError
+from lpconvert.errors import BuildError, ResourceError, raise_if_out_of_memory
 from lpconvert.model_io import stage_model
+from lpconvert.model_io.temporary import temporary_folder
 from lpconvert.version import ENGINE_BUILDER
 
 # An input that holds a shape has one number for each axis, or two if they are pads.
 _MOST_SHAPE_ELEMENTS = 16
+# SIGKILL, which Windows does not name. A crash of the builder's own comes as another signal.
+_KILLED = -9
 
 
 def builder_name() -> str | None:
@@ -30,8 +33,8 @@ def builder_name() -> str | None:
 
 
 def build_model(model: ir.Model, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]:
-    with TemporaryDirectory(prefix="lpconvert-") as folder:
-        path = Path(folder, "model.onnx")
+    with temporary_folder() as folder:
+        path = folder / "model.onnx"
         with stage_model(model, path, external_data=False, protect=()) as staged:
             staged.commit()
         return build_engine(path, feed)
@@ -49,14 +52,30 @@ def build_engine(path: Path, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]
             if x.dtype.kind in "iub" and x.size <= _MOST_SHAPE_ELEMENTS
         },
     }
-    command = [sys.executable, "-P", str(Path(__file__).with_name("builder.py"))]
+    with temporary_folder() as folder:
+        return read_layers(_ask_builder(request, folder))
+
+
+def _ask_builder(request: Mapping[str, Any], scratch: Path) -> str:
     done = subprocess.run(
-        command, input=json.dumps(request), capture_output=True, text=True, errors="replace"
+        [sys.executable, "-P", str(Path(__file__).with_name("builder.py"))],
+        input=json.dumps(request),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=os.environ | {"TMPDIR": str(scratch)},
     )
+    if done.returncode == _KILLED:
+        raise ResourceError(
+            "the system killed TensorRT's builder, most likely out of memory. "
+            "Free some, or add --no-engine."
+        )
     if done.returncode:
         last_words = done.stderr.strip().rpartition("\n")[2]
+        raise_if_out_of_memory(RuntimeError(last_words))
         raise BuildError(f"the builder crashed with status {done.returncode}. {last_words}")
     answer = json.loads(done.stdout.splitlines()[-1])
     if "error" in answer:
+        raise_if_out_of_memory(RuntimeError(answer["error"]))
         raise BuildError(answer["error"], answer.get("node", ""), answer.get("op", ""))
-    return read_layers(answer["layers"])
+    return str(answer["layers"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from lpconvert.cluster import open_executor
 from lpconvert.commands.convert import convert
 from lpconvert.commands.destinations import check_destinations
-from lpconvert.errors import ConfigError, RunError, describe_error
+from lpconvert.errors import ConfigError, ResourceError, describe_error
 from lpconvert.jobs.expand import Flags, Job, check_collisions, plan_jobs
 from lpconvert.jobs.job_file import read_job_file
 from lpconvert.jobs.stamps import Fingerprints, previous_report, write_stamp
@@ -91,7 +91,7 @@ def _run_job(in_worker: bool, task: tuple[Job, str | None]) -> JobResult:
     return _outcome(job, report, Status.CONVERTED)
 
 
-def _lost(task: tuple[Job, str | None], error: RunError) -> JobResult:
+def _lost(task: tuple[Job, str | None], error: ResourceError) -> JobResult:
     return _error(task[0], str(error))
 
 

@@ -18,6 +18,7 @@ _TEMPORARY = ".lpconvert-{}.tmp"
 _CACHED_BYTES = 64 << 20
 _FIXES = {
     errno.ENOSPC: "Free some space, or write to another disk.",
+    errno.EDQUOT: "Free some of your quota, or write to another disk.",
     errno.EFBIG: "Raise the file size limit, or write to another disk.",
 }
 

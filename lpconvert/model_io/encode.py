@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
-from lpconvert.errors import ModelError, brief
+from lpconvert.errors import ModelError, brief, raise_if_out_of_memory
 from lpconvert.graph.inference import drop_inferable_types
 from lpconvert.graph.serde import to_proto
 from lpconvert.graph.tensor_slots import Slot, stubbed, tensor_slots
@@ -33,6 +33,7 @@ class Outline:
             with stubbed(slots, _PLACEHOLDER):
                 proto = to_proto(model)
         except ir.serde.SerdeError as error:
+            raise_if_out_of_memory(error)
             raise ModelError(f"the model is not valid ONNX: {brief(root_cause(error))}") from error
         described = sum(info.ByteSize() for info in proto.graph.value_info)
         size = proto.ByteSize() + sum(weight.nbytes for weight in self.weights)

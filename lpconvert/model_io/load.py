@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lpconvert.errors import ModelError, brief
+from lpconvert.errors import ModelError, brief, raise_if_out_of_memory
 from lpconvert.graph.serde import from_proto, proto_graphs
 from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.model_io.external import DataFiles, check_inline
@@ -71,6 +71,7 @@ def load_model(path: Path) -> LoadedModel:
         model = from_proto(proto)
         slots = list(tensor_slots(model))
     except Exception as error:  # onnx-ir, onnx and numpy each raise their own
+        raise_if_out_of_memory(error)
         raise ModelError(f"{path} is not valid ONNX: {brief(root_cause(error))}") from error
     for slot in slots:
         if isinstance(stub := slot.tensor, ir.ExternalTensor):

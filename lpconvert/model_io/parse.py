@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from lpconvert.errors import ModelError
+from lpconvert.errors import ModelError, raise_if_out_of_memory
 from lpconvert.model_io import wire
 from lpconvert.model_io.identify import START_BYTES, identify
 from lpconvert.model_io.source_file import SourceFile
@@ -30,6 +30,7 @@ def parse_model(path: Path) -> tuple[onnx.ModelProto, SourceFile]:
     except wire.NestingError as error:
         raise _too_deep(path) from error
     except (wire.WireError, DecodeError) as error:
+        raise_if_out_of_memory(error)
         raise _not_onnx(path, start, error) from error
     if not proto.HasField("graph") or not proto.graph.output:
         raise _not_onnx(path, start, None)

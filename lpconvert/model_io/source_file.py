@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from lpconvert.errors import ModelError
+from lpconvert.errors import ModelError, raise_if_out_of_memory
 
 # Each mapping holds a file descriptor, and a process may have as few as 256.
 _MAX_MAPPINGS = 64
@@ -43,6 +43,7 @@ class SourceFile:
                 yield file
                 self._check_unchanged(file)
         except OSError as error:
+            raise_if_out_of_memory(error)
             raise ModelError(f"cannot read {self.path}: {error.strerror}.") from error
 
     def read(self, offset: int, size: int) -> np.ndarray:

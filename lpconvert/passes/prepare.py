@@ -13,7 +13,7 @@ from onnx_ir.passes.common import (
     RemoveInitializersFromInputsPass,
 )
 
-from lpconvert.errors import ModelError, brief
+from lpconvert.errors import ModelError, brief, raise_if_out_of_memory
 from lpconvert.graph.edit import Editor, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.serde import MIN_IR_VERSION
@@ -48,6 +48,7 @@ def _tidy(model: ir.Model) -> list[str]:
         if model.functions:
             _inline(model)
     except (ValueError, ir.passes.PassError) as error:
+        raise_if_out_of_memory(error)
         raise ModelError(f"the graph is not valid ONNX: {brief(error)}") from error
     notes = _freeze_initializers(model)
     editor = Editor(model)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from lpconvert.errors import ModelError, brief
+from lpconvert.errors import ModelError, brief, raise_if_out_of_memory
 from lpconvert.graph.builder import Builder
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.inference import forget_shapes, with_reshape_ranks
@@ -35,6 +35,7 @@ def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     try:
         raised = _converted(model, opset)
     except (ModelError, *_FAILURES) as error:
+        raise_if_out_of_memory(error)
         raise ModelError(f"cannot raise the opset to {opset}: {brief(error)}") from error
     _copy_descriptions(model, raised)
     prepare(raised)

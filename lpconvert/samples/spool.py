@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from lpconvert.errors import LpconvertError, SampleError, brief
+from lpconvert.model_io.temporary import writing_temporary
 from lpconvert.samples.inputs import Input
 from lpconvert.samples.stored import (
     MAX_SAMPLES,
@@ -82,17 +83,12 @@ class Spool:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        try:
+        with writing_temporary():
             if self._path is None:
                 self._path = Path(tempfile.mkdtemp(prefix="lpconvert-samples-"), "arrays")
                 weakref.finalize(self, _remove, self._path.parent, os.getpid())
             with self._path.open("ab") as file:
                 yield file
-        except OSError as error:
-            raise SampleError(
-                f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}. "
-                "Point TMPDIR at a folder with more room."
-            ) from error
 
     def _store_feed(self, feed: Any, file: IO[bytes], label: str) -> Arrays:
         if isinstance(feed, tuple | list):  # such as (images, labels) from a PyTorch DataLoader

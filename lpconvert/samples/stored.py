@@ -14,7 +14,8 @@ from typing import IO, Any, Literal, Protocol
 
 import numpy as np
 
-from lpconvert.errors import LpconvertError, SampleError, brief
+from lpconvert.errors import LpconvertError, SampleError, brief, raise_if_out_of_memory
+from lpconvert.model_io.temporary import writing_temporary
 
 MAX_SAMPLES = 1_000_000
 MAX_SAMPLE_BYTES = 2 << 30
@@ -60,6 +61,7 @@ def reading(what: Path | str) -> Iterator[None]:
     except LpconvertError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         cause = getattr(error, "strerror", None) or f"it may be damaged ({brief(error, 160)})"
         raise SampleError(f"cannot read {what}: {cause}.") from error
 
@@ -175,15 +177,22 @@ class ZipArray(FileArray):
             raise SampleError(
                 f"{self.path} unpacks to more than the limit of {MAX_TEMPORARY_BYTES >> 30} GiB."
             )
-        file: Any = self.path.open("rb") if is_plain else tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, file.close)
+        with contextlib.nullcontext() if is_plain else writing_temporary():
+            file: Any = self.path.open("rb") if is_plain else tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, _close, file)
         with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
             while block := member.read(_BLOCK):
                 if not is_plain:
-                    file.write(block)
+                    with writing_temporary():
+                        file.write(block)
+                        file.flush()
         if not is_plain:
-            file.flush()
             return file, 0
         # A zip's local header is 30 bytes, ending with the lengths of the two fields after it.
         file.seek(self.member.header_offset + 26)
         return file, self.member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # bytes that did not fit were reported as they were written
+        file.close()

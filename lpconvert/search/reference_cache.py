@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from tempfile import SpooledTemporaryFile, gettempdir
+from tempfile import SpooledTemporaryFile
 from typing import IO
 
-from lpconvert.errors import OutputError
 from lpconvert.evaluate.measure import Measurement, MetricSettings
+from lpconvert.model_io.temporary import writing_temporary
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.run import SampleResult, first_samples, run_samples
@@ -82,13 +82,11 @@ def recorded(
 
 
 def _write(step: SampleResult, file: IO[bytes]) -> None:
-    try:
-        pickle.dump(step, file, pickle.HIGHEST_PROTOCOL)
-        file.flush()
-    except OSError as error:
-        with suppress(OSError):  # closing later would fail on the same bytes, and hide the message
-            file.close()
-        raise OutputError(
-            f"cannot keep the original's outputs in {gettempdir()}: {error.strerror}. "
-            "Point TMPDIR at a folder with more room."
-        ) from error
+    with writing_temporary():
+        try:
+            pickle.dump(step, file, pickle.HIGHEST_PROTOCOL)
+            file.flush()
+        except OSError:
+            with suppress(OSError):  # closing later would fail on the same bytes
+                file.close()
+            raise

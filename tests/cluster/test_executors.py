@@ -15,7 +15,7 @@ import pytest
 
 import lpconvert
 from lpconvert.cluster import SerialExecutor, on_dask, open_executor
-from lpconvert.errors import ConfigError, RunError, SampleError
+from lpconvert.errors import ConfigError, ResourceError, SampleError
 from lpconvert.quant.observers import Histogram
 from tests.cli.project import ROOT, WIDTH, refusal, report_of, save_network, write
 from tests.cluster import work
@@ -111,7 +111,7 @@ def test_run_spreads_models_and_outlives_one_that_kills_its_workers(spread):
 
 
 def test_work_that_always_kills_its_process_is_an_error():
-    with open_executor(jobs=2) as executor, pytest.raises(RunError, match="Lower --jobs"):
+    with open_executor(jobs=2) as executor, pytest.raises(ResourceError, match="Lower --jobs"):
         list(executor.map(work.element, [1], [-1]))
 
 
@@ -164,7 +164,7 @@ def test_losing_the_scheduler_is_an_error(monkeypatch):
         open_executor(scheduler=cluster.scheduler_address) as executor,
     ):
         cluster.close()
-        with pytest.raises(RunError, match="lost the Dask scheduler"):
+        with pytest.raises(ResourceError, match="lost the Dask scheduler"):
             list(executor.map(work.element, [1], [0]))
 
 

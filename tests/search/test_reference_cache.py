@@ -4,7 +4,7 @@ import resource
 import numpy as np
 import pytest
 
-from lpconvert.errors import OutputError
+from lpconvert.errors import ResourceError
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.runtime import Runtime
 from lpconvert.samples import open_samples
@@ -37,7 +37,7 @@ def test_a_full_temporary_folder_is_named(size, count):
     resource.setrlimit(resource.RLIMIT_FSIZE, (5 << 20, before[1]))
     try:
         with (
-            pytest.raises(OutputError, match="Point TMPDIR"),
+            pytest.raises(ResourceError, match="the temporary folder"),
             recorded(session, samples, count, MetricSettings()),
         ):
             pass

@@ -9,7 +9,7 @@ from itertools import islice
 
 import onnx_ir as ir
 
-from lpconvert.errors import RunError, SampleError
+from lpconvert.errors import ResourceError, RunError, SampleError, naming_memory_errors
 from lpconvert.evaluate.op_precisions import Precisions, describe_nodes, precisions
 from lpconvert.evaluate.per_node.error_stats import ValueStats
 from lpconvert.evaluate.per_node.formats import IntegerFormat
@@ -69,7 +69,8 @@ def gather_evidence(
     trace = Trace(reference, converted, pairs, runtime)
     notes = []
     try:
-        with contextlib.closing(_feeds(reference, samples, runtime, prompt_tokens)) as feeds:
+        feeds = _feeds(reference, samples, runtime, prompt_tokens)
+        with naming_memory_errors(), contextlib.closing(feeds):
             first = next(feeds)
             trace.add([first])
             if is_quantized and (rescaled := undone_downstream(trace.stats)):
@@ -80,7 +81,8 @@ def gather_evidence(
             others = islice(feeds, max(0, min(affordable, _MOST_SAMPLES - 1)))
             while more := list(islice(others, trace.samples_at_once)):
                 trace.add(more)
-    except (RunError, SampleError) as error:  # evidence explains a verdict and never changes it
+    except (RunError, SampleError, ResourceError) as error:
+        # Evidence explains a verdict and never changes it.
         notes.append(f"Per-node evidence is incomplete: {error}")
     by_node = _by_node(trace.stats, originals, precision)
     worst = _worst_nodes(trace.stats, by_node, converted)
