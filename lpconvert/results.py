@@ -113,6 +113,20 @@ class HowMeasured:
 
 
 @dataclass(frozen=True)
+class SamplesRead:
+    """What a file or a folder of samples gave."""
+
+    path: str
+    samples: int
+    files: int
+    passed_over: dict[str, int] = field(default_factory=dict)
+    """The other files of a folder, counted by extension."""
+    preparation: str | None = None
+    """How images or audio became arrays."""
+    preprocessor_config: str | None = None
+
+
+@dataclass(frozen=True)
 class EngineResult:
     """What TensorRT's builder made of the model. No engine is ever run."""
 
@@ -208,6 +222,8 @@ class Report:
     size_ratio: float | None = None
     target: str | None = None
     measured: HowMeasured
+    sources: dict[str, SamplesRead] = field(default_factory=dict)
+    """Under calib and eval, if they are files."""
     outputs: list[OutputResult] = field(default_factory=list)
     continuations: list[Continuation] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)

@@ -98,6 +98,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         original=describe_file(reference.file),
         model=described,
         size_ratio=ratio,
+        sources=reference.sources,
         warnings=[*reference.notes, *verdict.warnings],
         target=None if target is None else target.name,
         engine=engine.result,

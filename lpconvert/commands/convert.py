@@ -254,6 +254,7 @@ class _Pipeline:
                 written=not settings.dry_run and (settings.keep_failed or not failed),
                 size_ratio=ratio,
                 target=settings.target,
+                sources=self.reference.sources,
                 warnings=warnings,
                 hints=cache_hints(self.name, lowered.model, settings)
                 + runtime_ops_hints(

@@ -10,7 +10,7 @@ from lpconvert.errors import ConfigError
 from lpconvert.model_io import check_destination, write_text
 from lpconvert.report import render
 from lpconvert.results import Report
-from lpconvert.samples import data_files, tokenizer_file
+from lpconvert.samples import data_files, preprocessor_file, tokenizer_file
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import OPTIONS, applies_to
 from lpconvert.settings.policy import OpList
@@ -50,7 +50,7 @@ def input_files(config: Config, model: Path) -> list[Path]:
     """What a command reads besides the model. A plan may be saved over the one that it replays."""
     settings = config.settings
     files = [*config.files, *settings.custom_ops, settings.scales]
-    files += [tokenizer_file(model, settings.tokenizer)]
+    files += [tokenizer_file(model, settings.tokenizer), preprocessor_file(model)]
     files += [settings.plan] * (settings.plan != settings.save_plan)
     files += [split_spec(x)[0] for x in (settings.loader, settings.metric) if isinstance(x, str)]
     for source in (settings.calib, settings.eval):

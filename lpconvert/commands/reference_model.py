@@ -31,7 +31,7 @@ from lpconvert.passes.published_types import (
     to_fp32,
 )
 from lpconvert.plan import Precision
-from lpconvert.results import ModelFile
+from lpconvert.results import ModelFile, SamplesRead
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Loader, Samples, open_samples
 from lpconvert.samples.find_probes import find_probes
@@ -60,6 +60,7 @@ class ReferenceModel:
     """The type that `model` no longer has."""
     calib: Samples | None = None
     eval: Samples | None = None
+    sources: dict[str, SamplesRead] = field(default_factory=dict)
     probes: Samples | None = None
     session: Session | None = None
     """Runs the user's file, and not `model`."""
@@ -168,8 +169,9 @@ def open_reference(
         for source in sources.values()
     )
     original.cache_clear()
-    opened = (x for x in (reference.calib, reference.eval) if x is not None)
-    reference.notes += dict.fromkeys(note for samples in opened for note in samples.notes)
+    opened = {role: x for role in sources if (x := getattr(reference, role)) is not None}
+    reference.notes += dict.fromkeys(note for x in opened.values() for note in x.notes)
+    reference.sources = {role: x.origin for role, x in opened.items() if x.origin}
     if settings.state and reference.calib is None and reference.eval is None:
         raise ConfigError("--state needs samples: add --calib or --eval.")
     if settings.verify:

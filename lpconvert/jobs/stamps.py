@@ -19,7 +19,7 @@ from lpconvert.model_io import model_digest, write_text
 from lpconvert.model_io.source_file import SourceFile, digest_of
 from lpconvert.report import from_json
 from lpconvert.results import Report
-from lpconvert.samples import data_files, generation_file, tokenizer_file
+from lpconvert.samples import data_files, generation_file, preprocessor_file, tokenizer_file
 from lpconvert.settings.user_code import split_spec
 from lpconvert.version import versions
 
@@ -62,6 +62,8 @@ class Fingerprints:
                 options[name] = self._file(file)
         beside = tokenizer_file(job.model, settings.tokenizer), generation_file(job.model)
         options["tokenizer"] = [self._file(x) for x in beside if x and x.is_file()]
+        if (config := preprocessor_file(job.model)) and config.is_file():
+            options["preprocessor"] = self._file(config)
         options["custom_ops"] = [self._file(library) for library in settings.custom_ops]
         return {
             "command": job.command,

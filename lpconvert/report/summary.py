@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from lpconvert.plan import ALWAYS_COUNTED, Precision, Reason
+from lpconvert.report.sources import source_lines
 from lpconvert.report.text import NOTHING, counted, decibels, file_size, number, percent
 from lpconvert.results import Evidence, HowMeasured, NodeResult, OutputResult, Report
 
@@ -140,6 +141,7 @@ def facts(report: Report) -> list[Fact]:
         Fact("Faster", report.hints),
         Fact("Size", [_size(report)]),
         Fact("Blocks", _blocks(report)),
+        Fact("Samples", source_lines(report.sources)),
         Fact("Accuracy", _accuracy(report)),
         Fact("Budget", _budget(report)),
         Fact("Speed", _speed(report)),

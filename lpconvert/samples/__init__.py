@@ -2,6 +2,8 @@
 
 discover, spool   find the records: each is a set of arrays that were stored together
 formats, images   read a record's shapes at once, and its values on demand
+image_recipe      settles how images are prepared, from the options and the model's config
+audio             decodes, resamples and cuts recordings
 cutting           decides how a record's arrays make one or more samples
 texts, text_feeds read passages of text, and encode them
 decoder, passages split each passage into a prompt and single steps
@@ -10,9 +12,10 @@ inputs            converts each array to its input's type, or says why it cannot
 """
 
 from lpconvert.samples.collection import Samples
-from lpconvert.samples.discover import data_files
+from lpconvert.samples.folders import data_files
 from lpconvert.samples.inputs import Feed
 from lpconvert.samples.opening import SampleSource, open_feeds, open_samples
+from lpconvert.samples.preprocessor import preprocessor_file
 from lpconvert.samples.spool import Loader
 from lpconvert.samples.tokenizer import tokenizer_file
 from lpconvert.samples.writer import generation_file
@@ -26,5 +29,6 @@ __all__ = [
     "generation_file",
     "open_feeds",
     "open_samples",
+    "preprocessor_file",
     "tokenizer_file",
 ]

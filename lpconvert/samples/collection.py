@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from lpconvert.results import SamplesRead
 from lpconvert.samples.decoder import Calls, Decoder
 from lpconvert.samples.inputs import Feed
 from lpconvert.samples.passages import PassageStore
@@ -31,6 +32,8 @@ class Samples:
         self.state = state
         self.notes: list[str] = []
         """Warnings about their source, for the report."""
+        self.origin: SamplesRead | None = None
+        """What they were read from, if that was files."""
         self.tokenizer: Any = None
         """Ready to encode and decode, if the model has one. Workers do not get it."""
 

@@ -3,52 +3,45 @@
 import functools
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from lpconvert.errors import SampleError
 from lpconvert.samples import polygraphy
+from lpconvert.samples.audio import AudioFeeds
+from lpconvert.samples.file_kinds import (
+    AUDIO_SUFFIXES,
+    BARE_SUFFIXES,
+    FORMATS,
+    IMAGE_SUFFIXES,
+    JSON_SUFFIXES,
+    NAMED_SUFFIXES,
+    PICKLE_SUFFIXES,
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    loader_advice,
+    suffix_of,
+)
+from lpconvert.samples.folders import (
+    ANSWER_FOLDERS,
+    ANSWERS,
+    all_files,
+    data_files,
+    entries,
+    is_answer,
+    may_hold_samples,
+)
 from lpconvert.samples.formats import proto_name, read_arrays
-from lpconvert.samples.images import IMAGE_SUFFIXES, ImageArray, image_recipe
+from lpconvert.samples.image_recipe import ImageRecipe, image_recipe
+from lpconvert.samples.images import ImageArray, PixelMask
 from lpconvert.samples.inputs import Input
 from lpconvert.samples.spool import Spool
-from lpconvert.samples.stored import UNNAMED, Arrays, Record, reading
+from lpconvert.samples.stored import UNNAMED, Arrays, Record
+from lpconvert.samples.waveform_inputs import takes_waveform, waveform_inputs
 from lpconvert.settings.options import SampleOptions
 
-_NAMED_SUFFIXES = (".npz", ".safetensors")
-_BARE_SUFFIXES = (".npy", ".pb")
-JSON_SUFFIXES = (".json", ".jsonl")
-SUFFIXES = (*_NAMED_SUFFIXES, *_BARE_SUFFIXES, *JSON_SUFFIXES, *IMAGE_SUFFIXES)
-TEXT_SUFFIXES = (".txt", ".csv")
-PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_FORMATS = (
-    ".npz, .npy, .safetensors, .pb, Polygraphy's .json, images, or text in .txt, .jsonl or .csv"
-)
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
-# Files that are saved beside samples, and hold what the model should answer.
-_ANSWERS = re.compile(r"(labels?|targets?|outputs?|y)([_-]?\d+)?", re.IGNORECASE)
-_ANSWER_FOLDERS = ("labels", "targets", "outputs")
 _NUMBERED_INPUT = re.compile(r"input_(\d+)", re.IGNORECASE)
-
-
-def data_files(source: Path) -> list[Path]:
-    """Every file of a source that may hold samples, in order. Beside arrays, text is notes."""
-    if not source.is_dir():
-        return [source]
-    files = all_files(source)
-    has_arrays = any(_suffix(x) in SUFFIXES and _suffix(x) not in JSON_SUFFIXES for x in files)
-    suffixes = SUFFIXES if has_arrays else (*JSON_SUFFIXES, *TEXT_SUFFIXES)
-    return [path for path in files if _suffix(path) in suffixes]
-
-
-def all_files(folder: Path) -> list[Path]:
-    return list(_walk(folder, set()))
-
-
-def is_answer(path: Path) -> bool:
-    """By a file's path inside its source."""
-    in_answers = any(part.lower() in _ANSWER_FOLDERS for part in path.parent.parts)
-    return in_answers or bool(_ANSWERS.fullmatch(path.stem))
+_PIXEL_MASK = "pixel_mask"
 
 
 def is_image(record: Record) -> bool:
@@ -64,9 +57,13 @@ class Finder:
         state: Sequence[Input],
         options: SampleOptions,
         spool: Spool,
+        config: Path | None,
         strays: Collection[Path] = (),
     ) -> None:
-        self._strays = strays
+        self._config, self._strays, self._is_stream = config, strays, bool(state)
+        self.recipes: dict[Input, ImageRecipe] = {}
+        """For the inputs that images feed."""
+        self.audio: AudioFeeds | None = None
         self.read: dict[Path, None] = {}
         """The files that the records come from, in order."""
         self._all_inputs, self._options, self._spool = list(inputs), options, spool
@@ -82,28 +79,48 @@ class Finder:
         if records:
             return records
         others = all_files(source) if source.is_dir() else []
-        if any(_suffix(path) in PICKLE_SUFFIXES for path in others):
-            raise SampleError(f"{source} holds pickles, which are never loaded. Use numpy.savez.")
-        raise SampleError(f"{source} holds no samples. They can be {_FORMATS}.")
+        advice = loader_advice(x for x in others if suffix_of(x) not in AUDIO_SUFFIXES)
+        if any(suffix_of(path) in PICKLE_SUFFIXES for path in others):
+            raise SampleError(f"{source} holds pickles, which are never loaded.{advice}")
+        if advice:
+            raise SampleError(f"{source} holds no samples in a format that is read.{advice}")
+        raise SampleError(f"{source} holds no samples. They can be {FORMATS}.")
 
     def _in_source_folder(self, folder: Path) -> list[Record]:
         """Beside arrays, images are previews and plain JSON is notes."""
         if records := self._in_folder(folder, set()):
             return records
         files = self._without_strays(data_files(folder))
-        for suffixes in (IMAGE_SUFFIXES, _NAMED_SUFFIXES, JSON_SUFFIXES):
-            if chosen := [path for path in files if _suffix(path) in suffixes]:
+        audio = [x for x in files if suffix_of(x) in AUDIO_SUFFIXES]
+        audio = [x for x in audio if not is_answer(x.relative_to(folder))] or audio
+        if audio:  # beside it, JSON without feeds is an index, and a picture may be a cover
+            files = [path for path in files if may_hold_samples(path, self._inputs)]
+            if takes_waveform(self._inputs):
+                files = [path for path in files if suffix_of(path) not in IMAGE_SUFFIXES]
+        elif loader_advice(all_files(folder)) and not any(
+            may_hold_samples(path, self._inputs) for path in files
+        ):
+            return []
+        for suffixes in (IMAGE_SUFFIXES, NAMED_SUFFIXES, JSON_SUFFIXES):
+            if chosen := [path for path in files if suffix_of(path) in suffixes]:
                 return [record for path in chosen for record in self._in_file(path)]
-        return []
+        return self._of_audio(audio, folder) if audio else []
+
+    def _of_audio(self, files: list[Path], source: Path) -> list[Record]:
+        inputs = waveform_inputs(self._inputs)
+        self.audio = AudioFeeds(inputs, self._options, self._config, is_stream=self._is_stream)
+        records = self.audio.records(files, self._spool, source)
+        self.read = dict.fromkeys(self.audio.read)
+        return records
 
     def _in_folder(self, folder: Path, visited: set[Path]) -> list[Record]:
-        files, folders = _entries(folder, visited)
+        files, folders = entries(folder, visited)
         files = self._without_strays(files)
         if columns := self._onnx_test_data(files) or self._per_input(files, folders):
             return self._zipped(columns, folder)
         records = [record for path in self._sample_files(files) for record in self._in_file(path)]
         for child in folders:
-            if child.name.lower() not in _ANSWER_FOLDERS:
+            if child.name.lower() not in ANSWER_FOLDERS:
                 records += self._in_folder(child, visited)
         return records
 
@@ -114,43 +131,53 @@ class Finder:
         named = [
             path
             for path in files
-            if _suffix(path) in _NAMED_SUFFIXES
-            or (_suffix(path) in JSON_SUFFIXES and polygraphy.is_polygraphy(path))
+            if suffix_of(path) in NAMED_SUFFIXES
+            or (suffix_of(path) in JSON_SUFFIXES and polygraphy.is_polygraphy(path))
         ]
         chosen = set(named)
         if len(self._needed) == 1 or not named:
-            chosen.update(path for path in files if _suffix(path) in _BARE_SUFFIXES)
-        return [path for path in files if path in chosen and not _ANSWERS.fullmatch(path.stem)]
+            chosen.update(path for path in files if suffix_of(path) in BARE_SUFFIXES)
+        return [path for path in files if path in chosen and not ANSWERS.fullmatch(path.stem)]
 
     def _in_file(self, path: Path) -> list[Record]:
-        suffix, stream = _suffix(path), str(path.parent)
+        suffix, stream = suffix_of(path), str(path.parent)
         self.read[path] = None
         if suffix in JSON_SUFFIXES:
             return self._spool.add(polygraphy.read_feeds(path), str(path), stream)
         if suffix in PICKLE_SUFFIXES:
-            raise SampleError(f"{path} is a pickle, which is never loaded. Use numpy.savez.")
+            raise SampleError(f"{path} is a pickle, which is never loaded.{loader_advice([path])}")
+        if suffix in AUDIO_SUFFIXES:
+            return self._of_audio([path], path)
         if suffix not in SUFFIXES:
-            raise SampleError(f"{path} is not in a format for samples: {_FORMATS}.")
-        if suffix in _NAMED_SUFFIXES:
+            advice = loader_advice([path]) or " Read other files with --loader."
+            raise SampleError(f"{path} is not in a format for samples: {FORMATS}.{advice}")
+        if suffix in NAMED_SUFFIXES:
             return [Record(str(path), functools.partial(read_arrays, path.absolute()), stream)]
-        if len(self._needed) != 1:
+        masks = [x for x in self._needed if x.name == _PIXEL_MASK and suffix in IMAGE_SUFFIXES]
+        needed = [spec for spec in self._needed if spec not in masks]
+        if len(needed) != 1:
             names = ", ".join(f"'{spec.name}'" for spec in self._needed)
             raise SampleError(
                 f"{path} holds one array, but the model's inputs are {names or 'none'}. Use .npz "
-                "files, or a file or subfolder for each input, named after it."
+                "files, a file or subfolder for each input, named after it, or --loader."
             )
-        return [self._record({self._needed[0]: path}, str(path), stream)]
+        return [self._record({needed[0]: path}, str(path), stream, masks)]
 
-    def _record(self, paths: dict[Input, Path], label: str, stream: str) -> Record:
+    def _record(
+        self, paths: dict[Input, Path], label: str, stream: str, masks: Sequence[Input] = ()
+    ) -> Record:
+        for spec, path in paths.items():
+            if suffix_of(path) in IMAGE_SUFFIXES and spec not in self.recipes:
+                self.recipes[spec] = image_recipe(spec, self._options, self._config)
         absolute = {spec: path.absolute() for spec, path in paths.items()}
-        return Record(label, functools.partial(_read_each, absolute, self._options), stream)
+        return Record(label, functools.partial(_read_each, absolute, self.recipes, masks), stream)
 
     def _onnx_test_data(self, files: list[Path]) -> dict[Input, list[Path]]:
         """ONNX's input_N.pb, which go by the names inside them, or else by position."""
         numbered = [
             (int(match[1]), path)
             for path in files
-            if _suffix(path) == ".pb" and (match := _NUMBERED_INPUT.fullmatch(path.stem))
+            if suffix_of(path) == ".pb" and (match := _NUMBERED_INPUT.fullmatch(path.stem))
         ]
         by_name = {spec.name: spec for spec in self._all_inputs}
         columns: dict[Input, list[Path]] = {}
@@ -166,7 +193,7 @@ class Finder:
         """The files of each input, if they or their subfolders are named after the inputs."""
         named = {_plain(spec.name): spec for spec in self._all_inputs}
         named |= {spec.name: spec for spec in self._all_inputs}
-        bare = [path for path in files if _suffix(path) in _BARE_SUFFIXES]
+        bare = [path for path in files if suffix_of(path) in BARE_SUFFIXES]
         if len(self._all_inputs) == 1 and _is_in_a_series(self._all_inputs[0], bare + folders):
             return {}
         columns: dict[Input, list[Path]] = {}
@@ -179,12 +206,12 @@ class Finder:
         for folder in folders:
             if spec := named.get(folder.name) or named.get(_plain(folder.name)):
                 inside = self._without_strays(data_files(folder))
-                notes = (*JSON_SUFFIXES, *TEXT_SUFFIXES)
-                inside = [path for path in inside if _suffix(path) not in notes]
-                arrays = [path for path in inside if _suffix(path) not in IMAGE_SUFFIXES]
+                others = (*JSON_SUFFIXES, *TEXT_SUFFIXES, *AUDIO_SUFFIXES)
+                inside = [path for path in inside if suffix_of(path) not in others]
+                arrays = [path for path in inside if suffix_of(path) not in IMAGE_SUFFIXES]
                 if inside:
                     columns.setdefault(spec, []).extend(arrays or inside)
-        has_whole_samples = any(_suffix(path) in _NAMED_SUFFIXES for path in files)
+        has_whole_samples = any(suffix_of(path) in NAMED_SUFFIXES for path in files)
         return {} if has_whole_samples else columns
 
     def _zipped(self, columns: dict[Input, list[Path]], folder: Path) -> list[Record]:
@@ -238,11 +265,14 @@ def _numbers(path: Path, spec: Input) -> list[int]:
     return [int(x) for x in re.findall(r"\d+", _plain(path.stem).replace(_plain(spec.name), "", 1))]
 
 
-def _read_each(paths: dict[Input, Path], options: SampleOptions) -> Arrays:
+def _read_each(
+    paths: dict[Input, Path], recipes: dict[Input, ImageRecipe], masks: Sequence[Input]
+) -> Arrays:
     arrays: Arrays = {}
     for spec, path in paths.items():
-        if _suffix(path) in IMAGE_SUFFIXES:
-            arrays[spec.name] = ImageArray(path, image_recipe(spec, options))
+        if suffix_of(path) in IMAGE_SUFFIXES:
+            arrays[spec.name] = image = ImageArray(path, recipes[spec])
+            arrays |= {mask.name: PixelMask(image, mask) for mask in masks}
             continue
         found = read_arrays(path, spec.is_sequence)
         key = next((key for key in (spec.name, UNNAMED) if key in found), None)
@@ -252,36 +282,6 @@ def _read_each(paths: dict[Input, Path], options: SampleOptions) -> Arrays:
     return arrays
 
 
-def _entries(folder: Path, visited: set[Path]) -> tuple[list[Path], list[Path]]:
-    """A folder's files and subfolders in natural order, without hidden ones or loops of links."""
-    with reading(folder):
-        if folder.resolve() in visited:
-            return [], []
-        visited.add(folder.resolve())
-        names = sorted(os.listdir(folder), key=_natural)  # noqa: PTH208
-        paths = [folder / x for x in names if not x.startswith(".") and x not in _SYSTEM_FOLDERS]
-        # A broken link counts as a file, so that a missing sample is reported.
-        files = [path for path in paths if path.is_file() or not path.exists()]
-        return files, [path for path in paths if path.is_dir()]
-
-
-def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    files, folders = _entries(folder, visited)
-    yield from files
-    for child in folders:
-        yield from _walk(child, visited)
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    """Sorts 2 before 10."""
-    parts = re.split(r"([0-9]+)", name.lower())
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
-
-
 def _plain(name: str) -> str:
     """An input's name as a file's name can hold it: `input:0` is `input_0`."""
     return re.sub(r"\W", "_", name).strip("_").lower()
-
-
-def _suffix(path: Path) -> str:
-    return path.suffix.lower()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,15 @@ import onnx_ir as ir
 from lpconvert.analysis.kv_cache import find_cache
 from lpconvert.errors import ConfigError, SampleError
 from lpconvert.progress import track
+from lpconvert.results import SamplesRead
 from lpconvert.runtime import Session
 from lpconvert.samples.collection import Samples
 from lpconvert.samples.decoder import Decoder, find_decoder
 from lpconvert.samples.discover import Finder, is_image
+from lpconvert.samples.file_kinds import AUDIO_SUFFIXES, suffix_of
 from lpconvert.samples.inputs import Feed, Input, inputs_of
-from lpconvert.samples.passed_over import passed_over, passed_over_note
+from lpconvert.samples.passed_over import passed_over, passed_over_note, unread_by_suffix
+from lpconvert.samples.preprocessor import preprocessor_file
 from lpconvert.samples.spool import Loader, Spool, feeds_of
 from lpconvert.samples.state import state_pairs
 from lpconvert.samples.store import Store
@@ -33,6 +36,12 @@ SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
 # A mean and a standard deviation are all that is commonly saved among samples in their shape. They
 # give way only to many more, since a real sample may have a few plots beside it.
 _MOST_STRAYS, _FAR_MORE = 2, 4
+# The options that shape only some kinds of samples.
+_KINDS_OF_OPTION = {
+    "max_length": ("text", "audio"),
+    "sample_rate": ("audio",),
+    **dict.fromkeys(("image_size", "image_fit", "image_mean", "image_std"), ("images",)),
+}
 
 
 def open_samples(
@@ -57,7 +66,7 @@ def open_samples(
         if original and can_write(model, decoder):
             writer = GreedyWriter(decoder, generation_file(model_path), original)
         inputs, pairs = tuple(decoder.passage_inputs(needs_ids=not writer)), ()
-    opener = _Opener(inputs, options, pairs, decoder, writer)
+    opener = _Opener(inputs, options, pairs, decoder, writer, preprocessor_file(model_path))
     opener.check_batch_size()
     tokenizer = tokenizer_file(model_path, options.tokenizer)
     if path and texts:
@@ -87,6 +96,7 @@ class _Opener:
     pairs: tuple[tuple[str, str], ...] = ()
     decoder: Decoder | None = None
     writer: GreedyWriter | None = None
+    config: Path | None = None
 
     @property
     def state(self) -> list[Input]:
@@ -121,6 +131,10 @@ class _Opener:
             raise SampleError(f"{source} holds no text.")
         samples = self._checked(records, spool, None)
         samples.notes, samples.tokenizer = list(encoder.notes()), tokenizer.compiled
+        samples.notes += self._idle_options(source, "text")
+        samples.origin = _origin(source, samples, files)
+        if source.is_dir() and (unread := passed_over(source, files, self.fed)):
+            samples.notes.append(passed_over_note(source, files, unread, self.fed))
         return samples
 
     def from_feeds(self, source: Iterable[Mapping[str, Any]] | Callable[[], Any]) -> Samples:
@@ -128,13 +142,16 @@ class _Opener:
         spool = Spool(self.fed)
         if not (records := spool.add(feeds_of(source, name), name)):
             raise SampleError(f"{name} gave no feeds. An iterator can be used only once.")
-        return self._checked(records, spool, self.options.batch_size)
+        samples = self._checked(records, spool, self.options.batch_size)
+        samples.notes += self._idle_options(name, "arrays")
+        return samples
 
     def from_folder(self, folder: Path) -> Samples:
         """A stray file gives way to the samples around it. What is left unread draws a warning."""
         samples, read = self.from_files(folder)
         unread = passed_over(folder, read, self.fed)
-        if unread and (few := self._few_rows(samples)):
+        is_audio = any(suffix_of(path) in AUDIO_SUFFIXES for path in read)
+        if unread and not is_audio and (few := self._few_rows(samples)):
             with suppress(
                 SampleError, ConfigError
             ):  # then the others are no samples for this model
@@ -143,7 +160,7 @@ class _Opener:
                     unread = [*read, *(path for path in unread if path not in others_read)]
                     samples, read = others, others_read
         if unread:
-            samples.notes.append(passed_over_note(folder, read, unread))
+            samples.notes.append(passed_over_note(folder, read, unread, self.fed))
         return samples
 
     def from_files(
@@ -151,11 +168,33 @@ class _Opener:
     ) -> tuple[Samples, Collection[Path]]:
         """The samples, and the files that they come from."""
         spool, batch_size, batched = Spool(self.fed), self.options.batch_size, self.batched
-        finder = Finder(self.inputs, self.state, self.options, spool, strays)
+        finder = Finder(self.inputs, self.state, self.options, spool, self.config, strays)
         records = finder.records(source)
-        if is_image(records[0]) and batched and len(batched[0].dims or ()) == 4:
+        if finder.audio:
+            batch_size = finder.audio.batch_size
+        elif is_image(records[0]) and batched and len(batched[0].dims or ()) == 4:
             batch_size = batch_size or batched[0].fixed_batch
-        return self._checked(records, spool, batch_size), finder.read
+        samples = self._checked(records, spool, batch_size)
+        media = [finder.audio] if finder.audio else list(finder.recipes.values())
+        kind = "audio" if finder.audio else "images" if media else "arrays"
+        samples.notes += [
+            *(note for x in media for note in x.notes),
+            *self._idle_options(source, kind),
+        ]
+        samples.origin = replace(
+            _origin(source, samples, finder.read),
+            preparation="; ".join(dict.fromkeys(x.describe() for x in media)) or None,
+            preprocessor_config=next((str(x.config) for x in media if x.config), None),
+        )
+        return samples, finder.read
+
+    def _idle_options(self, source: Path | str, kind: str) -> list[str]:
+        return [
+            f"--{name.replace('_', '-')} is for {' and '.join(kinds)}, and had no effect on the "
+            f"{kind} of {source}."
+            for name, kinds in _KINDS_OF_OPTION.items()
+            if getattr(self.options, name) and kind not in kinds
+        ]
 
     def _checked(self, records: Sequence[Record], spool: Spool, batch_size: int | None) -> Samples:
         decoder, state = self.decoder, self.state
@@ -196,6 +235,10 @@ class _Opener:
             arrays = (feed[spec.name] for feed in feeds if spec.name in feed)
             rows = sum(array.shape[spec.batch_axis] for array in arrays)
         return rows if rows <= _MOST_STRAYS else 0
+
+
+def _origin(source: Path, samples: Samples, read: Collection[Path]) -> SamplesRead:
+    return SamplesRead(str(source), samples.count, len(read), unread_by_suffix(source, read))
 
 
 def _holds_passages(store: Store, decoder: Decoder) -> bool:

@@ -1,26 +1,16 @@
 """The files of a folder that may hold samples, and that were not read."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from lpconvert.samples.discover import (
-    JSON_SUFFIXES,
-    PICKLE_SUFFIXES,
-    SUFFIXES,
-    all_files,
-    is_answer,
-)
+from lpconvert.samples.file_kinds import AUDIO_SUFFIXES, FOREIGN_SUFFIXES, loader_advice, suffix_of
+from lpconvert.samples.folders import all_files, is_answer, may_hold_samples
 from lpconvert.samples.inputs import Input
+from lpconvert.samples.waveform_inputs import takes_waveform
 
-# Data that lpconvert cannot read, which is often the source of the samples beside it.
-_FOREIGN_SUFFIXES = (
-    *PICKLE_SUFFIXES,
-    *(".avif", ".dcm", ".gif", ".heic", ".pgm", ".ppm", ".tif", ".tiff"),
-    *(".flac", ".mp3", ".ogg", ".wav"),
-    *(".bin", ".csv", ".h5", ".hdf5", ".mat", ".parquet", ".raw", ".tfrecord"),
-)
-_PEEK_BYTES = 1 << 16
+# A few of these beside samples are an index, or the model's weights.
+_OFTEN_NOTES = (".bin", ".csv", ".tsv")
 
 
 def passed_over(folder: Path, read: Collection[Path], inputs: Sequence[Input]) -> list[Path]:
@@ -31,25 +21,32 @@ def passed_over(folder: Path, read: Collection[Path], inputs: Sequence[Input]) -
         for path in all_files(folder)
         if path.with_suffix("") not in stems and not is_answer(path.relative_to(folder))
     ]
-    foreign = [path for path in unread if path.suffix.lower() in _FOREIGN_SUFFIXES]
-    readable = [path for path in unread if may_hold_samples(path, inputs)]
-    return readable + foreign if len(foreign) > len(read) else readable
+    foreign = [path for path in unread if suffix_of(path) in FOREIGN_SUFFIXES]
+    if len(foreign) <= len(read):
+        foreign = [path for path in foreign if suffix_of(path) not in _OFTEN_NOTES]
+    if any(suffix_of(path) in AUDIO_SUFFIXES for path in read):  # the rest of them are empty
+        foreign = [path for path in foreign if suffix_of(path) not in AUDIO_SUFFIXES]
+    return [path for path in unread if may_hold_samples(path, inputs)] + foreign
 
 
-def passed_over_note(folder: Path, read: Collection[Path], unread: Collection[Path]) -> str:
+def passed_over_note(
+    folder: Path, read: Collection[Path], unread: Collection[Path], inputs: Sequence[Input]
+) -> str:
+    readable = AUDIO_SUFFIXES if takes_waveform(inputs) else ()
+    foreign = [x for x in unread if suffix_of(x) in FOREIGN_SUFFIXES - set(readable)]
+    fix = " If that is wrong, give the samples a folder of their own." * (
+        len(foreign) < len(unread)
+    )
     return (
         f"In {folder}, samples were read from {_listed(folder, read)}, and not from "
-        f"{_listed(folder, unread)}. If that is wrong, give the samples a folder of their own."
+        f"{_listed(folder, unread)}.{fix}{loader_advice(foreign)}"
     )
 
 
-def may_hold_samples(path: Path, inputs: Sequence[Input]) -> bool:
-    if path.suffix.lower() not in JSON_SUFFIXES:
-        return path.suffix.lower() in SUFFIXES
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(_PEEK_BYTES)
-        return any(f'"{spec.name}"'.encode() in start for spec in inputs)
-    return False
+def unread_by_suffix(source: Path, read: Collection[Path]) -> dict[str, int]:
+    """Every file of a folder that was not read, whatever it holds. The commonest come first."""
+    unread = set(all_files(source)).difference(read) if source.is_dir() else ()
+    return dict(Counter(sorted(map(suffix_of, unread))).most_common())
 
 
 def _listed(folder: Path, paths: Collection[Path], most: int = 3) -> str:

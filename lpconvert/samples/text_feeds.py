@@ -43,7 +43,7 @@ def text_inputs(model: ir.Model, decoder: Decoder | None, source: object) -> Tok
         hint = " If an output feeds it, add --state." if tokens and not decoder else ""
         raise SampleError(
             f"{source} holds text, which cannot fill the input '{spec.name}', {spec.describe()}. "
-            f"Give samples as arrays.{hint}"
+            f"Give samples as arrays, or read the file with --loader.{hint}"
         )
     return tokens
 

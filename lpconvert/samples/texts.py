@@ -12,16 +12,15 @@ import numpy as np
 
 from lpconvert.errors import SampleError
 from lpconvert.samples import polygraphy
-from lpconvert.samples.discover import (
+from lpconvert.samples.file_kinds import (
+    FOREIGN_SUFFIXES,
     JSON_SUFFIXES,
     PICKLE_SUFFIXES,
     TEXT_SUFFIXES,
-    all_files,
-    data_files,
-    is_answer,
+    suffix_of,
 )
+from lpconvert.samples.folders import all_files, data_files, is_answer, may_hold_samples
 from lpconvert.samples.inputs import Input
-from lpconvert.samples.passed_over import may_hold_samples
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, reading
 from lpconvert.samples.token_inputs import find_token_inputs
 from lpconvert.settings.files import as_text
@@ -37,20 +36,23 @@ class Passage(NamedTuple):
 
 def text_files(source: Path, inputs: Sequence[Input]) -> list[Path]:
     """The files of a source of text. Beside arrays or images, text is notes."""
+    takes_text = bool(find_token_inputs(inputs))
     if not source.is_dir():
-        takes_text = bool(find_token_inputs(inputs))
         return [source] * (source.is_file() and _is_text(source, inputs, is_named=takes_text))
-    if any(path.suffix.lower() in PICKLE_SUFFIXES for path in all_files(source)):
+    # Beside recordings, text is their transcript, unless it is what the model takes.
+    others = PICKLE_SUFFIXES if takes_text else FOREIGN_SUFFIXES.difference(TEXT_SUFFIXES)
+    if any(suffix_of(path) in others for path in all_files(source)):
         return []
     files = [path for path in data_files(source) if not is_answer(path.relative_to(source))]
     texts = {path: None for path in files if _is_text(path, inputs)}
     if any(may_hold_samples(path, inputs) for path in files if path not in texts):
         return []
-    return [path for path in texts if not _NOTES.fullmatch(path.stem)]
+    found = [path for path in texts if not _NOTES.fullmatch(path.stem)]
+    return [path for path in found if suffix_of(path) != ".tsv"] or found  # else it is an index
 
 
 def _is_text(path: Path, inputs: Sequence[Input], *, is_named: bool = False) -> bool:
-    if path.suffix.lower() in JSON_SUFFIXES:
+    if suffix_of(path) in JSON_SUFFIXES:
         with suppress(SampleError):  # it is reported when the file is read for its arrays
             first: dict[str, object] = next(polygraphy.read_feeds(path), {})
             # A row with strings, or without an array, gets the error that asks for the column.
@@ -58,14 +60,14 @@ def _is_text(path: Path, inputs: Sequence[Input], *, is_named: bool = False) -> 
             lacks_column = str in kinds or (bool(kinds) and not kinds & {list, np.ndarray})
             has_text = (is_named and lacks_column) or bool(_text_keys(list(first)))
             return has_text and not any(x.name in first for x in inputs)
-    return path.suffix.lower() in TEXT_SUFFIXES
+    return suffix_of(path) in TEXT_SUFFIXES
 
 
 def read_passages(path: Path, *, is_one: bool) -> Iterator[Passage]:
     """Without blank ones. A .txt file has one to a line, unless `is_one`."""
-    if path.suffix.lower() in JSON_SUFFIXES:
+    if suffix_of(path) in JSON_SUFFIXES:
         found = _of_json(path)
-    elif path.suffix.lower() == ".csv":
+    elif suffix_of(path) in (".csv", ".tsv"):
         found = _of_csv(path)
     elif is_one:
         found = iter([Passage(str(path), _content(path))])
@@ -93,8 +95,9 @@ def _of_csv(path: Path) -> Iterator[Passage]:
     content = _content(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     first_line = content.lstrip().partition("\n")[0]
-    delimiters = (x for x in ",;\t" if _text_keys(first_line.replace('"', "").split(x)))
-    reader = csv.reader(io.StringIO(content), delimiter=next(delimiters, ","), strict=True)
+    choices = "\t" if suffix_of(path) == ".tsv" else ",;\t"
+    delimiters = (x for x in choices if _text_keys(first_line.replace('"', "").split(x)))
+    reader = csv.reader(io.StringIO(content), delimiter=next(delimiters, choices[0]), strict=True)
     rows = (row for row in reader if "".join(row).strip())
     try:
         header = next(rows, [_COLUMN])
@@ -103,7 +106,7 @@ def _of_csv(path: Path) -> Iterator[Passage]:
             label = f"{path}:{reader.line_num}"
             has_excess = bool("".join(row[len(header) :]).strip())
             if has_excess and len(header) == 1:  # where semicolons part columns, commas go unquoted
-                row = [",".join(row)]
+                row = [reader.dialect.delimiter.join(row)]
             elif has_excess or len(row) <= column:
                 raise SampleError(
                     f"{label} has {len(row)} fields, but the header has {len(header)}. "

@@ -57,7 +57,7 @@ class SampleOptions:
     tokenizer: Path | None = _option(None, types.TOKENIZER, RUNNING, "Samples",
         "The tokenizer.json for text samples. Default: beside the model, or in the folder above.")
     max_length: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
-        "Cut text samples to this many tokens.")
+        "Cut text to this many tokens, and audio to this many points: with --state, for each step.")
     batch_size: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
         "Split stacked arrays into batches of this size.")
     image_size: tuple[int, int] | None = _option(None, types.IMAGE_SIZE, RUNNING, "Samples",
@@ -75,7 +75,7 @@ class SampleOptions:
     image_layout: str | None = _option(None, choice("nchw", "nhwc"), RUNNING, "Samples",
         "The axis order that the model expects.")
     sample_rate: int | None = _option(None, number(1, whole=True), RUNNING, "Samples",
-        "Resample WAV and FLAC files to this rate, in Hz.")
+        "Resample WAV and FLAC files to this rate, in Hz. Default: preprocessor_config.json's.")
 
 
 @dataclass(frozen=True)

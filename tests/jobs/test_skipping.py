@@ -54,6 +54,8 @@ CHANGES = {
     "plan": lambda: append("plan.json"),
     "an extended config's option": lambda: write("base.yaml", "seed: 2"),
     "op lists": lambda: append("base.yaml", "\nops: {deny: [Tanh]}"),
+    "preprocessor config": lambda: write("preprocessor_config.json", '{"size": 8}'),
+    "a recording": lambda: write("eval/0.wav", ""),
     "a dependency": lambda: append("notes/vocabulary.txt"),
     "an option": lambda: job_file("model.onnx", min_sqnr=30, **OPTIONS),
     "another report": lambda: job_file("model.onnx", **OPTIONS | {"report": "r.csv"}),

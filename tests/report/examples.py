@@ -13,6 +13,7 @@ from lpconvert.results import (
     NodeResult,
     OutputResult,
     Report,
+    SamplesRead,
     SearchResult,
 )
 
@@ -46,6 +47,7 @@ def full_report(name="/layer/MatMul", **changes):
         size_ratio=0.5,
         target="cuda",
         measured=HowMeasured("eval", 8, "emulated", "cpu", "On 8 evaluation samples.", 0.9, 1.5),
+        sources={"eval": SamplesRead(name, 8, 8, {".mp3": 2}, "Mono audio", name)},
         outputs=[
             OutputResult("ids", equal_share=0.9999),
             OutputResult(name, 31.25, 0.9996, 0.125, 0.75, None, 2, 1, [40.0, None, 30.0]),

@@ -16,9 +16,16 @@ COUNT = 12
 ONE_INPUT, TWO_INPUTS = "float[1, 2, 3] x", "float[1, 2, 3] x, int64[1, 4] ids"
 
 
-def opened(source, inputs=ONE_INPUT, **options):
+def opened(source, inputs=ONE_INPUT, model_path=None, **options):
     model = from_proto(parse(f"g({inputs}) => (float[1] y, float[1] next) {{}}"))
-    return open_samples(source, model, SampleOptions(**options))
+    return open_samples(source, model, SampleOptions(**options), model_path)
+
+
+def with_config(folder, config):
+    """The path of a model that has this preprocessor config in the folder above."""
+    text = config if isinstance(config, str) else json.dumps(config)
+    write(folder, {"model/preprocessor_config.json": text.encode()})
+    return folder / "model/onnx/model.onnx"
 
 
 def feeds():

@@ -2,10 +2,12 @@
 
 import io
 import json
+import re
 
 import numpy as np
 import pytest
 
+from lpconvert.errors import SampleError
 from tests.samples.sample_files import npy, npz, opened, pb, write
 
 Image = pytest.importorskip("PIL.Image")
@@ -68,3 +70,24 @@ def test_previews_answers_and_notes_draw_no_warning(tmp_path):
     files |= {"labels.npy": npy(np.arange(8)), "meta.json": b'{"by": "me"}', "index.csv": b""}
     found = opened(write(tmp_path, files), PICTURE)
     assert (len(found), found.notes) == (8, [])
+    assert found.origin.passed_over == {".png": 16, ".csv": 1, ".json": 1, ".npy": 1}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "advice"),
+    [(".HEIC", "PNG"), (".mp3", "WAV or FLAC"), (".mp4", "frames"), (".parquet", "numpy.savez")],
+)
+def test_a_foreign_kind_names_its_remedy(tmp_path, suffix, advice):
+    message = f"Read {suffix.lower()} files with --loader, or .*{advice}"
+    write(tmp_path, {f"a{suffix}": b"", "a.txt": b"a caption", "info.json": b'{"by": "me"}'})
+    for source in tmp_path, tmp_path / f"a{suffix}":
+        with pytest.raises(SampleError, match=message):
+            opened(source, PICTURE)
+    [note] = opened(write(tmp_path, several("{}.png", png())), PICTURE).notes
+    assert re.search(message, note)
+
+
+def test_an_option_for_another_kind_of_sample_draws_a_warning(tmp_path):
+    for source in write(tmp_path, {"0.npy": npy(ROW)}), [{"x": ROW}]:
+        [note] = opened(source, PICTURE, max_length=2).notes
+        assert note.startswith("--max-length is for text and audio, and had no effect")

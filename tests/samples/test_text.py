@@ -69,6 +69,8 @@ def bert_tokenizer(folder):
         {"a.csv": f'\ufeffid, Text \r\n1,"{A}"\r\n,\r\n2,\r\n3,{B}\r\n'},
         {"a.csv": f'"id";"text"\n1,5;{A}\n2;"{B}"'},
         {"a.csv": f"text\tsource, if any\n{A}\tx\n{B}\ty"},
+        {"a.TSV": f"id\ttext\n1,5\t{A}\n2\t{B}"},
+        {"a.csv": f"text\n{A}\n{B}", "index.tsv": "id\tsource"},
         {"a.csv": f"\ntext\n{A}\n{B},\n"},
         {"a.jsonl": f'\ufeff{{"text": "{A}", "id": 1}}\r\n\r\n{{"text": null}}\n{{"text": "{B}"}}'},
         {"a.json": json.dumps([{"text": A}, {"text": B}])},
