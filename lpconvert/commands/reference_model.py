@@ -270,13 +270,18 @@ def _tried(samples: Samples, session: Session, notes: list[str]) -> Samples:
     """A decoder may refuse a prompt, or a filled cache, though its shapes do not say so."""
     try:
         _run_first(samples, session)
-    except SampleError:
+    except SampleError as error:
         ways = _OTHER_CALLS.items() if samples.are_passages and samples.state else ()
         for tokens, note in ways:
             with suppress(SampleError):
                 _run_first(others := samples.in_calls_of(tokens), session)
                 notes += [note] * (note not in notes)
                 return others
+        if samples.origin and (how := samples.origin.preparation):
+            # The cause is often a rate or a size that the input's shape does not state.
+            raise SampleError(
+                " ".join([str(error), f"It was given: {how}.", *samples.notes])
+            ) from error
         raise
     return samples
 

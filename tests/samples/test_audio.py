@@ -7,6 +7,7 @@ import onnx
 import pytest
 import soundfile
 
+from lpconvert import compare_models
 from lpconvert.errors import ConfigError, SampleError
 from tests.cli.project import cli
 from tests.helpers import parse
@@ -153,3 +154,11 @@ def test_the_report_says_what_was_read(tmp_path, monkeypatch):
     assert "Mono audio at 16,000 Hz, using" in shown
     source = json.loads((tmp_path / "r.json").read_text())["sources"]["eval"]
     assert source["preprocessor_config"].endswith("preprocessor_config.json")
+
+
+def test_a_model_that_refuses_the_audio_is_told_what_it_got(tmp_path):
+    recorded(tmp_path / "clips", {"a.wav": PCM})
+    body = "s = Constant<value_ints=[3]>() y = Reshape(x, s)"
+    onnx.save(parse(f"g({FREE}) => (float[3] y) {{ {body} }}"), model := tmp_path / "model.onnx")
+    with pytest.raises(SampleError, match=r"given: Mono audio at 8,000 Hz.*--sample-rate"):
+        compare_models(model, model, eval=tmp_path / "clips")
