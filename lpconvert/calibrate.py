@@ -52,9 +52,9 @@ def observe(
     reachable = {key: (exposed[x], empty) for key, (x, empty) in watches.items() if x in exposed}
     work = _Pass(to_skeleton(watched), runtime, reachable, label)
     shards = _shards(samples, executor.workers)
-    results = executor.map(_observe_shard, work, shards)
+    results = track(executor.map(_observe_shard, work, shards), label, len(shards))
     totals = next(results)
-    for partial in track(results, label, len(shards) - 1):
+    for partial in results:
         for key, observer in partial.items():
             totals[key].merge(observer)
     return {key: totals.get(key, empty) for key, (_, empty) in watches.items()}

@@ -1,4 +1,4 @@
-"""The command line: flags, progress and exit codes. Nothing else in lpconvert prints."""
+"""The command line: flags, results and exit codes. Only this and `display` print."""
 
 import io
 import json
@@ -6,24 +6,31 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.shell_completion import get_completion_class
 
+from lpconvert.display import console, log, showing_progress
 from lpconvert.errors import LpconvertError, describe_error
-from lpconvert.flags import Command, conversion_flags, display_flags, given_options, model_argument
-from lpconvert.progress import Count, Event, Listener, reporting_to
+from lpconvert.flags import (
+    Command,
+    Program,
+    conversion_flags,
+    display_flags,
+    given_options,
+    model_argument,
+)
+from lpconvert.progress import reporting_to
 from lpconvert.results import Report, RunReport, Status
 from lpconvert.version import __version__
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 EXIT_MISSED, EXIT_ERROR, EXIT_INTERRUPTED = 1, 2, 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(__version__, prog_name="lpconvert")
 def main() -> None:
     """Convert ONNX models to fp16, bf16, int8, fp8 or int4, and show that they compute the same.
@@ -62,13 +69,14 @@ def calibrate(model: str | None, as_json: bool, quiet: bool, verbose: bool, **fl
     with _guarded(quiet, verbose):
         from lpconvert.commands.reference_model import locate
         from lpconvert.commands.write_scales import write_scales
+        from lpconvert.report import plain
         from lpconvert.settings.config import resolve_config
 
         scales = write_scales(locate(model), resolve_config("calibrate", given_options(flags)))
     if as_json:
         click.echo(json.dumps(scales.content, indent=2))
     elif not quiet:
-        _say(scales.summary)
+        click.echo(plain(scales.summary))
 
 
 @main.command(cls=Command)
@@ -148,19 +156,19 @@ def _summarise(outcome: RunReport, as_json: bool, quiet: bool, verbose: bool) ->
     if as_json:
         click.echo(summary.to_json(outcome).rstrip())
     elif not quiet:
-        _console().print(summary.terminal(outcome))
+        console().print(summary.terminal(outcome))
     for job in outcome.jobs:
         for line in job.trace.splitlines() if verbose else ():
-            _say(line, err=True)
+            log(line)
         if job.problems:
             word = "Error" if job.status is Status.ERROR else "Failed"
-            _say(f"{word}: {summary.label(job)}: {summary.problem(job)}", err=True)
+            log(f"{word}: {summary.label(job)}: {summary.problem(job)}")
     for command in github.annotations(outcome):
         click.echo(command, err=as_json)  # GitHub reads both streams
     try:
         github.append_summary(outcome)
     except LpconvertError as error:
-        _say(f"Warning: {error}", err=True)
+        log(f"Warning: {error}")
 
 
 def _finish(
@@ -172,73 +180,27 @@ def _finish(
         if as_json:
             click.echo(to_json(report).rstrip())
         elif not quiet:
-            _console().print(terminal(report, low_only=low_only, verbose=verbose))
+            console().print(terminal(report, low_only=low_only, verbose=verbose))
     if report.passed is False:
         failures = [check.detail for check in report.checks if not check.passed]
-        _say(f"Failed: {' '.join(failures[:3])}", err=True)
+        log(f"Failed: {' '.join(failures[:3])}")
         sys.exit(EXIT_MISSED)
-
-
-def _console(*, err: bool = False) -> "Console":
-    from rich.console import Console
-
-    console = Console(stderr=err, markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:  # a CI log has no width, and rich would assume 80
-        console.width = max(console.width, 100)
-    return console
-
-
-def _say(text: str, *, err: bool = False) -> None:
-    from lpconvert.report import plain
-
-    click.echo(plain(text), err=err)
 
 
 @contextmanager
 def _guarded(quiet: bool, verbose: bool) -> Iterator[None]:
     """Show progress, and turn any failure into a short message and an exit code."""
     try:
-        with _progress(quiet, verbose) as listener, reporting_to(listener):
+        with showing_progress(quiet) as listener, reporting_to(listener):
             yield
     except KeyboardInterrupt as interrupt:
-        _say(f"Interrupted. {interrupt}".rstrip(), err=True)
+        log(f"Interrupted. {interrupt}".rstrip())
         sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:
         raise  # click ends quietly when the reader has gone
     except Exception as error:
         if verbose:
             for line in traceback.format_exc().splitlines():
-                _say(line, err=True)
-        _say(f"Error: {describe_error(error)}", err=True)
+                log(line)
+        log(f"Error: {describe_error(error)}")
         sys.exit(EXIT_ERROR)
-
-
-@contextmanager
-def _progress(quiet: bool, verbose: bool) -> Iterator[Listener]:
-    """Bars on a terminal. Elsewhere nothing, or with -v one line for each task."""
-    if quiet or not sys.stderr.isatty():
-
-        def log(event: Event) -> None:
-            if verbose and not quiet and event[1] == 0:
-                _say(f"{event.label}...", err=True)
-
-        yield log
-        return
-    from rich.progress import Progress, TaskID
-
-    tasks: dict[str, TaskID] = {}
-    with Progress(console=_console(err=True), transient=True) as bars:
-
-        def show(event: Event) -> None:
-            if not isinstance(event, Count):
-                return
-            label, done, total = event
-            if event.ended:
-                if label in tasks:
-                    bars.remove_task(tasks.pop(label))
-                return
-            if label not in tasks:
-                tasks[label] = bars.add_task(label)
-            bars.update(tasks[label], completed=done, total=total)
-
-        yield show

@@ -15,6 +15,13 @@ _SHORT_FLAGS = {"output": "-o", "jobs": "-j"}
 model_argument = click.argument("model", type=click.Path(), required=False)
 
 
+class Program(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        """On Windows click would match `--exclude-nodes '*lstm*'` against the current folder."""
+        options["windows_expand_args"] = False
+        return super().main(*args, **options)
+
+
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}

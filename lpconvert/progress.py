@@ -14,6 +14,7 @@ class Count(NamedTuple):
     label: str
     done: int
     total: int | None
+    job: str = ""
 
     @property
     def ended(self) -> bool:
@@ -23,21 +24,44 @@ class Count(NamedTuple):
 class Remark(NamedTuple):
     label: str
     text: str
+    job: str = ""
 
 
-Event = Count | Remark
+class JobEnded(NamedTuple):
+    """It ends all of the job's stages, which a worker that died has left open."""
+
+    job: str
+    outcome: str
+
+
+Event = Count | Remark | JobEnded
 Listener = Callable[[Event], None]
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
+_job: ContextVar[str] = ContextVar("progress job", default="")
 
 
 @contextmanager
-def reporting_to(listener: Listener) -> Iterator[None]:
+def reporting_to(listener: Listener | None) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield
     finally:
         _listener.reset(token)
+
+
+def current_listener() -> Listener | None:
+    return _listener.get()
+
+
+@contextmanager
+def in_job(name: str) -> Iterator[None]:
+    """The block's stages belong to one of several conversions."""
+    token = _job.set(name)
+    try:
+        yield
+    finally:
+        _job.reset(token)
 
 
 def tell(event: Event) -> None:
@@ -47,17 +71,17 @@ def tell(event: Event) -> None:
 
 def advance(label: str, done: int, total: int | None) -> None:
     """Begin a stage or move it on. Equal counts end it."""
-    tell(Count(label, done, total))
+    tell(Count(label, done, total, _job.get()))
 
 
 def remark(label: str, text: str) -> None:
     """A few words, such as the best result so far, to show with a stage's count until it ends."""
-    tell(Remark(label, text))
+    tell(Remark(label, text, _job.get()))
 
 
 @contextmanager
 def stage(label: str) -> Iterator[None]:
-    """Work of one step."""
+    """Work of one step. It also decorates a function."""
     advance(label, 0, 1)
     try:
         yield
@@ -66,9 +90,11 @@ def stage(label: str) -> Iterator[None]:
 
 
 def track(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
+    """The stage begins before the first item is made, which may be the long part."""
     try:
-        for done, item in enumerate(items):
-            advance(label, done, total)
+        advance(label, 0, total)
+        for done, item in enumerate(items, 1):
             yield item
+            advance(label, done, total)
     finally:
         advance(label, total, total)

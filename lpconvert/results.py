@@ -271,6 +271,8 @@ class JobResult:
     """Of the worst output."""
     kl: float | None = None
     """Of a language model's logits."""
+    speedup: float | None = None
+    """Over fp32, where the result was timed. For a decoder with a cache, of one token."""
     measured_on: str = "none"
     problems: list[str] = field(default_factory=list)
     """The error, or each limit that was missed."""

@@ -122,6 +122,11 @@ class Target:
         """Whether an op that it `runs` still does when it is given that input."""
         return precision in self.built_ops.get(with_input(op, optional_input), [precision])
 
+    def lacks(self, op: str, opset: int, precision: Precision) -> bool:
+        """Whether an op has kernels here, but none in this precision."""
+        types = self._kernel_types(op, opset)
+        return types is not None and precision not in types
+
     def lost_kernels(self, ops: Iterable[str], opset: int, raised: int) -> list[str]:
         """The ops that have a kernel at `opset` but not at `raised`, here or on the CPU."""
         targets = self, _of_provider("cpu")
@@ -162,6 +167,10 @@ def load_target(name: str) -> Target:
 
 def all_targets() -> list[Target]:
     return [load_target(name) for name in TARGETS]
+
+
+def cpu_target() -> Target:
+    return _of_provider("cpu")
 
 
 def choose_target(

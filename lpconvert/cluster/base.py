@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from lpconvert.errors import ConfigError, ResourceError, brief
+from lpconvert.progress import Event, Listener, reporting_to
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
@@ -27,6 +28,7 @@ class Executor(Protocol):
         `work` runs again after its worker dies, so it must be safe to repeat. An item that keeps
         killing workers raises `ResourceError`, unless `if_lost` supplies a result in its place. A
         worker gets pickled copies, and may have another working directory: paths must be absolute.
+        Progress that `work` reports inside `progress.in_job` reaches the caller's listener.
         """
 
 
@@ -53,7 +55,13 @@ def pack(value: object) -> bytes:
         ) from error
 
 
-def run_packed(work_and_shared: bytes, item: bytes) -> Any:
+def run_packed(work_and_shared: bytes, item: bytes, send: Listener) -> Any:
     """Each task unpacks a copy of its own, so tasks in one worker's threads share nothing."""
+
+    def relay(event: Event) -> None:
+        if event.job:  # shards of one stage would overwrite each other's counts
+            send(event)
+
     work, shared = pickle.loads(work_and_shared)
-    return work(shared, pickle.loads(item))
+    with reporting_to(relay):
+        return work(shared, pickle.loads(item))

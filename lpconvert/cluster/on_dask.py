@@ -1,6 +1,8 @@
 """Work on a Dask cluster that someone else runs, for --scheduler."""
 
+import pickle
 import time
+import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ from lpconvert.errors import (
     brief,
     raise_if_out_of_memory,
 )
+from lpconvert.progress import Event, current_listener, stage
 from lpconvert.version import versions
 
 CONNECT_SECONDS = 15.0
@@ -31,6 +34,7 @@ _DIED = (
 _SAME_FILES = "Workers must see the same files at the same paths, those in TMPDIR included."
 
 
+@stage("Connecting to the cluster")
 def connect(address: str) -> Any:
     try:
         from distributed import Client
@@ -45,7 +49,11 @@ def connect(address: str) -> Any:
 class DaskExecutor:
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address, self._versions = client, address, _compared_versions()
+        self._topic = None
         with self._connected():
+            if (listener := current_listener()) is not None:
+                self._topic = f"lpconvert-{uuid.uuid4()}"
+                client.subscribe_topic(self._topic, lambda x: listener(pickle.loads(x[1])))
             self._outcome(client.submit(bool, pure=False))  # this wakes an adaptive cluster
             answers = client.run(_compared_versions, on_error="return")
         for worker, theirs in answers.items():
@@ -100,7 +108,8 @@ class DaskExecutor:
                 submit(bytes, common[start : start + _CHUNK_BYTES], pure=False)
                 for start in range(0, len(common), _CHUNK_BYTES)
             ]
-            return deque(submit(_task, self._versions, x, *chunks, pure=False) for x in items)
+            setting = self._versions, self._topic
+            return deque(submit(_task, *setting, x, *chunks, pure=False) for x in items)
 
     def _outcome(self, future: Any) -> tuple[Any, Any]:
         """Dask itself would wait for ever on a cluster with no workers."""
@@ -149,6 +158,12 @@ def _require_same(ours: Mapping[str, str], theirs: Mapping[str, str], worker: st
         raise ConfigError(f"{worker} has {'; '.join(differences)}. Install the same versions.")
 
 
-def _task(expected: Mapping[str, str], item: bytes, *chunks: bytes) -> Any:
+def _task(expected: Mapping[str, str], topic: str | None, item: bytes, *chunks: bytes) -> Any:
+    from distributed import get_worker
+
+    def send(event: Event) -> None:
+        if topic is not None:
+            get_worker().log_event(topic, pack(event))
+
     _require_same(expected, _compared_versions(), "a worker that joined later")
-    return run_packed(b"".join(chunks), item)
+    return run_packed(b"".join(chunks), item, send)

@@ -10,10 +10,12 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Lock
 from typing import Any
 
 from lpconvert.cluster.base import IfLost, Item, Result, Shared, pack, run_packed
 from lpconvert.errors import ResourceError
+from lpconvert.progress import Event, Listener, current_listener
 
 # Forking a process that holds ONNX Runtime's threads can deadlock.
 _SPAWN = multiprocessing.get_context("spawn")
@@ -21,6 +23,10 @@ _DIED = (
     "a worker process died, most likely out of memory. Lower --jobs. "
     "From Python, call lpconvert under `if __name__ == '__main__':`."
 )
+# A process that a user's loader left behind may keep the pipe open.
+_LAST_EVENTS_SECONDS = 1.0
+_to_parent: tuple[Connection, Lock]
+"""Set in a worker."""
 
 
 class ProcessExecutor:
@@ -73,12 +79,18 @@ class _Pool:
 
     def __init__(self, workers: int) -> None:
         self._watched, self._lifeline = _SPAWN.Pipe(duplex=False)
-        self._processes = ProcessPoolExecutor(workers, _SPAWN, _start_worker, (self._watched,))
+        self._events, self._sender = _SPAWN.Pipe(duplex=False)
+        self._relay = threading.Thread(
+            target=_relay, args=(self._events, current_listener()), daemon=True
+        )
+        self._relay.start()
+        handed = self._watched, self._sender, _SPAWN.Lock()
+        self._processes = ProcessPoolExecutor(workers, _SPAWN, _start_worker, handed)
         self._unfinished: set[Future[Any]] = set()
 
     def submit(self, common: bytes, item: bytes) -> Future[Any]:
         try:
-            future = self._processes.submit(run_packed, common, item)
+            future = self._processes.submit(run_packed, common, item, _send)
         except BrokenProcessPool as error:
             future = Future()
             future.set_exception(error)
@@ -92,13 +104,32 @@ class _Pool:
         self._processes.shutdown()
         self._lifeline.close()
         self._watched.close()
+        self._sender.close()
+        self._relay.join(_LAST_EVENTS_SECONDS)
 
 
 def _is_broken(future: Future[Any]) -> bool:
     return isinstance(future.exception(), BrokenProcessPool)
 
 
-def _start_worker(lifeline: Connection) -> None:
+def _relay(events: Connection, listener: Listener | None) -> None:
+    with events, suppress(EOFError, OSError):
+        while True:
+            event = events.recv()
+            if listener is not None:
+                listener(event)
+
+
+def _send(event: Event) -> None:
+    sender, lock = _to_parent
+    with lock:
+        sender.send(event)
+
+
+def _start_worker(lifeline: Connection, sender: Connection, lock: Lock) -> None:
+    global _to_parent
+    _to_parent = sender, lock
+
     def exit_when_cut() -> None:
         with suppress(EOFError, OSError):
             lifeline.recv_bytes()

@@ -21,6 +21,7 @@ from lpconvert.passes.prepare import prepare
 from lpconvert.passes.raise_opset import raise_opset
 from lpconvert.passes.split_fused_ops import FUSED_PRODUCTS, split_fused_ops
 from lpconvert.plan import Precision
+from lpconvert.progress import stage
 from lpconvert.results import FusionResult
 from lpconvert.samples import Samples, open_feeds
 from lpconvert.samples.run import SampleResult, first_calls, run_samples
@@ -53,6 +54,7 @@ class Fused:
         return list(dict.fromkeys(x.kind for x in self.results if x.status in _APPLIED))
 
 
+@stage("Fusing")
 def fuse_checked(
     reference: ReferenceModel, rules: Sequence[type[Rule]], policy: Policy, target: Target
 ) -> Fused:

@@ -28,6 +28,7 @@ from lpconvert.graph.walk import name_of
 from lpconvert.model_io import LoadedModel, load_model
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision, narrowest
+from lpconvert.progress import stage
 from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions
@@ -36,6 +37,7 @@ from lpconvert.version import versions
 
 
 @naming_memory_errors()
+@stage("Inspecting")
 def inspect(path: Path, config: Config) -> Report:
     file = load_model(path)
     check_destinations(config.settings.report, file.files)
@@ -57,6 +59,7 @@ def inspect(path: Path, config: Config) -> Report:
 
 
 @naming_memory_errors()
+@stage("Comparing")
 def compare(original: Path, converted: Path, config: Config) -> Report:
     settings = config.settings
     if settings.eval is None and settings.loader is None:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from lpconvert.analysis.runtime_versions import oldest_runtime
 from lpconvert.commands.cache_types import cache_hints, cache_notes
 from lpconvert.commands.checked_fusion import Fused, fuse_checked
+from lpconvert.commands.cpu_speed import cpu_speed_notes
 from lpconvert.commands.destinations import (
     Destination,
     check_destinations,
@@ -47,6 +48,7 @@ from lpconvert.precisions.blockwise.options import asks_for_blocks, check_block_
 from lpconvert.precisions.int8.kernel_check import integer_kernels
 from lpconvert.precisions.int8.prepare import check_int8_options
 from lpconvert.precisions.plan_file import SavedPlan, plan_text, read_plan, structure_hash
+from lpconvert.progress import stage
 from lpconvert.results import Check, ModelFile, NodeResult, Report
 from lpconvert.samples import Samples
 from lpconvert.settings.config import Config
@@ -159,6 +161,7 @@ class _Pipeline:
     def _plan_identity(self) -> tuple[Precision, str, str]:
         return self.command.precision, self.target.name, structure_hash(self.reference.prepared)
 
+    @stage("Checking the result")
     def _check_loads(self, model: ir.Model) -> None:
         """A failure here is lpconvert's own. Measuring then loads the emulated form, if any."""
         runtime = self.reference.runtime
@@ -208,6 +211,7 @@ class _Pipeline:
             return False
         return self.command.precision.is_quantized and self.target.int8.cpu_kernels
 
+    @stage("Describing the nodes")
     def _nodes(self, lowered: Lowered, verdict: Verdict) -> list[NodeResult]:
         recipe, plan, findings = lowered.recipe, lowered.plan, verdict.findings
         scales = recipe.scales(plan) if recipe is not None and plan is not None else {}
@@ -232,7 +236,8 @@ class _Pipeline:
         warnings += cache_notes(lowered.model, settings)
         if self.name == "fuse" and not changed:
             warnings.append("There was nothing to fuse.")
-        with ExitStack() as stack:
+        warnings += cpu_speed_notes(lowered.model, self.command.precision, self.target)
+        with stage("Writing the model"), ExitStack() as stack:
             place = to.model
             if settings.dry_run:  # the size and hash are those of real bytes, even so
                 place = stack.enter_context(temporary_folder()) / place.name
@@ -279,6 +284,7 @@ class _Pipeline:
             self._write_beside(report, lowered.plan, fused.kinds)
         return report
 
+    @stage("Writing the reports")
     def _write_beside(self, report: Report, plan: Plan | None, fusions: list[str]) -> None:
         settings, to = self.settings, self.destination
         if report.passed is False:

@@ -18,7 +18,7 @@ from lpconvert.evaluate.outputs.errors import OutputErrors
 from lpconvert.evaluate.per_node import Findings, gather_evidence
 from lpconvert.evaluate.session import emulated_rounding, open_faithfully
 from lpconvert.graph.walk import ENDLESS
-from lpconvert.progress import track
+from lpconvert.progress import stage, track
 from lpconvert.results import Check, Continuation, HowMeasured, OutputResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
@@ -73,6 +73,7 @@ def not_measured(reference: ReferenceModel, why: str) -> Verdict:
     return Verdict(HowMeasured("none", 0, "none", reference.runtime.provider, why))
 
 
+@stage("Examining the outputs")
 def metrics_for(
     reference: ReferenceModel, metrics: MetricSettings, budget: Budget
 ) -> MetricSettings:
@@ -96,6 +97,7 @@ def metrics_for(
     return metrics
 
 
+@stage("Verifying")
 def judge(
     reference: ReferenceModel,
     converted: ir.Model,

@@ -24,6 +24,7 @@ from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
 from lpconvert.precisions.plan_file import replayable
 from lpconvert.precisions.with_fp16 import WithFp16Remainder, with_fp16_remainder
+from lpconvert.progress import stage
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
@@ -98,10 +99,11 @@ class LoweringStages:
             notes.append(f"No node was eligible for {precision}.{why}")
             return Lowered(model, model, plan, notes=notes)
         notes += self._padding_notes(plan, fitting)
-        if isinstance(recipe, WithFp16Remainder):
-            result, explained = recipe.lower_explained(plan)
-        else:
-            result, explained = recipe.lower(plan), None
+        with stage("Lowering"):
+            if isinstance(recipe, WithFp16Remainder):
+                result, explained = recipe.lower_explained(plan)
+            else:
+                result, explained = recipe.lower(plan), None
         return Lowered(
             result, recipe.model, plan, recipe, search, held_out, notes, failures, explained
         )
@@ -128,6 +130,7 @@ class LoweringStages:
             return samples, None, ()
         return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
 
+    @stage("Searching")
     def _search(
         self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
     ) -> tuple[Plan, SearchResult, list[str]]:
@@ -148,6 +151,7 @@ class LoweringStages:
         is_decoder = self.metrics.kinds.next_token is not None
         return is_open and is_decoder and suits_blocks(model, self.target, options)
 
+    @stage("Planning")
     def _recipe(
         self, model: ir.Model, context: Context, replayed: Plan | None, *, has_held_out: bool
     ) -> Recipe:

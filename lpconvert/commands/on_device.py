@@ -16,6 +16,7 @@ from lpconvert.evaluate.session import open_faithfully
 from lpconvert.evaluate.timing import measure_speedups
 from lpconvert.graph.walk import name_of
 from lpconvert.plan import Precision
+from lpconvert.progress import stage
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
 from lpconvert.samples.run import run_samples
@@ -25,6 +26,7 @@ from lpconvert.target import Target
 _SLOWER = 0.97
 
 
+@stage("Timing")
 def add_speed(
     verdict: Verdict,
     reference: ReferenceModel,
@@ -58,7 +60,8 @@ def add_gpu_findings(
     runtime, original = reference.runtime, reference.session
     if not runtime.is_gpu or not verdict.outputs or original is None:
         return
-    with _or_warning(verdict, "emulated on the CPU"):  # some ops have a kernel only for CUDA
+    # Some ops have a kernel only for CUDA.
+    with stage("Emulating on the CPU"), _or_warning(verdict, "emulated on the CPU"):
         session = open_faithfully(converted, runtime.on_cpu(), target)
         emulated = metrics.measure(run_samples(original, samples), session, samples)
         real_db, emulated_db = (sqnr_db(1.0, x) for x in (verdict.noise, emulated.noise_ratio))

@@ -31,6 +31,7 @@ from lpconvert.passes.published_types import (
     to_fp32,
 )
 from lpconvert.plan import Precision
+from lpconvert.progress import stage
 from lpconvert.results import ModelFile, SamplesRead
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Loader, Samples, open_samples
@@ -142,6 +143,7 @@ def locate(model: str | os.PathLike[str] | None) -> Path:
     return find_model(Path()) if model is None else Path(model)
 
 
+@stage("Loading")
 def open_reference(
     path: Path, settings: Settings, precision: Precision | None, *, loader_is_eval: bool = False
 ) -> ReferenceModel:
@@ -234,6 +236,7 @@ def _leave_published_type(reference: ReferenceModel) -> None:
     prepare(reference.model)
 
 
+@stage("Trying the original")
 def _start(reference: ReferenceModel, settings: Settings) -> None:
     """Load the model and try a sample, so that a misfit shows before the long work."""
     try:

@@ -16,6 +16,7 @@ from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.metrics import sqnr_db
 from lpconvert.evaluate.session import open_faithfully
 from lpconvert.passes.emulate_tf32 import tf32_operands
+from lpconvert.progress import track
 from lpconvert.samples import Samples
 from lpconvert.samples.run import first_samples, run_samples
 from lpconvert.search.reference_cache import within_token_limit
@@ -80,9 +81,10 @@ def _crowding_noise(
     if not target.tf32 or samples is None or reference.session is None:
         return None
     samples = within_token_limit(first_samples(samples, confirming_limit(samples)), metrics)
+    expected = track(run_samples(reference.session, samples), "Measuring in TF32", len(samples))
     session = open_faithfully(reference.model, reference.runtime, target)
     try:
-        measured = metrics.measure(run_samples(reference.session, samples), session, samples)
+        measured = metrics.measure(expected, session, samples)
     except SampleError:  # a sample that does not run is reported where it is used
         return None
     has_room = budget.holds(measured) and budget.excess(measured) <= _MOST_OF_BUDGET

@@ -12,9 +12,9 @@ from lpconvert.errors import ConfigError, ResourceError, describe_error
 from lpconvert.jobs.expand import Flags, Job, check_collisions, plan_jobs
 from lpconvert.jobs.job_file import read_job_file
 from lpconvert.jobs.stamps import Fingerprints, previous_report, write_stamp
-from lpconvert.jobs.summary import RENDERERS
+from lpconvert.jobs.summary import RENDERERS, label
 from lpconvert.model_io import write_text
-from lpconvert.progress import track
+from lpconvert.progress import JobEnded, in_job, tell, track
 from lpconvert.report.summary import failures
 from lpconvert.results import JobResult, Report, RunReport, Status, judged, judged_logits
 from lpconvert.version import versions
@@ -53,7 +53,10 @@ def run_file(
         with open_executor(workers, scheduler) as executor:
             in_worker = workers > 1 or scheduler is not None
             outcomes = executor.map(_run_job, in_worker, list(pending.values()), _lost)
-            results |= zip(pending, track(outcomes, "Converting", len(pending)), strict=True)
+            counted = track(outcomes, "Converting", len(pending))
+            for place, result in zip(pending, counted, strict=True):
+                results[place] = result
+                tell(JobEnded(label(result), result.status))
     run = RunReport(jobs=[results[place] for place in range(len(jobs))], versions=versions())
     for path in () if flags.dry_run else summaries:
         write_text(path, RENDERERS[path.suffix.lower()](run))
@@ -81,7 +84,8 @@ def _run_job(in_worker: bool, task: tuple[Job, str | None]) -> JobResult:
     if in_worker:  # which starts no workers of its own
         settings = replace(settings, jobs=1, scheduler=None)
     try:
-        report = convert(job.command, job.model, replace(job.config, settings=settings))
+        with in_job(label(job)):
+            report = convert(job.command, job.model, replace(job.config, settings=settings))
         if report.passed is False:
             return _outcome(job, report, Status.FAILED)
         if report.written and fingerprint is not None:
@@ -120,6 +124,7 @@ def _outcome(job: Job, report: Report, status: Status) -> JobResult:
             (x.sqnr_db for x in judged(report.outputs) if x.sqnr_db is not None), default=None
         ),
         kl=logits.kl if (logits := judged_logits(report.outputs)) else None,
+        speedup=report.measured.speedup,
         measured_on=report.measured.data,
         problems=failures(report),
         warnings=report.warnings,

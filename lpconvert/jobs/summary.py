@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lpconvert.jobs.expand import Job
 from lpconvert.report.as_json import to_plain
 from lpconvert.report.as_junit import junit_text
 from lpconvert.report.as_markdown import markdown_table
@@ -25,7 +26,7 @@ _COUNTED_AS = {
 _MOST_PROBLEMS = 3
 
 
-def label(job: JobResult) -> str:
+def label(job: Job | JobResult) -> str:
     return f"{job.model} ({job.precision})"
 
 
@@ -88,7 +89,7 @@ RENDERERS = {".json": to_json, ".md": to_markdown, ".xml": to_junit}
 
 def _table(run: RunReport) -> TextTable:
     has_kl = any(job.kl is not None for job in run.jobs)
-    figures = ["Size", "SQNR", *["KL"] * has_kl]
+    figures = ["Size", "Speed", "SQNR", *["KL"] * has_kl]
     header = ["Result", "Model", "Precision", *figures, "Measured on", "Output"]
     return TextTable(header, [_cells(job, has_kl) for job in run.jobs], range(3, 3 + len(figures)))
 
@@ -99,6 +100,7 @@ def _cells(job: JobResult, has_kl: bool) -> list[str]:
         job.model,
         job.precision,
         NOTHING if job.size_ratio is None else f"{job.size_ratio:.2f}",
+        NOTHING if job.speedup is None else f"{job.speedup:.2f}x",
         decibels(job.sqnr_db),
         *[number(job.kl)] * has_kl,
         NOTHING if job.measured_on == "none" else job.measured_on,

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from lpconvert.analysis.kv_cache import find_cache
 from lpconvert.errors import ConfigError, SampleError
-from lpconvert.progress import track
+from lpconvert.progress import stage, track
 from lpconvert.results import SamplesRead
 from lpconvert.runtime import Session
 from lpconvert.samples.collection import Samples
@@ -44,6 +44,7 @@ _KINDS_OF_OPTION = {
 }
 
 
+@stage("Reading the samples")
 def open_samples(
     source: SampleSource,
     model: ir.Model,
@@ -217,7 +218,7 @@ class _Opener:
         name, numbers = writer.decoder.tokens.ids.name, range(len(store))
         if not (lacking := [at for at in numbers if name not in store.shapes(at)]):
             return Samples.of_passages(store, writer.decoder)
-        spool, labels = Spool(self.fed), map(store.label, track(numbers, "Writing", len(store)))
+        spool, labels = Spool(self.fed), map(store.label, track(numbers, "Decoding", len(store)))
         feeds = ((x, writer.completed(store.read(at), x)) for at, x in enumerate(labels))
         written = Store(spool.add_labelled(feeds, store.label(0)), self.fed, (), None, spool)
         samples = Samples.of_passages(written, writer.decoder)

@@ -1,6 +1,7 @@
 """A folder with a small model and its samples, and the command line run inside it."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -78,7 +79,12 @@ def refusal(line, *more):
     assert snapshot() == before
     assert result.stdout == ""
     assert "internal error" not in result.stderr
-    return result.stderr
+    return messages(result)
+
+
+def messages(result):
+    """What a command wrote to stderr, less its progress."""
+    return re.sub(r"(?m)^\[[\d:]+\] .*\n", "", result.stderr)
 
 
 def snapshot(folder="."):

@@ -1,16 +1,20 @@
 """What the command line prints, and where."""
 
+import json
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
+import tomllib
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lpconvert import __version__
-from tests.cli.project import LPCONVERT, cli, refusal, report_of
+from tests.cli.project import LPCONVERT, ROOT, cli, messages, precisions, refusal, report_of
 
 HEAVY_MODULES = """
 import sys
@@ -29,11 +33,11 @@ def test_help_and_version_load_nothing_heavy():
 
 
 def test_results_go_to_stdout_and_logs_to_stderr():
-    plain, quiet, loud = (cli(f"fp16 --calib calib {flag}") for flag in ("", "-q", "-v"))
+    plain, quiet = (cli(f"fp16 --calib calib {flag}") for flag in ("", "-q"))
     assert plain.stdout.startswith("PASSED")
-    assert plain.stderr == quiet.output == ""
-    assert "Measuring..." in loud.stderr
-    assert "Measuring..." not in loud.stdout
+    assert messages(plain) == quiet.output == ""
+    assert "Measuring..." in plain.stderr
+    assert "Measuring..." not in plain.stdout
 
 
 def test_quiet_still_prints_failures():
@@ -52,21 +56,34 @@ def test_inspect_counts_any_model():
 
 def test_an_internal_error_exits_with_2_and_shows_its_trace_on_request(monkeypatch):
     monkeypatch.setattr("lpconvert.commands.convert.fuse_checked", lambda *_: 1 / 0)
-    (line,) = cli("fp16", code=2).stderr.splitlines()
+    (line,) = messages(cli("fp16", code=2)).splitlines()
     assert "internal error" in line
     assert "Traceback" in cli("fp16 -v", code=2).stderr
 
 
-def test_an_interruption_has_its_own_code(monkeypatch):
+@pytest.mark.parametrize(("said", "shown"), [((), ""), (("Wrote it.",), " Wrote it.")])
+def test_an_interruption_has_its_own_code(said, shown, monkeypatch):
     def interrupt(*_):
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(*said)
 
     monkeypatch.setattr("lpconvert.commands.convert.fuse_checked", interrupt)
-    assert cli("fp16", code=130).stderr == "Interrupted.\n"
+    assert messages(cli("fp16", code=130)) == f"Interrupted.{shown}\n"
 
 
 def test_terminal_escapes_in_a_path_are_spelt_out():
     assert "\\x1b[2J" in refusal("fp16", "\x1b[2J.onnx")
+
+
+def test_a_pattern_is_not_matched_against_files_on_windows(monkeypatch):
+    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    entry_point = pkgutil.resolve_name(pyproject["project"]["scripts"]["lpconvert"])
+    Path("first.txt").touch()
+    monkeypatch.setattr("click.core.os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr(sys, "argv", ["lpconvert", "fp16", "-q", "--exclude-nodes", "*first*"])
+    with pytest.raises(SystemExit, match="0"):
+        entry_point()
+    report = json.loads(Path("model.fp16.report.json").read_text())
+    assert precisions(report) == {"first": "fp32", "last": "fp16"}
 
 
 def test_progress_bars_show_on_a_terminal():

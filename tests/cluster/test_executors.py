@@ -16,6 +16,7 @@ import pytest
 import lpconvert
 from lpconvert.cluster import SerialExecutor, on_dask, open_executor
 from lpconvert.errors import ConfigError, ResourceError, SampleError
+from lpconvert.progress import Count, JobEnded, reporting_to
 from lpconvert.quant.observers import Histogram
 from tests.cli.project import ROOT, WIDTH, refusal, report_of, save_network, write
 from tests.cluster import work
@@ -101,7 +102,12 @@ def test_run_spreads_models_and_outlives_one_that_kills_its_workers(spread):
         save_network(f"{name}.onnx", seed=len(name))
     fatal = {"path": "fatal.onnx", "loader": "fatal.py:feeds"}
     job_file("model.onnx", fatal, "second.onnx", eval="eval", output_dir="build", jobs=2)
-    run = lpconvert.run_jobs(save_plan="plans", **spread)
+    events = []
+    with reporting_to(events.append):
+        run = lpconvert.run_jobs(save_plan="plans", **spread)
+    told = {(Path(x.job).name, x[:3]) for x in events if isinstance(x, Count)}
+    assert {(f"{x}.onnx (fp16)", ("Measuring", 2, 3)) for x in ("model", "second")} <= told
+    assert [x.outcome for x in events if isinstance(x, JobEnded)] == [x.status for x in run.jobs]
     assert [job.status for job in run.jobs] == ["converted", "error", "converted"]
     assert "died" in run.jobs[1].problems[0]
     serial = report_of("fp16 second.onnx --eval eval")["model"]

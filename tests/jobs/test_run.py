@@ -9,7 +9,7 @@ import pytest
 import lpconvert
 from lpconvert.jobs import github, summary
 from lpconvert.results import JobResult, RunReport, Status
-from tests.cli.project import cli, precisions, report_of, save_network, snapshot, write
+from tests.cli.project import cli, messages, precisions, report_of, save_network, snapshot, write
 from tests.jobs.files import job_file, statuses
 from tests.judge import judge
 
@@ -26,7 +26,7 @@ def mixed():
 def test_a_run_goes_on_past_failures_and_the_next_one_skips_the_success(mixed):
     result = cli("run", code=2)
     assert "1 converted, 1 missed the budget, 1 stopped with an error" in result.stdout
-    error, miss = result.stderr.splitlines()
+    error, miss = messages(result).splitlines()
     assert error.startswith("Error: corrupt.onnx (fp16): ")
     assert miss.startswith("Failed: strict.onnx (fp16): SQNR of last is")
     assert [path.name for path in Path("build").glob("*.onnx")] == ["model.fp16.onnx"]
@@ -46,6 +46,16 @@ def test_the_summary_comes_in_three_formats(mixed):
     assert "| converted | model.onnx | fp16 | 0.50 |" in Path("all.md").read_text()
     cases = ElementTree.parse("all.xml").iter("testcase")
     assert [case[0].tag for case in cases] == ["error", "failure", "system-out"]
+
+
+def test_the_summary_has_the_speed_of_what_was_timed_also_once_it_is_skipped():
+    job_file("model.onnx", precisions=["fp16", "int8"], calib="calib")
+    printed = cli("run --report all.md").stdout
+    speedup = json.loads(Path("model.int8.report.json").read_text())["measured"]["speedup"]
+    for text in (printed, Path("all.md").read_text()):
+        assert "Speed" in text and f" {speedup:.2f}x " in text
+    jobs = [(job["status"], job["speedup"]) for job in report_of("run")["jobs"]]
+    assert jobs == [("skipped", None), ("skipped", speedup)]
 
 
 def test_the_exit_code_is_the_worst():

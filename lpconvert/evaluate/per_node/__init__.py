@@ -20,6 +20,7 @@ from lpconvert.evaluate.session import open_faithfully
 from lpconvert.graph.walk import ENDLESS, HALF_TYPES, all_nodes, name_of
 from lpconvert.passes.inner_values import fused_nodes, with_inner_values
 from lpconvert.plan import Precision
+from lpconvert.progress import stage
 from lpconvert.results import Evidence
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Feed, Samples
@@ -45,6 +46,7 @@ class Findings:
     """Warnings for the report, each a sentence."""
 
 
+@stage("Gathering evidence")
 def gather_evidence(
     reference: ir.Model,
     converted: ir.Model,

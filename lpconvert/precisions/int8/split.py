@@ -16,6 +16,7 @@ from lpconvert.analysis.layers import find_layers
 from lpconvert.calibrate import observe
 from lpconvert.cluster import Executor
 from lpconvert.graph.walk import name_of
+from lpconvert.progress import stage
 from lpconvert.quant.likeness import Sketches, near_duplicates
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
@@ -36,6 +37,7 @@ class SampleSplit(NamedTuple):
     """For each sample of `fitting`, a number that near-duplicates share. Empty without any."""
 
 
+@stage("Splitting the samples")
 def split_samples(
     model: ir.Model, samples: Samples, seed: int, runtime: Runtime, executor: Executor
 ) -> SampleSplit:
