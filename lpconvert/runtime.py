@@ -5,6 +5,7 @@ import copy
 import ctypes
 import functools
 import io
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ import onnx_ir as ir
 from lpconvert.errors import ConfigError, RunError, brief, raise_if_out_of_memory
 from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
 from lpconvert.graph.walk import all_nodes
+from lpconvert.installation import OLDEST_RUNTIME, overwritten_notes, why_unusable
 from lpconvert.model_io import LoadedModel
 from lpconvert.model_io.temporary import temporary_folder
 
@@ -39,20 +41,48 @@ _NO_COPIES = "session.use_external_initializer_file_buffers_directly"
 @functools.cache
 def _ort() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
-    import onnxruntime
+    try:
+        import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
+        onnxruntime.disable_telemetry_events()  # a folder that was emptied imports, without this
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(why_unusable(error)) from error
+    if _release_of(onnxruntime) < OLDEST_RUNTIME:
+        raise ConfigError(
+            f"lpconvert needs ONNX Runtime 1.{OLDEST_RUNTIME} or newer, and "
+            f"{_name_of(onnxruntime)} is installed. Upgrade it."
+        )
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     return onnxruntime
+
+
+def _release_of(package: ModuleType) -> int:
+    return int(package.__version__.split(".")[1])
+
+
+def _name_of(package: ModuleType) -> str:
+    return f"{getattr(package, 'package_name', '') or 'onnxruntime'} {package.__version__}"
+
+
+def installed_release() -> int:
+    """The x of ONNX Runtime 1.x."""
+    return _release_of(_ort())
+
+
+def installation_notes() -> list[str]:
+    return overwritten_notes(_name_of(_ort()))
 
 
 @functools.cache
 def _find_cuda() -> None:
     """CUDA and cuDNN from pip lie where the system's loader does not look."""
-    with contextlib.redirect_stdout(
-        io.StringIO()
-    ):  # it prints what it misses, which --json forbids
+    with _unprinted():  # it prints what it misses
         _ort().preload_dlls()
+
+
+def _unprinted() -> contextlib.AbstractContextManager[object]:
+    """Nothing but the report may reach the output of --json."""
+    return contextlib.redirect_stdout(io.StringIO())
 
 
 class Session:
@@ -109,7 +139,7 @@ def _to_numpy(value: Any) -> Any:
     """ONNX Runtime does not know numpy's bf16, so such a result is copied out and widened."""
     if value.data_type() != _BF16_TENSOR:
         return value.numpy()
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    data = ctypes.string_at(value.data_ptr(), math.prod(value.shape()) * _BF16.bitwidth // 8)
     return np.frombuffer(data, _BF16.numpy()).reshape(value.shape()).astype(np.float32)
 
 
@@ -148,7 +178,7 @@ class Runtime:
         options = self._options(threads, optimise=optimise, stored=stored)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         # A second mapping of the same data would count as resident memory too.
-        data = file.mapped_data() if _is_unpacked(stored, threads) else {}
+        data = file.mapped_data() if _is_unpacked(stored, threads) and _maps_files() else {}
         return self._start(str(file.path), options, data)
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
@@ -165,6 +195,8 @@ class Runtime:
 
     def nodes_on_cpu(self, model: ir.Model) -> dict[str, str]:
         """The op of each node that ONNX Runtime gives to its CPU provider, by the node's name."""
+        if not hasattr(_ort().InferenceSession, "get_provider_graph_assignment_info"):
+            raise RunError("ONNX Runtime tells where each node runs only from 1.24 on.")
         options = self._options(threads=1)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         session = self._load(to_skeleton(model), options)
@@ -201,8 +233,29 @@ class Runtime:
         return options
 
     def _load(self, skeleton: Skeleton, options: Any) -> Session:
+        if not _maps_files():
+            return self._load_by_copying(skeleton, options)
         data = {name: _stored_bytes(x) for name, x in skeleton.data_files().items()}
         return self._start(skeleton.proto.SerializeToString(), options, data)
+
+    def _load_by_copying(self, skeleton: Skeleton, options: Any) -> Session:
+        """Weights go in as arrays. Those of under a byte, which no array holds, go in the proto."""
+        proto, values = copy.deepcopy(skeleton.proto), {}
+        for stub in (x for x in proto.graph.initializer if x.name in skeleton.weights):
+            weight = skeleton.weights[stub.name]
+            if weight.dtype.bitwidth < 8:
+                stub.raw_data = weight.tobytes()
+                stub.ClearField("data_location")
+                stub.ClearField("external_data")
+            else:
+                array = np.ascontiguousarray(weight.numpy())
+                wrap = _ort().OrtValue.ortvalue_from_numpy_with_onnx_type
+                values[stub.name] = wrap(array, int(weight.dtype))
+        if values:
+            options.add_external_initializers([*values], [*values.values()])
+        session = self._start(proto.SerializeToString(), options, {})
+        session._keep_alive = values
+        return session
 
     def _start(self, source: str | bytes, options: Any, data: Mapping[str, np.ndarray]) -> Session:
         """`data` stands in for external files. It is not copied, so sessions share its memory."""
@@ -212,10 +265,18 @@ class Runtime:
             options.add_external_initializers_from_files_in_memory([*data], [*data.values()], sizes)
         providers: list[Any] = [_CPU]
         if self.is_gpu:
+            if _CUDA not in _ort().get_available_providers():
+                raise ConfigError(
+                    f"{_name_of(_ort())} has no CUDA provider. Use --provider cpu, or uninstall it "
+                    "and then run pip install 'onnxruntime-gpu[cuda,cudnn]'."
+                )
             _find_cuda()
             providers.insert(0, (_CUDA, {"use_tf32": str(int(self.tf32))}))
         try:
-            native = _ort().InferenceSession(source, options, providers, enable_fallback=False)
+            # 1.22 ignores `enable_fallback`, and prints as it tries again on the CPU.
+            with _unprinted() if installed_release() < 23 else contextlib.nullcontext():
+                native = _ort().InferenceSession(source, options, providers, enable_fallback=False)
+            native.disable_fallback()
         except Exception as error:
             raise_if_out_of_memory(error)
             raise RunError(f"ONNX Runtime cannot load the model: {brief(error)}") from error
@@ -226,6 +287,11 @@ class Runtime:
                 "or use --provider cpu."
             )
         return Session(native, keep_alive=data)
+
+
+def _maps_files() -> bool:
+    """From 1.24 on, memory can stand in for a model's data files."""
+    return hasattr(_ort().SessionOptions, "add_external_initializers_from_files_in_memory")
 
 
 def _is_unpacked(stored: int, threads: int) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from lpconvert.analysis.runtime_versions import loads_opset
 from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.errors import LpconvertError, ModelError, ResourceError, RunError, SampleError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
@@ -108,7 +109,7 @@ def _at_needed_opset(
 ) -> ir.Model:
     opset = opset_of(model)
     allowed = (rule for rule in rules if rule.opset <= _PORTABLE_OPSET or rule.writes_runtime_ops)
-    newer = (rule for rule in allowed if 0 < opset < rule.opset)
+    newer = (rule for rule in allowed if 0 < opset < rule.opset and loads_opset(rule.opset))
     wanted = {rule.opset for rule in newer if any(fusable(model, rule, policy.keeps_as_it_is))}
     try:
         return raise_opset(model, target.highest_safe_opset(op_names(model), opset, wanted))

@@ -16,6 +16,7 @@ from lpconvert.commands.destinations import (
 )
 from lpconvert.commands.engine_check import EngineCheck, check_engine
 from lpconvert.commands.final_check import Verdict, add_evidence, judge, metrics_for, not_measured
+from lpconvert.commands.old_versions import require_onnx, require_runtime
 from lpconvert.commands.on_device import add_gpu_findings
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.errors import ConfigError, ModelError, RunError, naming_memory_errors
@@ -81,6 +82,8 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         _infer_what_can_be(typed)
         nodes = describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
+        require_onnx(typed, str(converted))
+        require_runtime(typed, str(converted), reference.runtime, target)
         if target is not None:
             engine = check_engine(reference, typed, target, settings, converted)
         # Inference may mend a declared type, but only its types show what bf16 does on a GPU.

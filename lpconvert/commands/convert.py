@@ -31,6 +31,7 @@ from lpconvert.commands.final_check import (
 )
 from lpconvert.commands.fusion_choice import choose_rules, protecting, runtime_ops_hints
 from lpconvert.commands.lowering import Lowered, LoweringStages
+from lpconvert.commands.old_versions import require_runtime, upgrade_notes
 from lpconvert.commands.on_device import add_gpu_findings, add_speed
 from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
 from lpconvert.commands.tf32_check import judge_on_target
@@ -168,6 +169,7 @@ class _Pipeline:
         try:
             self.reference.check_valid(model)
             if self.reference.session is not None:
+                require_runtime(model, "the result", runtime, self.measured_for)
                 check_loads(model, runtime, self.measured_for)
                 if self._verdict_samples(None) is None:
                     open_faithfully(model, runtime, self.measured_for)
@@ -234,6 +236,7 @@ class _Pipeline:
         changed = bool(fused.kinds) or lowered.recipe is not None
         warnings = [*self.reference.notes, *fused.notes, *lowered.notes, *verdict.warnings]
         warnings += cache_notes(lowered.model, settings)
+        warnings += upgrade_notes(lowered.model, self.target)
         if self.name == "fuse" and not changed:
             warnings.append("There was nothing to fuse.")
         warnings += cpu_speed_notes(lowered.model, self.command.precision, self.target)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from lpconvert.analysis.left_out import LEFT_OUT
+from lpconvert.analysis.runtime_versions import may_be_too_old
 from lpconvert.cluster import Executor, open_executor
+from lpconvert.commands.old_versions import require_runtime
 from lpconvert.commands.reference_model import ReferenceModel
 from lpconvert.commands.tf32_check import search_target
 from lpconvert.evaluate.budget import Budget
@@ -85,6 +87,8 @@ class LoweringStages:
                 notes = [note for note in notes if not note.startswith(LEFT_OUT)] + refusals
                 plan = recipe.replan(choices)
             elif settings.search and fitting and reference.session and plan.changes_model:
+                if may_be_too_old():  # or the search's first trial would fail, and not say why
+                    require_runtime(recipe.lower(plan), "the result", runtime, self.target)
                 sets = [x for x in (held_out, fitting) if x is not None]
                 # A passage holds many tokens, so the held-out ones are enough, and a run is slow.
                 sets = sets[:1] if self.metrics.kinds.next_token else sets

@@ -69,8 +69,9 @@ def add_gpu_findings(
             verdict.measured, gpu_sqnr_db=real_db, emulated_sqnr_db=emulated_db
         )
     if target is None or (target.provider in (None, runtime.provider) and not target.builds_engine):
-        with _or_warning(verdict, "timed"):  # two more sessions may not fit the GPU's memory
+        with _or_warning(verdict, "checked for nodes on the CPU"):
             _add_cpu_nodes(verdict, converted, runtime)
+        with _or_warning(verdict, "timed"):  # two more sessions may not fit the GPU's memory
             add_speed(verdict, reference, converted, samples, runtime)
 
 

@@ -11,8 +11,10 @@ import onnx_ir as ir
 
 from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.main_type import main_type
+from lpconvert.analysis.runtime_versions import unmet_needs
 from lpconvert.analysis.wide_offsets import offset_arithmetic
 from lpconvert.commands.as_written import OpenedFile, open_as_written, open_with_exact_inputs
+from lpconvert.commands.old_versions import refuse_wrong_results, require_onnx, require_runtime
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
@@ -33,7 +35,7 @@ from lpconvert.passes.published_types import (
 from lpconvert.plan import Precision
 from lpconvert.progress import stage
 from lpconvert.results import ModelFile, SamplesRead
-from lpconvert.runtime import Runtime, Session
+from lpconvert.runtime import Runtime, Session, installation_notes
 from lpconvert.samples import Loader, Samples, open_samples
 from lpconvert.samples.find_probes import find_probes
 from lpconvert.samples.run import first_calls, first_samples, run_samples
@@ -150,9 +152,10 @@ def open_reference(
     """`precision` is what the model is to be converted to; None where it is only compared."""
     runtime = Runtime(settings.provider, settings.custom_ops)
     file = load_model(path)
+    require_onnx(file.model, str(path))
     try:
         as_written = complaints(file.model)
-        notes = [*file.notes, *prepare(file.model)]
+        notes = [*installation_notes(), *file.notes, *prepare(file.model)]
     except ModelError as error:
         raise ModelError(f"{path} is not a valid model: {error}") from error
     reference = ReferenceModel(file, file.model, runtime, precision, notes)
@@ -195,6 +198,7 @@ def _tolerate(
 ) -> None:
     """Where a complaint remains after `prepare`, ONNX Runtime decides whether it is a fault."""
     if remaining:
+        require_runtime(reference.prepared, str(reference.file.path), reference.runtime, None)
         try:
             check_loads(reference.prepared, reference.runtime, None)
         except RunError as error:
@@ -239,10 +243,13 @@ def _leave_published_type(reference: ReferenceModel) -> None:
 @stage("Trying the original")
 def _start(reference: ReferenceModel, settings: Settings) -> None:
     """Load the model and try a sample, so that a misfit shows before the long work."""
+    refuse_wrong_results(reference.prepared, str(reference.file.path))
     try:
         opened = reference.open_original()
     except RunError as error:
         hint = "" if settings.custom_ops else " If it holds custom ops, add --custom-ops LIB."
+        if needs := unmet_needs(reference.prepared):
+            hint = f" The model {needs[0]}."
         if reference.calib is not None or reference.eval is not None:
             raise RunError(f"{reference.file.path}: {error}{hint}") from error
         reference.not_measured = f"{error}{hint}"

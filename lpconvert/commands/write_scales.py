@@ -26,6 +26,7 @@ from lpconvert.precisions.int8.scales_file import SCALES_FORMAT, SCALES_VERSION,
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
 from lpconvert.quant.observers import Histogram
 from lpconvert.quant.quantized_weight import QuantizedWeight
+from lpconvert.runtime import installation_notes
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import QuantizationOptions
 from lpconvert.settings.policy import Policy
@@ -102,7 +103,7 @@ def write_scales(path: Path, config: Config) -> WrittenScales:
         f"; {len(skipped)} are masks, never varied or were never reached. " if skipped else ". "
     )
     summary += "Wrote nothing." if settings.dry_run else f"Wrote {destination}"
-    warnings = [f"Warning: {note}" for note in unvaried_notes(fixed_inputs)]
+    warnings = [f"Warning: {note}" for note in installation_notes() + unvaried_notes(fixed_inputs)]
     return WrittenScales(content, "\n".join([*warnings, summary]))
 
 

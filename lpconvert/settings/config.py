@@ -123,7 +123,10 @@ def _load(
         parent, inherited = _load(origin, default_parent, (*chain, file), in_place_of)
     unlisted = content.get("unlisted") or parent.policy.unlisted
     skip_rules = _names(content.get("skip_rules", parent.policy.skip_rules), file, "skip_rules")
-    named = _named_lists(content, file)
+    # The presets name every standard op, also those that the installed onnx is too old to know.
+    named = _named_lists(
+        content, file, standard_ops().union(parent.policy.lists) if is_users else None
+    )
     policy = Policy(
         lists=_inherited_lists(parent.policy.lists, content, file) | named,
         unlisted=_one_of(unlisted, _UNLISTED, file, "unlisted"),
@@ -158,7 +161,9 @@ def _inherited_lists(
     return lists
 
 
-def _named_lists(content: Mapping[str, Any], file: Path) -> dict[str, OpList]:
+def _named_lists(
+    content: Mapping[str, Any], file: Path, known: frozenset[str] | None
+) -> dict[str, OpList]:
     section = content.get("ops") or {}
     if not isinstance(section, Mapping):
         raise ConfigError(f"{file}: 'ops' must map {', '.join(OpList)} to lists of ops.")
@@ -166,18 +171,18 @@ def _named_lists(content: Mapping[str, Any], file: Path) -> dict[str, OpList]:
     for key, ops in section.items():
         op_list = OpList(_one_of(key, OpList, file, "ops"))
         for op in _names(ops, file, f"ops.{key}"):
-            op = _checked_op(op, file, f"ops.{key}")
+            op = op if known is None else _checked_op(op, known, file, f"ops.{key}")
             if moved.setdefault(op, op_list) != op_list:
                 raise ConfigError(f"{file}: {op} is in both 'ops.{moved[op]}' and 'ops.{key}'.")
     return moved
 
 
-def _checked_op(op: str, file: Path, key: str) -> str:
+def _checked_op(op: str, known: frozenset[str], file: Path, key: str) -> str:
     domain, _, op_type = op.rpartition(".")
     op = op_type if domain == "ai.onnx" else op
     is_custom = domain and not domain.startswith("ai.onnx")
-    if not is_custom and op not in standard_ops():
-        hint = suggestion(op, standard_ops()) or " Write a custom op as domain.Op."
+    if not is_custom and op not in known:
+        hint = suggestion(op, known) or " Write a custom op as domain.Op."
         raise ConfigError(f"{file}: '{key}' names an unknown op, '{op}'.{hint}")
     return op
 

@@ -39,6 +39,7 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "preload_dlls", preload)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     runtime._find_cuda.cache_clear()
     yield seen
     runtime._find_cuda.cache_clear()

@@ -11,6 +11,7 @@ from lpconvert.analysis.float_formats import HALF_FORMATS
 from lpconvert.analysis.index_arithmetic import IndexArithmetic
 from lpconvert.analysis.layers import Layer, LayerKind, find_layers, written_op
 from lpconvert.analysis.masks import MASK
+from lpconvert.analysis.runtime_versions import runs_block_tables
 from lpconvert.graph.walk import all_nodes, is_fp32, name_of
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.blockwise.matrices import Matrix
@@ -35,6 +36,9 @@ _ONE_SCALE = Decision(
     Precision.INT8,
     Reason.DYNAMIC,
     "It runs on 8-bit integers, and finds its input's scale as it runs.",
+)
+NO_TABLE_KERNEL = Decision(
+    Precision.FP32, Reason.TARGET, "Tables stay in float: in blocks they need ONNX Runtime 1.23."
 )
 IN_FLOAT = Decision(Precision.FP32, Reason.BUDGET, "The search kept it in float.")
 
@@ -125,6 +129,9 @@ def _refusal(
         return Decision(
             Precision.FP32, Reason.NO_INTEGER_FORM, "It is too small to gain by blocks."
         )
+    is_looked_up = layer.kind is LayerKind.TABLE and not forms.conventions.needs_adjacent_dequantize
+    if is_looked_up and not runs_block_tables():
+        return NO_TABLE_KERNEL
     array = weight.array()
     limit = HALF_FORMATS[Precision.FP16].largest if forms.conventions.fp16_remainder else MASK
     if not np.maximum(-array.min(), array.max()) < limit:

@@ -143,6 +143,8 @@ def blockwise_recipe(
     notes = [*idle_block_options(options), *left_out_warnings(prepared, recipe.plan, precision)]
     if (opset := opset_of(prepared)) != opset_of(model):
         notes.append(f"The opset was raised from {opset_of(model)} to {opset} for {precision}.")
+    if planner.NO_TABLE_KERNEL in others.values():
+        notes.append(planner.NO_TABLE_KERNEL.detail)
     unreached = sum(bool(x.products) and x not in fit.inputs for x in matrices)
     if formats and not has_samples:
         notes.append("The weights were rounded without samples. --calib makes them more accurate.")
