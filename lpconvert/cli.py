@@ -67,12 +67,10 @@ _conversion("fuse", "Fuse recurrent layers and transformers, in fp32. Writes MOD
 def calibrate(model: str | None, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
     """Collect int8 scales alone. Writes MODEL.scales.json."""
     with _guarded(quiet, verbose):
-        from lpconvert.commands.reference_model import locate
-        from lpconvert.commands.write_scales import write_scales
+        from lpconvert import api
         from lpconvert.report import plain
-        from lpconvert.settings.config import resolve_config
 
-        scales = write_scales(locate(model), resolve_config("calibrate", given_options(flags)))
+        scales = api.calibrate(model, given_options(flags))
     if as_json:
         click.echo(json.dumps(scales.content, indent=2))
     elif not quiet:

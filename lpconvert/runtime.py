@@ -21,7 +21,7 @@ from lpconvert.errors import ConfigError, RunError, brief, raise_if_out_of_memor
 from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
 from lpconvert.graph.walk import all_nodes
 from lpconvert.installation import OLDEST_RUNTIME, overwritten_notes, why_unusable
-from lpconvert.model_io import LoadedModel
+from lpconvert.model_io import MAX_FILE_BYTES, LoadedModel, ModelInMemory
 from lpconvert.model_io.temporary import temporary_folder
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -173,13 +173,16 @@ class Runtime:
 
     def open_file(self, file: LoadedModel, *, optimise: bool = True, threads: int = 0) -> Session:
         """Let ONNX Runtime read a model itself."""
+        source = file.path.content if isinstance(file.path, ModelInMemory) else str(file.path)
+        if len(source) > MAX_FILE_BYTES:
+            return self.open(file.model, optimise=optimise, threads=threads)
         in_blocks = any("block_size" in node.attributes for node in all_nodes(file.model.graph))
         stored = 0 if in_blocks else file.size
         options = self._options(threads, optimise=optimise, stored=stored)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         # A second mapping of the same data would count as resident memory too.
         data = file.mapped_data() if _is_unpacked(stored, threads) and _maps_files() else {}
-        return self._start(str(file.path), options, data)
+        return self._start(source, options, data)
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
         """The nodes that the CPU provider really runs for `model`, without their weights."""

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -11,7 +10,7 @@ from lpconvert.errors import ModelError, RunError
 from lpconvert.evaluate.session import needs_emulation, open_faithfully
 from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.graph.walk import HALF_TYPES, all_nodes, all_values
-from lpconvert.model_io import load_model
+from lpconvert.model_io import ModelSource, load_model
 from lpconvert.passes.exact_block_products import exact_block_products
 from lpconvert.passes.prepare import normalise
 from lpconvert.passes.published_types import to_fp32
@@ -27,7 +26,7 @@ class OpenedFile:
 
 
 def open_as_written(
-    path: Path, runtime: Runtime, *, optimise: bool = True, emulate: bool = True
+    path: ModelSource, runtime: Runtime, *, optimise: bool = True, emulate: bool = True
 ) -> OpenedFile:
     """A file's session. Where a copy has to run instead, no constant of it is folded or merged."""
     file = load_model(path)
@@ -50,7 +49,7 @@ def open_as_written(
     raise refusal
 
 
-def open_with_exact_inputs(path: Path, runtime: Runtime) -> Session:
+def open_with_exact_inputs(path: ModelSource, runtime: Runtime) -> Session:
     """A file whose block-wise products read their inputs as they are, as in an emulated model."""
     normalise(model := load_model(path).model)
     return runtime.open(exact_block_products(model), optimise=False)

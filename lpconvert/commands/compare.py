@@ -1,76 +1,54 @@
-"""Reports on models that already exist, whichever tool wrote them."""
+"""The compare command: a verdict on a model that any tool has converted."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from lpconvert.commands.as_written import open_as_written
 from lpconvert.commands.destinations import (
     check_destinations,
+    describe_file,
     input_files,
     resolved_config,
     write_reports,
 )
 from lpconvert.commands.engine_check import EngineCheck, check_engine
 from lpconvert.commands.final_check import Verdict, add_evidence, judge, metrics_for, not_measured
+from lpconvert.commands.inspect import infer_what_can_be
 from lpconvert.commands.old_versions import require_onnx, require_runtime
 from lpconvert.commands.on_device import add_gpu_findings
-from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
+from lpconvert.commands.reference_model import ReferenceModel, open_reference
 from lpconvert.errors import ConfigError, ModelError, RunError, naming_memory_errors
 from lpconvert.evaluate.budget import Budget, size_check
 from lpconvert.evaluate.measure import MetricSettings
 from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
 from lpconvert.evaluate.session import check_loads, needs_emulation
-from lpconvert.graph.inference import infer_types
 from lpconvert.graph.walk import name_of
-from lpconvert.model_io import LoadedModel, load_model
+from lpconvert.model_io import LoadedModel, ModelSource, load_model, path_of
 from lpconvert.passes.prepare import prepare
 from lpconvert.plan import Precision, narrowest
 from lpconvert.progress import stage
-from lpconvert.results import Check, HowMeasured, ModelFile, NodeResult, Report
+from lpconvert.results import Check, ModelFile, NodeResult, Report
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions
 from lpconvert.target import Target, load_target
-from lpconvert.version import versions
-
-
-@naming_memory_errors()
-@stage("Inspecting")
-def inspect(path: Path, config: Config) -> Report:
-    file = load_model(path)
-    check_destinations(config.settings.report, file.files)
-    _infer_what_can_be(file.model)
-    nodes = describe_nodes(file.model, None)
-    report = Report(
-        command="inspect",
-        passed=None,
-        changed=False,
-        original=None,
-        model=describe_file(file),
-        measured=HowMeasured("none", 0, "none", "cpu", "inspect does not run the model."),
-        ops=count_ops(nodes),
-        nodes=nodes,
-        versions=versions(),
-    )
-    write_reports(report, config.settings.report)
-    return report
 
 
 @naming_memory_errors()
 @stage("Comparing")
-def compare(original: Path, converted: Path, config: Config) -> Report:
+def compare(original: ModelSource, converted: ModelSource, config: Config) -> Report:
     settings = config.settings
     if settings.eval is None and settings.loader is None:
         raise ConfigError("compare needs samples: add --eval DATA.")
-    if not converted.is_file():
+    if isinstance(converted, Path) and not converted.is_file():
         load_model(converted)  # raises the error that says what is there instead
     reference = open_reference(original, settings, None, loader_is_eval=True)
     assert reference.eval is not None
-    described = ModelFile(str(converted), converted.stat().st_size, "", 0)
-    inputs = [*reference.file.files, converted, *input_files(config, original)]
+    size = converted.stat().st_size if isinstance(converted, Path) else converted.size
+    described = ModelFile(str(converted), size, "", 0)
+    inputs = [*reference.file.files, path_of(converted), *input_files(config, original)]
     # Only a target with a builder of its own has a say in how another tool's file is checked.
     named = load_target(settings.target) if settings.target else None
     target = named if named is not None and named.builds_engine else None
@@ -79,7 +57,7 @@ def compare(original: Path, converted: Path, config: Config) -> Report:
         file = load_model(converted)
         described, inputs = describe_file(file), [*inputs, *file.files]
         typed = load_model(converted).model
-        _infer_what_can_be(typed)
+        infer_what_can_be(typed)
         nodes = describe_nodes(typed, None)
         check_destinations(settings.report, inputs)
         require_onnx(typed, str(converted))
@@ -177,10 +155,3 @@ def _check_any_order(model: ir.Model, reference: ReferenceModel) -> ModelError |
 
 def _invalid(error: Exception) -> Check:
     return Check("valid", None, None, None, False, f"The converted model is invalid: {error}")
-
-
-def _infer_what_can_be(model: ir.Model) -> None:
-    """A broken model still gets its table, with `other` for what cannot be typed."""
-    with suppress(ModelError, ValueError, onnx.shape_inference.InferenceError):
-        model.graph.sort()
-        infer_types(model)

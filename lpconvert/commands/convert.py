@@ -6,7 +6,6 @@ load -> prepare -> fuse -> calibrate -> plan -> lower -> measure -> report, save
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -17,6 +16,7 @@ from lpconvert.commands.cpu_speed import cpu_speed_notes
 from lpconvert.commands.destinations import (
     Destination,
     check_destinations,
+    describe_file,
     input_files,
     resolved_config,
     write_reports,
@@ -33,7 +33,7 @@ from lpconvert.commands.fusion_choice import choose_rules, protecting, runtime_o
 from lpconvert.commands.lowering import Lowered, LoweringStages
 from lpconvert.commands.old_versions import require_runtime, upgrade_notes
 from lpconvert.commands.on_device import add_gpu_findings, add_speed
-from lpconvert.commands.reference_model import ReferenceModel, describe_file, open_reference
+from lpconvert.commands.reference_model import ReferenceModel, open_reference
 from lpconvert.commands.tf32_check import judge_on_target
 from lpconvert.errors import ConfigError, LpconvertError, ModelError, RunError, naming_memory_errors
 from lpconvert.evaluate.budget import Budget, size_check
@@ -42,7 +42,7 @@ from lpconvert.evaluate.op_precisions import count_ops, describe_nodes
 from lpconvert.evaluate.session import check_loads, open_faithfully
 from lpconvert.graph.gc_threshold import collecting_in_step_with
 from lpconvert.graph.walk import all_nodes, name_of, op_name, opset_of
-from lpconvert.model_io import stage_model, write_text
+from lpconvert.model_io import ModelSource, path_of, stage_model, write_text
 from lpconvert.model_io.temporary import temporary_folder
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.blockwise.options import asks_for_blocks, check_block_options
@@ -71,17 +71,21 @@ _CONVERSIONS = {
     "int4": _Conversion(Precision.INT4, "int4.onnx"),
     "fuse": _Conversion(Precision.FP32, "fused.onnx"),
 }
+_NO_OUTPUT = (
+    "a ModelProto has no folder for its result to go to. Give output='NAME.onnx', and read it "
+    "with onnx.load, or dry_run=True for the report alone."
+)
 
 
 @naming_memory_errors()
-def convert(command: str, path: Path, config: Config) -> Report:
+def convert(command: str, path: ModelSource, config: Config) -> Report:
     conversion = _Pipeline(command, path, config)
     with collecting_in_step_with(conversion.reference.model):
         return conversion.run()
 
 
 class _Pipeline:
-    def __init__(self, command: str, path: Path, config: Config) -> None:
+    def __init__(self, command: str, path: ModelSource, config: Config) -> None:
         self.name, given = command, config.settings
         self.command = _CONVERSIONS[given.format if command == "quantize" else command]
         self.target = choose_target(given.target, self.command.precision, given.runtime_ops)
@@ -92,6 +96,8 @@ class _Pipeline:
         limits = self.settings.only(BudgetOptions)
         self.budget = Budget.from_options(limits, self.command.precision)
         self.destination = Destination.for_input(path, self.command.ending, self.settings.output)
+        if path_of(path) is None and self.settings.output is None and not self.settings.dry_run:
+            raise ConfigError(_NO_OUTPUT)
         self._check_settings()
         self.reference: ReferenceModel = open_reference(path, self.settings, self.command.precision)
         self.budget = Budget.from_options(limits, self.reference.coarsest(self.command.precision))

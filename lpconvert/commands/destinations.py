@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lpconvert.errors import ConfigError
-from lpconvert.model_io import check_destination, write_text
+from lpconvert.graph.walk import opset_of
+from lpconvert.model_io import LoadedModel, ModelSource, check_destination, path_of, write_text
 from lpconvert.report import render
-from lpconvert.results import Report
-from lpconvert.samples import data_files, preprocessor_file, tokenizer_file
+from lpconvert.results import ModelFile, Report
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import OPTIONS, applies_to
 from lpconvert.settings.policy import OpList
@@ -22,9 +22,12 @@ class Destination:
     model: Path
 
     @classmethod
-    def for_input(cls, source: Path, ending: str, output: Path | str | None) -> "Destination":
+    def for_input(
+        cls, source: ModelSource, ending: str, output: Path | str | None
+    ) -> "Destination":
         """`ending` is such as `fp16.onnx`. An `output` that is a folder gets the default name."""
-        default = source.with_name(f"{source.stem}.{ending}")
+        path = path_of(source) or Path("model.onnx")
+        default = path.with_name(f"{path.stem}.{ending}")
         if output is None:
             return cls(default)
         is_folder = str(output).endswith(os.sep) or Path(output).is_dir()
@@ -46,11 +49,14 @@ class Destination:
         return self.model.with_name(f"{self.model.name.removesuffix('.onnx')}.{ending}")
 
 
-def input_files(config: Config, model: Path) -> list[Path]:
+def input_files(config: Config, model: ModelSource) -> list[Path]:
     """What a command reads besides the model. A plan may be saved over the one that it replays."""
+    # Not at the top, since `inspect` reads no samples.
+    from lpconvert.samples import data_files, preprocessor_file, tokenizer_file
+
     settings = config.settings
     files = [*config.files, *settings.custom_ops, settings.scales]
-    files += [tokenizer_file(model, settings.tokenizer), preprocessor_file(model)]
+    files += [tokenizer_file(path_of(model), settings.tokenizer), preprocessor_file(path_of(model))]
     files += [settings.plan] * (settings.plan != settings.save_plan)
     files += [split_spec(x)[0] for x in (settings.loader, settings.metric) if isinstance(x, str)]
     for source in (settings.calib, settings.eval):
@@ -68,6 +74,10 @@ def check_destinations(paths: Iterable[Path | None], inputs: Iterable[Path | Non
         if path.resolve() in seen:
             raise ConfigError(f"two results would both be written to {path}.")
         seen.add(path.resolve())
+
+
+def describe_file(file: LoadedModel) -> ModelFile:
+    return ModelFile(str(file.path), file.size, file.digest, opset_of(file.model))
 
 
 def write_reports(report: Report, paths: Iterable[Path]) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +16,7 @@ from lpconvert.engines.kernels import Kernel, product_kernels
 from lpconvert.errors import BuildError, ModelError, SampleError, brief, first_few
 from lpconvert.graph.op_traits import PRODUCTS
 from lpconvert.graph.walk import label_of, op_name
+from lpconvert.model_io import ModelSource
 from lpconvert.plan import Precision, Reason
 from lpconvert.progress import stage
 from lpconvert.results import Check, EngineResult, NodeResult
@@ -78,7 +78,7 @@ def check_engine(
     model: ir.Model,
     target: Target,
     settings: Settings,
-    file: Path | None = None,
+    file: ModelSource | None = None,
 ) -> EngineCheck:
     """With `file`, that is built as it is written, and `model` is its typed content."""
     if not target.builds_engine:

@@ -1,11 +1,9 @@
 """The original model, opened together with the samples that it runs on."""
 
 import functools
-import os
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -22,8 +20,8 @@ from lpconvert.evaluate.session import check_loads, needs_emulation, open_faithf
 from lpconvert.graph.checker import Complaint, complaints
 from lpconvert.graph.inference import check_valid
 from lpconvert.graph.op_traits import CONTROL_FLOW, RANDOM_DRAWS
-from lpconvert.graph.walk import ENDLESS, HALF_TYPES, is_tensor_of, nodes_of, opset_of
-from lpconvert.model_io import LoadedModel, find_model, load_model
+from lpconvert.graph.walk import ENDLESS, HALF_TYPES, is_tensor_of, nodes_of
+from lpconvert.model_io import LoadedModel, ModelSource, load_model, path_of
 from lpconvert.passes.exact_block_products import exact_block_products, has_block_products
 from lpconvert.passes.prepare import prepare
 from lpconvert.passes.published_types import (
@@ -34,7 +32,7 @@ from lpconvert.passes.published_types import (
 )
 from lpconvert.plan import Precision
 from lpconvert.progress import stage
-from lpconvert.results import ModelFile, SamplesRead
+from lpconvert.results import SamplesRead
 from lpconvert.runtime import Runtime, Session, installation_notes
 from lpconvert.samples import Loader, Samples, open_samples
 from lpconvert.samples.find_probes import find_probes
@@ -137,17 +135,13 @@ class ReferenceModel:
         return result
 
 
-def describe_file(file: LoadedModel) -> ModelFile:
-    return ModelFile(str(file.path), file.size, file.digest, opset_of(file.model))
-
-
-def locate(model: str | os.PathLike[str] | None) -> Path:
-    return find_model(Path()) if model is None else Path(model)
-
-
 @stage("Loading")
 def open_reference(
-    path: Path, settings: Settings, precision: Precision | None, *, loader_is_eval: bool = False
+    path: ModelSource,
+    settings: Settings,
+    precision: Precision | None,
+    *,
+    loader_is_eval: bool = False,
 ) -> ReferenceModel:
     """`precision` is what the model is to be converted to; None where it is only compared."""
     runtime = Runtime(settings.provider, settings.custom_ops)
@@ -170,7 +164,9 @@ def open_reference(
     options = settings.only(SampleOptions)
     original = functools.cache(lambda: reference.open_original().session)
     reference.calib, reference.eval = (
-        None if source is None else open_samples(source, file.model, options, path, original)
+        None
+        if source is None
+        else open_samples(source, file.model, options, path_of(path), original)
         for source in sources.values()
     )
     original.cache_clear()

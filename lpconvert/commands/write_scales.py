@@ -1,7 +1,6 @@
 """The calibrate command: choose a scale for every value that int8 might need one for."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from lpconvert.commands.destinations import Destination, check_destinations, inp
 from lpconvert.commands.reference_model import open_reference
 from lpconvert.errors import ConfigError, naming_memory_errors
 from lpconvert.graph.walk import name_of
-from lpconvert.model_io import write_text
+from lpconvert.model_io import ModelSource, path_of, write_text
 from lpconvert.passes.fusion import rules_for
 from lpconvert.plan import Decision, Precision, Reason
 from lpconvert.precisions.int8.fit_qparams import choose_qparams, why_no_scale
@@ -43,8 +42,10 @@ class WrittenScales:
 
 
 @naming_memory_errors()
-def write_scales(path: Path, config: Config) -> WrittenScales:
+def write_scales(path: ModelSource, config: Config) -> WrittenScales:
     settings, options = config.settings, config.settings.only(QuantizationOptions)
+    if path_of(path) is None and settings.output is None:
+        settings = replace(settings, dry_run=True)  # there is no folder to write to
     target = choose_target(settings.target, Precision.INT8, settings.runtime_ops)
     if settings.calib is None and settings.loader is None:
         raise ConfigError("calibrate needs samples: add --calib DATA.")

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from lpconvert.engines.layers import EngineLayer, read_layers
 from lpconvert.errors import BuildError, ResourceError, raise_if_out_of_memory
-from lpconvert.model_io import stage_model
+from lpconvert.model_io import ModelInMemory, ModelSource, load_model, stage_model
 from lpconvert.model_io.temporary import temporary_folder
 from lpconvert.version import ENGINE_BUILDER
 
@@ -40,8 +40,10 @@ def build_model(model: ir.Model, feed: Mapping[str, Any]) -> tuple[EngineLayer, 
         return build_engine(path, feed)
 
 
-def build_engine(path: Path, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]:
+def build_engine(path: ModelSource, feed: Mapping[str, Any]) -> tuple[EngineLayer, ...]:
     """The layers of an engine for inputs of `feed`'s shapes. The engine itself is not kept."""
+    if isinstance(path, ModelInMemory):
+        return build_model(load_model(path).model, feed)
     arrays = {name: x for name, x in feed.items() if isinstance(x, np.ndarray | np.generic)}
     request = {
         "path": str(path),

@@ -8,7 +8,6 @@ summary, github   tell people what happened
 """
 
 from lpconvert.jobs.expand import Flags
-from lpconvert.jobs.job_file import DEFAULT_JOB_FILE
 from lpconvert.jobs.runner import run_file
 
-__all__ = ["DEFAULT_JOB_FILE", "Flags", "run_file"]
+__all__ = ["Flags", "run_file"]

@@ -12,7 +12,6 @@ from lpconvert.settings.option_types import FILE
 from lpconvert.settings.options import OPTIONS, applies_to, option_name, parse_options
 
 JOB_FILE_VERSION = 1
-DEFAULT_JOB_FILE = "lpconvert.yaml"
 COMMAND_OF = {
     "fp16": "fp16",
     "bf16": "bf16",

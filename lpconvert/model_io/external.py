@@ -9,17 +9,17 @@ import onnx_ir as ir
 from lpconvert.errors import ModelError
 from lpconvert.model_io.identify import LFS_POINTER, START_BYTES, identify
 from lpconvert.model_io.parse import OWN_FILE
-from lpconvert.model_io.source_file import SourceFile
+from lpconvert.model_io.source_file import ModelSource, SourceFile, StoredBytes
 
 
 class DataFiles:
     """The data files of one model, each opened when a tensor first names it."""
 
-    def __init__(self, path: Path, model_file: SourceFile) -> None:
+    def __init__(self, path: ModelSource, model_file: StoredBytes) -> None:
         self._path = path
         self._by_location = {OWN_FILE: model_file}
 
-    def __getitem__(self, location: str) -> SourceFile:
+    def __getitem__(self, location: str) -> StoredBytes:
         if location not in self._by_location:
             try:
                 self._by_location[location] = SourceFile.at(self._find(location))
@@ -27,14 +27,14 @@ class DataFiles:
                 raise ModelError(f"cannot read the data of {self._path}: {error}") from error
         return self._by_location[location]
 
-    def all(self) -> list[SourceFile]:
+    def all(self) -> list[StoredBytes]:
         """The model's own file, then its data files in the order of their first use."""
         return list(dict.fromkeys(self._by_location.values()))
 
-    def external(self) -> dict[str, SourceFile]:
+    def external(self) -> dict[str, StoredBytes]:
         return {name: file for name, file in self._by_location.items() if name != OWN_FILE}
 
-    def locate(self, tensor: onnx.TensorProto) -> tuple[SourceFile, int, int]:
+    def locate(self, tensor: onnx.TensorProto) -> tuple[StoredBytes, int, int]:
         """The file, offset and size of an external tensor's bytes."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         size = math.ceil(_count(tensor, self._path) * _numeric_type(tensor, self._path).itemsize)
@@ -52,6 +52,7 @@ class DataFiles:
         return file, offset, size
 
     def _find(self, location: str) -> Path:
+        assert isinstance(self._path, Path)  # a model in memory has no external data
         spelled = PureWindowsPath(location)  # which takes either kind of slash
         if spelled.anchor or ".." in spelled.parts or "\0" in location:
             raise ModelError(
@@ -75,7 +76,8 @@ class DataFiles:
             )
         return found
 
-    def _too_short(self, file: SourceFile, name: str, needed: int) -> ModelError:
+    def _too_short(self, file: StoredBytes, name: str, needed: int) -> ModelError:
+        assert isinstance(file, SourceFile)
         what = identify(file.read(0, min(file.size, START_BYTES)).tobytes())
         if what is not LFS_POINTER:
             what = (
@@ -85,7 +87,7 @@ class DataFiles:
         return ModelError(f"the external data file {file.path} is {what}")
 
 
-def check_inline(tensor: onnx.TensorProto, path: Path) -> None:
+def check_inline(tensor: onnx.TensorProto, path: ModelSource) -> None:
     """Refuse a tensor whose stored values do not fill its shape."""
     count = _count(tensor, path)
     if tensor.data_type == onnx.TensorProto.STRING:
@@ -117,13 +119,13 @@ def _cache_stores(folder: Path) -> list[Path]:
     ]
 
 
-def _count(tensor: onnx.TensorProto, path: Path) -> int:
+def _count(tensor: onnx.TensorProto, path: ModelSource) -> int:
     if min(tensor.dims, default=0) < 0 or math.prod(filter(None, tensor.dims)) >= 1 << 56:
         raise _bad_tensor(tensor, path, f"has the impossible shape {list(tensor.dims)}")
     return math.prod(tensor.dims)
 
 
-def _numeric_type(tensor: onnx.TensorProto, path: Path) -> ir.DataType:
+def _numeric_type(tensor: onnx.TensorProto, path: ModelSource) -> ir.DataType:
     try:
         dtype = ir.DataType(tensor.data_type)
     except ValueError:
@@ -134,11 +136,11 @@ def _numeric_type(tensor: onnx.TensorProto, path: Path) -> ir.DataType:
 
 
 def _wrong_size(
-    tensor: onnx.TensorProto, path: Path, found: int, needed: int, unit: str
+    tensor: onnx.TensorProto, path: ModelSource, found: int, needed: int, unit: str
 ) -> ModelError:
     problem = f"holds {found:,} {unit}, but its shape {list(tensor.dims)} needs {needed:,}"
     return _bad_tensor(tensor, path, problem)
 
 
-def _bad_tensor(tensor: onnx.TensorProto, path: Path, problem: str) -> ModelError:
+def _bad_tensor(tensor: onnx.TensorProto, path: ModelSource, problem: str) -> ModelError:
     return ModelError(f"{path} is damaged: tensor '{tensor.name}' {problem}. Export it again.")

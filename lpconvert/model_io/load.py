@@ -21,7 +21,7 @@ from lpconvert.model_io.parse import (
     root_cause,
     sparse_tensors,
 )
-from lpconvert.model_io.source_file import SourceFile, digest_of
+from lpconvert.model_io.source_file import ModelSource, SourceFile, StoredBytes, digest_of, path_of
 from lpconvert.model_io.tensors import FileTensor
 
 # Sparse tensors become dense ones inside a protobuf message, which holds 2 GB.
@@ -32,15 +32,15 @@ _READ_AT_ONCE_BYTES = 1024
 @dataclass(frozen=True)
 class LoadedModel:
     model: ir.Model
-    path: Path
+    path: ModelSource
     # In bytes, external data included.
     size: int
     # The model's file, then its data files.
     files: tuple[Path, ...]
     has_external_data: bool
     notes: tuple[str, ...]
-    _sources: tuple[SourceFile, ...] = field(default=(), repr=False)
-    _by_location: Mapping[str, SourceFile] = field(default_factory=dict, repr=False)
+    _sources: tuple[StoredBytes, ...] = field(default=(), repr=False)
+    _by_location: Mapping[str, StoredBytes] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -53,7 +53,7 @@ class LoadedModel:
         return mapped if len(mapped) == len(found) else {}
 
 
-def load_model(path: Path) -> LoadedModel:
+def load_model(path: ModelSource) -> LoadedModel:
     """Read and check a model. Its files must stay as they are while it is in use."""
     proto, data_files = _read_checked(path)
     notes = []
@@ -77,11 +77,12 @@ def load_model(path: Path) -> LoadedModel:
         if isinstance(stub := slot.tensor, ir.ExternalTensor):
             slot.put(FileTensor(stub, data_files[str(stub.location)], stub.offset or 0))
     sources = tuple(data_files.all())
+    data_paths = (file.path for file in sources[1:] if isinstance(file, SourceFile))
     return LoadedModel(
         model,
         path,
         size=sum(file.size for file in sources),
-        files=(path, *(file.path for file in sources[1:])),
+        files=(*filter(None, [path_of(path)]), *data_paths),
         has_external_data=len(sources) > 1,
         notes=tuple(notes),
         _sources=sources,
@@ -94,7 +95,7 @@ def model_digest(path: Path) -> str:
     return digest_of([file.hash() for file in _read_checked(path)[1].all()])
 
 
-def _read_checked(path: Path) -> tuple[onnx.ModelProto, DataFiles]:
+def _read_checked(path: ModelSource) -> tuple[onnx.ModelProto, DataFiles]:
     """The model, in which only large tensors that have a slot in the IR are still external."""
     proto, model_file = parse_model(path)
     data_files = DataFiles(path, model_file)
@@ -114,7 +115,7 @@ def _read_checked(path: Path) -> tuple[onnx.ModelProto, DataFiles]:
     return proto, data_files
 
 
-def _check_names(proto: onnx.ModelProto, path: Path) -> None:
+def _check_names(proto: onnx.ModelProto, path: ModelSource) -> None:
     """Protobuf hands over bytes where a string is not UTF-8, and fails only on writing them."""
     for graph in proto_graphs(proto.graph):
         names = [item.name for item in (graph, *graph.input, *graph.output, *graph.initializer)]

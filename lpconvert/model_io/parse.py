@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from lpconvert.errors import ModelError, raise_if_out_of_memory
 from lpconvert.model_io import wire
 from lpconvert.model_io.identify import START_BYTES, identify
-from lpconvert.model_io.source_file import SourceFile
+from lpconvert.model_io.source_file import ModelSource, SourceFile, StoredBytes
 
 # The external-data location of a tensor that was left in the model's own file.
 OWN_FILE = "#model"
@@ -22,8 +22,8 @@ _MAX_TENSOR_FIELDS = 64
 _Tensor = onnx.TensorProto
 
 
-def parse_model(path: Path) -> tuple[onnx.ModelProto, SourceFile]:
-    file = _regular_file(path)
+def parse_model(path: ModelSource) -> tuple[onnx.ModelProto, StoredBytes]:
+    file = _regular_file(path) if isinstance(path, Path) else path
     start = file.read(0, min(file.size, START_BYTES)).tobytes()
     try:
         proto = _parse(file)
@@ -39,7 +39,9 @@ def parse_model(path: Path) -> tuple[onnx.ModelProto, SourceFile]:
     return proto, file
 
 
-def proto_tensors(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[onnx.TensorProto, bool]]:
+def proto_tensors(
+    proto: onnx.ModelProto, path: ModelSource | str
+) -> Iterator[tuple[onnx.TensorProto, bool]]:
     """Every dense tensor, and whether it is an initializer or a node's single tensor."""
     for holder, is_default in _holders(proto, path):
         if isinstance(holder, onnx.GraphProto):
@@ -52,7 +54,7 @@ def proto_tensors(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[onnx.Ten
             yield from ((sparse.values, False), (sparse.indices, False))
 
 
-def sparse_tensors(proto: onnx.ModelProto, path: Path) -> Iterator[onnx.SparseTensorProto]:
+def sparse_tensors(proto: onnx.ModelProto, path: ModelSource) -> Iterator[onnx.SparseTensorProto]:
     for holder, _ in _holders(proto, path):
         yield from _sparse_in(holder)
 
@@ -66,7 +68,7 @@ def _sparse_in(holder: _Holder) -> Iterable[onnx.SparseTensorProto]:
     return [holder.sparse_tensor] if holder.HasField("sparse_tensor") else []
 
 
-def _holders(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[_Holder, bool]]:
+def _holders(proto: onnx.ModelProto, path: ModelSource | str) -> Iterator[tuple[_Holder, bool]]:
     """Every graph and attribute, and whether it is part of a function's default value."""
 
     def visit(holder: _Holder, nesting: int, is_default: bool) -> Iterator[tuple[_Holder, bool]]:
@@ -120,7 +122,7 @@ def _regular_file(path: Path) -> SourceFile:
     return file
 
 
-def _parse(file: SourceFile) -> onnx.ModelProto:
+def _parse(file: StoredBytes) -> onnx.ModelProto:
     buffer = file.mapping() or file.read(0, file.size).tobytes()
     pieces = wire.edit_tensors(
         buffer,
@@ -151,11 +153,11 @@ def _without_data(buffer: wire.Buffer, tensor: wire.Field) -> list[bytes]:
     return [buffer[tensor.payload : tensor.end]]
 
 
-def _too_deep(path: Path) -> ModelError:
+def _too_deep(path: ModelSource | str) -> ModelError:
     return ModelError(f"{path} nests subgraphs deeper than the limit of {wire.MAX_NESTING} levels.")
 
 
-def _not_onnx(path: Path, start: bytes, error: Exception | None) -> ModelError:
+def _not_onnx(path: ModelSource, start: bytes, error: Exception | None) -> ModelError:
     if what := identify(start):
         return ModelError(f"{path} is {what}")
     # An ONNX file starts with its IR version, a small number in field 1.

@@ -6,7 +6,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
 
@@ -70,6 +70,38 @@ class SourceFile:
         status = os.fstat(file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise ModelError(f"{self.path} changed while it was being read. Run the command again.")
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInMemory:
+    """A model that has no file. It is read as a `SourceFile` is, and shown by its name."""
+
+    name: str
+    content: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        return np.frombuffer(self.content, np.uint8, size, offset).copy()
+
+    def mapping(self) -> bytes:
+        return self.content
+
+    def hash(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.content)
+
+
+ModelSource = Path | ModelInMemory
+StoredBytes = SourceFile | ModelInMemory
+
+
+def path_of(source: ModelSource) -> Path | None:
+    return source if isinstance(source, Path) else None
 
 
 def release_pages() -> None:

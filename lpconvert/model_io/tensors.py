@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir._core import TensorBase
 
-from lpconvert.model_io.source_file import SourceFile
+from lpconvert.model_io.source_file import StoredBytes
 
 # Small enough for a chunk and its converted copy to stay in the processor's cache, and for the
 # allocator to reuse their memory. At 4 MiB, fresh pages for each chunk nearly doubled the time.
@@ -100,7 +100,7 @@ class _StreamedTensor(TensorBase):
 class FileTensor(_StreamedTensor):
     """A tensor whose bytes lie in a model file or a data file."""
 
-    def __init__(self, like: ir.TensorProtocol, file: SourceFile, offset: int) -> None:
+    def __init__(self, like: ir.TensorProtocol, file: StoredBytes, offset: int) -> None:
         super().__init__(like, like.dtype)
         self._file, self._offset = file, offset
         self._copy: np.ndarray | None = None

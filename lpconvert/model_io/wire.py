@@ -20,7 +20,7 @@ _AnyPiece = TypeVar("_AnyPiece", bound=Piece)
 
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 # For each message that can lead to a tensor, the fields that do. From onnx.proto.
-_LEADS_TO = {
+LEADS_TO = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
     "graph": {1: "node", 5: "tensor"},
@@ -87,7 +87,7 @@ def edit_tensors(
         pieces: list[bytes | _AnyPiece] = []
         copied = start
         for field in fields(model, start, end):
-            inner = _LEADS_TO[message].get(field.number)
+            inner = LEADS_TO[message].get(field.number)
             if inner is None or not field.is_sized or not may_hold(field):
                 continue
             span, deeper = (field.payload, field.end), nesting + (message == "attribute")

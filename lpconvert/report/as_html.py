@@ -2,9 +2,8 @@
 
 import functools
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jinja2
 from markupsafe import Markup
 
 from lpconvert.plan import Precision
@@ -12,6 +11,9 @@ from lpconvert.report import summary
 from lpconvert.report.as_json import to_plain
 from lpconvert.report.text import counted, decibels, exclude_flag, file_size, number, percent, plain
 from lpconvert.results import Report, judged, judged_logits
+
+if TYPE_CHECKING:
+    import jinja2
 
 # The page's script gets each node as a list in this order, which is far smaller than an object.
 _NODE_FIELDS = (
@@ -49,7 +51,9 @@ def to_html(report: Report) -> str:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _template() -> "jinja2.Template":
+    import jinja2  # slow to load, and most commands write no page
+
     folder = resources.files(__package__) / "templates"
     environment = jinja2.Environment(
         autoescape=True,
