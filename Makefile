@@ -4,12 +4,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 DIGITS := examples/digits
 DEMO := $(DIGITS)/model.onnx --eval $(DIGITS)/eval --output build/demo/
+LOWEST := .venv-lowest
 BENCH := .venv-bench
 OPTIMUM := .venv-optimum
 MODELOPT := .venv-modelopt
 CORPUS ?= $(HOME)/.cache/lpconvert-bench/corpus
 
-.PHONY: demo test test-downloads lint bench
+.PHONY: demo test test-downloads test-lowest lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/lpconvert fuse $(DEMO)
@@ -22,6 +23,9 @@ test: $(VENV)/.installed-dev
 # Fetches a pretrained model, and builds and installs the package.
 test-downloads: $(VENV)/.installed-dev
 	$(BIN)/pytest -m download -n 2 --dist loadfile
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -m lowest tests/release/test_lowest_bounds.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +44,14 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# It is installed as docs/getting-started.md says for an ONNX Runtime of one's own.
+$(LOWEST)/.installed: pyproject.toml tools/lowest_bounds.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python tools/lowest_bounds.py > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check -r $(LOWEST)/bounds.txt hypothesis pytest
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-deps --editable .
+	touch $@
 
 # The peers and PyTorch get an environment of their own. docs/benchmarks.md explains ARGS.
 bench: $(BENCH)/.installed $(MODELOPT)/.installed $(if $(wildcard $(CORPUS)/*),,$(BENCH)/.installed-corpus) \

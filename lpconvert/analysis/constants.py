@@ -51,6 +51,12 @@ def evaluate(node: ir.Node) -> list[np.ndarray] | None:
     if not inputs or len(inputs) < len(arrays) or node.inputs[0] is None:
         return None
     dtype = inputs[node.inputs[0]].dtype
+    if (
+        is_op(node, "Div", "Mod")
+        and dtype.kind in "iu"
+        and not inputs[required_input(node, 1)].all()
+    ):
+        return None  # older releases of ONNX Runtime would kill the process
     # ONNX Runtime cannot exchange bf16 and the like with numpy, but it can move their bits.
     as_bits = dtype.type.__module__ == "ml_dtypes" and is_op(node, *_MOVES)
     if as_bits:
@@ -91,9 +97,13 @@ def _by_reference(node: ir.Node, inputs: dict[ir.Value, np.ndarray]) -> list[np.
     alone = onnx.helper.make_node(node.op_type, list(feed), ["y"], **attributes)
     try:
         with np.errstate(all="ignore"):
-            return [np.asarray(x) for x in ReferenceEvaluator(alone).run(None, feed)]
+            if is_op(node, "Cast") and attributes["to"] == ir.DataType.BFLOAT16:
+                return [operands[0].astype(ir.DataType.BFLOAT16.numpy())]
+            results = [np.asarray(x) for x in ReferenceEvaluator(alone).run(None, feed)]
     except (TypeError, ValueError, RuntimeError):
         return None
+    # onnx 1.18 gives the bits of a type that numpy lacks, as integers with a named field.
+    return None if any(x.dtype.names for x in results) else results
 
 
 def _expression(value: ir.Value | None) -> object:

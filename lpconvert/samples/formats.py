@@ -10,6 +10,7 @@ from typing import IO
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from lpconvert.errors import SampleError
@@ -150,4 +151,6 @@ def _from_proto(tensor: onnx.TensorProto, path: Path) -> Stored:
         raise ValueError("it holds no ONNX tensor")
     if math.prod(tensor.dims) > 4 * path.stat().st_size:  # the smallest type has two bits
         raise ValueError(f"it is too short for the shape {list(tensor.dims)}")
-    return MemoryArray(onnx.numpy_helper.to_array(tensor))
+    array = onnx.numpy_helper.to_array(tensor)
+    # onnx 1.18 gives the bits of a type that numpy lacks, as integers with a named field.
+    return MemoryArray(ir.serde.deserialize_tensor(tensor).numpy() if array.dtype.names else array)
