@@ -6,7 +6,7 @@ Both follow from the graph and the CPU's kernel table, so no timing can make a r
 import onnx_ir as ir
 
 from lpconvert.errors import first_few
-from lpconvert.graph.walk import all_nodes, all_values, is_tensor_of, op_name, opset_of
+from lpconvert.graph.walk import all_nodes, all_values, is_tensor_of, op_name, opset_of, producer_of
 from lpconvert.plan import Precision
 from lpconvert.report.text import file_size
 from lpconvert.target import Target, cpu_target
@@ -43,7 +43,7 @@ def _is_slower(model: ir.Model) -> str | None:
     recast = {
         weight
         for node in all_nodes(model.graph)
-        for weight in node.inputs
+        for weight in map(_untransposed, node.inputs)
         if weight is not None and weight.is_initializer() and weight.graph is not node.graph
         if weight.dtype == ir.DataType.FLOAT16
         if cpu_target().lacks(op_name(node), opset, Precision.FP16)
@@ -55,6 +55,12 @@ def _is_slower(model: ir.Model) -> str | None:
         f"this result is slower than the original: ONNX Runtime casts {file_size(size)} of weights "
         "back to fp32 whenever a branch or loop reads them"
     )
+
+
+def _untransposed(value: ir.Value | None) -> ir.Value | None:
+    """A decoder's last product reads its embedding table through a Transpose."""
+    transpose = producer_of(value, "Transpose")
+    return value if transpose is None else transpose.inputs[0]
 
 
 def _stored_bytes(value: ir.Value) -> int:

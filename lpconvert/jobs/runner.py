@@ -1,7 +1,8 @@
 """Run every job that is out of date, and go on past those that fail."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +15,23 @@ from lpconvert.jobs.job_file import read_job_file
 from lpconvert.jobs.stamps import Fingerprints, previous_report, write_stamp
 from lpconvert.jobs.summary import RENDERERS, label
 from lpconvert.model_io import write_text
-from lpconvert.progress import JobEnded, in_job, tell, track
+from lpconvert.progress import (
+    Count,
+    Event,
+    JobEnded,
+    advance,
+    current_listener,
+    in_job,
+    reporting_to,
+    stage,
+    tell,
+    track,
+)
 from lpconvert.report.summary import failures
 from lpconvert.results import JobResult, Report, RunReport, Status, judged, judged_logits
 from lpconvert.version import versions
+
+_CONVERTING = "Converting"
 
 
 def run_file(
@@ -50,17 +64,31 @@ def run_file(
             pending[place] = job, fingerprint
     if pending:
         workers = min(workers, len(pending))
-        with open_executor(workers, scheduler) as executor:
+        with _counting_jobs(len(pending)), open_executor(workers, scheduler) as executor:
             in_worker = workers > 1 or scheduler is not None
             outcomes = executor.map(_run_job, in_worker, list(pending.values()), _lost)
-            counted = track(outcomes, "Converting", len(pending))
-            for place, result in zip(pending, counted, strict=True):
-                results[place] = result
-                tell(JobEnded(label(result), result.status))
+            results |= zip(pending, outcomes, strict=True)
     run = RunReport(jobs=[results[place] for place in range(len(jobs))], versions=versions())
     for path in () if flags.dry_run else summaries:
         write_text(path, RENDERERS[path.suffix.lower()](run))
     return run
+
+
+@contextmanager
+def _counting_jobs(total: int) -> Iterator[None]:
+    """Count jobs as they end. Their results come in order, so one long job holds back the rest."""
+    listener, ended = current_listener(), set[str]()
+
+    def pass_on(event: Event) -> None:
+        assert listener is not None
+        listener(event)
+        if isinstance(event, JobEnded):
+            ended.add(event.job)  # it may run again, if a worker beside it dies
+            listener(Count(_CONVERTING, len(ended), total))
+
+    with stage(_CONVERTING), reporting_to(pass_on if listener else None):
+        advance(_CONVERTING, 0, total)
+        yield
 
 
 def _check_summaries(paths: Sequence[Path]) -> None:
@@ -79,13 +107,21 @@ def _missing_dependency(job: Job) -> str | None:
 
 
 def _run_job(in_worker: bool, task: tuple[Job, str | None]) -> JobResult:
-    job, fingerprint = task
+    with in_job(label(task[0])):
+        return _announced(_convert_job(*task, in_worker))
+
+
+def _announced(result: JobResult) -> JobResult:
+    tell(JobEnded(label(result), result.status))
+    return result
+
+
+def _convert_job(job: Job, fingerprint: str | None, in_worker: bool) -> JobResult:
     settings = job.config.settings
     if in_worker:  # which starts no workers of its own
         settings = replace(settings, jobs=1, scheduler=None)
     try:
-        with in_job(label(job)):
-            report = convert(job.command, job.model, replace(job.config, settings=settings))
+        report = convert(job.command, job.model, replace(job.config, settings=settings))
         if report.passed is False:
             return _outcome(job, report, Status.FAILED)
         if report.written and fingerprint is not None:
@@ -96,7 +132,7 @@ def _run_job(in_worker: bool, task: tuple[Job, str | None]) -> JobResult:
 
 
 def _lost(task: tuple[Job, str | None], error: ResourceError) -> JobResult:
-    return _error(task[0], str(error))
+    return _announced(_error(task[0], str(error)))
 
 
 def _error(job: Job, message: str, trace: str = "") -> JobResult:

@@ -107,7 +107,8 @@ def test_run_spreads_models_and_outlives_one_that_kills_its_workers(spread):
         run = lpconvert.run_jobs(save_plan="plans", **spread)
     told = {(Path(x.job).name, x[:3]) for x in events if isinstance(x, Count)}
     assert {(f"{x}.onnx (fp16)", ("Measuring", 2, 3)) for x in ("model", "second")} <= told
-    assert [x.outcome for x in events if isinstance(x, JobEnded)] == [x.status for x in run.jobs]
+    assert {x.outcome for x in events if isinstance(x, JobEnded)} == {"converted", "error"}
+    assert Count("Converting", 2, 3) in events
     assert [job.status for job in run.jobs] == ["converted", "error", "converted"]
     assert "died" in run.jobs[1].problems[0]
     serial = report_of("fp16 second.onnx --eval eval")["model"]
