@@ -118,12 +118,14 @@ class Decision:
 class Plan:
     decisions: Mapping[str, Decision]
     """By node name."""
+    is_dynamic: bool = False
+    """Whether it is one of `--dynamic`, with no weight in blocks."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "decisions", MappingProxyType(dict(self.decisions)))
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Decision]]]:
-        return Plan, (dict(self.decisions),)
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Decision], bool]]:
+        return Plan, (dict(self.decisions), self.is_dynamic)
 
     def __getitem__(self, node: str) -> Decision:
         return self.decisions[node]
@@ -135,7 +137,8 @@ class Plan:
     @property
     def is_blockwise(self) -> bool:
         """Whether block-wise quantizing made it, though every layer may have come to one scale."""
-        return any(x.block_size or x.reason is Reason.DYNAMIC for x in self.decisions.values())
+        decisions = () if self.is_dynamic else self.decisions.values()
+        return any(x.block_size or x.reason is Reason.DYNAMIC for x in decisions)
 
 
 @dataclass(frozen=True)

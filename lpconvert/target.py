@@ -21,6 +21,7 @@ class Int8Conventions:
     saturates: bool = False
     microsoft_ops: bool = False
     cpu_kernels: bool = False
+    dynamic: bool = False
     float_only: Collection[str] = ()
     fp16_remainder: bool = False
     needs_adjacent_dequantize: bool = False

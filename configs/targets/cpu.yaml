@@ -17,6 +17,7 @@ int8:
   symmetric: false
   integer_results: true
   saturates: true
+  dynamic: true
   microsoft_ops: true
   cpu_kernels: true
   float_only: [ConvTranspose, GRU, RNN]

@@ -6,4 +6,5 @@ int8:
   symmetric: false
   integer_results: true
   saturates: true
+  dynamic: true
   float_only: [GRU, RNN]

@@ -47,7 +47,7 @@ from lpconvert.model_io.temporary import temporary_folder
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.blockwise.options import asks_for_blocks, check_block_options
 from lpconvert.precisions.int8.kernel_check import integer_kernels
-from lpconvert.precisions.int8.prepare import check_int8_options
+from lpconvert.precisions.int8.prepare import check_dynamic_options, check_int8_options
 from lpconvert.precisions.plan_file import SavedPlan, plan_text, read_plan, structure_hash
 from lpconvert.progress import stage
 from lpconvert.results import Check, ModelFile, NodeResult, Report
@@ -132,6 +132,8 @@ class _Pipeline:
         settings = self.settings
         options = settings.only(QuantizationOptions)
         has_calib = settings.calib is not None or settings.loader is not None
+        if options.dynamic and self.command.precision.is_quantized:
+            check_dynamic_options(self.target, options)
         if asks_for_blocks(options):
             check_block_options(
                 self.target, options, has_samples=has_calib, may_run=settings.verify

@@ -171,9 +171,7 @@ class LoweringStages:
         options = settings.only(QuantizationOptions)
         keeps_cache = settings.keep_cache_types
         if self._is_in_blocks(model, replayed):
-            limits = weight_limits(
-                self.target, reduce_range=options.reduce_range, may_run=settings.verify
-            )
+            limits = weight_limits(self.target, options, may_run=settings.verify)
             recipe: Recipe = blockwise_recipe(
                 model, context, options, limits, replayed, has_held_out=has_held_out
             )

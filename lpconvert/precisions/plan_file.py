@@ -66,6 +66,8 @@ def plan_text(saved: SavedPlan, precision: Precision, target: str, structure: st
     header = {"format": _FORMAT, "version": PLAN_VERSION}
     header |= {"precision": precision, "target": target, "structure": structure}
     header["fusions"] = list(saved.fusions)
+    if saved.plan.is_dynamic:
+        header["dynamic"] = True
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     nodes = [
         f"    {json.dumps(name)}: {json.dumps({k: v for k, v in vars(decision).items() if v})}"
@@ -91,7 +93,9 @@ def read_plan(file: Path, precision: Precision, target: str, structure: str) -> 
     if not isinstance(fusions, list) or not all(isinstance(kind, str) for kind in fusions):
         raise ConfigError(f"{file}: 'fusions' must be a list of names.")
     nodes = {name: _decision(x, name, file, precision) for name, x in content["nodes"].items()}
-    plan = Plan(nodes)
+    if not isinstance(is_dynamic := content.get("dynamic", False), bool):
+        raise ConfigError(f"{file}: 'dynamic' must be true or false.")
+    plan = Plan(nodes, is_dynamic)
     if precision is Precision.INT4 or plan.is_blockwise:
         _check_blocks(plan, file, load_target(target).blocks.sizes)
     return SavedPlan(plan, fusions)

@@ -12,7 +12,7 @@ from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.serde import to_skeleton
 from lpconvert.graph.walk import all_nodes, is_op, name_of
-from lpconvert.plan import Decision, Plan, Precision
+from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.patterns import data_inputs
 from lpconvert.precisions.int8.rules.propagation import QdqPropagation
 from lpconvert.precisions.int8.rules.residuals import QUANTIZED_SKIP, SkipConnection, find_residuals
@@ -29,6 +29,8 @@ class Int8Graph:
     """Convolutions that become a product over patches, which has a float result."""
     refused: Mapping[str, Decision] = field(default_factory=dict)
     """Ops between layers that stay in float in every plan."""
+    dynamic: frozenset[str] | None = None
+    """With `--dynamic`, the layers that find their input's scale as they run."""
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -52,6 +54,22 @@ class Int8Graph:
     def refusing(self, refused: Mapping[str, Decision]) -> "Int8Graph":
         return replace(self, refused={**self.refused, **refused}) if refused else self
 
+    def with_dynamic(self, decisions: Mapping[str, Decision]) -> "Int8Graph":
+        names = frozenset(x for x, y in decisions.items() if y.reason is Reason.DYNAMIC)
+        convolutions = frozenset(x for x in names if self.layers[x].kind is LayerKind.CONV)
+        return replace(self, dynamic=names, im2col=self.im2col | convolutions)
+
+    def is_dynamic(self, name: str) -> bool:
+        return self.dynamic is not None and name in self.dynamic
+
+    def dynamic_inputs(self, plan: Plan) -> dict[str, ir.Value]:
+        """By layer. An LSTM's kernel quantizes its own."""
+        return {
+            name: layer.data
+            for name, layer in self.layers.items()
+            if self.is_dynamic(name) and plan[name].is_lowered and layer.kind is not LayerKind.LSTM
+        }
+
     def has_quantized_result(self, layer: Layer) -> bool:
         return self.conventions.integer_results and self.propagation.has_quantized_result(layer)
 
@@ -64,7 +82,8 @@ class Int8Graph:
         else:
             others = self.propagation.in_float() | self._with_quantized_skips(decisions, calibrated)
         names = map(name_of, all_nodes(self.model.graph))
-        return Plan({x: decisions[x] if x in self.layers else others[x] for x in names})
+        complete = {x: decisions[x] if x in self.layers else others[x] for x in names}
+        return Plan(complete, is_dynamic=self.dynamic is not None)
 
     def _with_quantized_skips(
         self, decisions: Mapping[str, Decision], calibrated: Collection[str] | None
@@ -79,8 +98,8 @@ class Int8Graph:
     def values_of(self, node: ir.Node) -> list[ir.Value]:
         """The values that need a scale from calibration if `node` runs in int8."""
         layer = self.layers.get(name_of(node))
-        is_dynamic = layer and layer.kind is LayerKind.LSTM and self.conventions.microsoft_ops
-        if is_dynamic or is_op(node, *CLAMPS):
+        is_integer_lstm = layer and layer.kind is LayerKind.LSTM and self.conventions.microsoft_ops
+        if is_integer_lstm or self.is_dynamic(name_of(node)) or is_op(node, *CLAMPS):
             return []
         if (residual := self.residuals.get(name_of(node))) is not None:
             return [residual.skip] * (existing_qparams(residual.skip) is None)
@@ -98,7 +117,12 @@ class Int8Graph:
 
     def quantized_values(self, plan: Plan) -> dict[str, ir.Value]:
         nodes = [node for node in all_nodes(self.model.graph) if plan[name_of(node)].is_lowered]
-        return {name_of(value): value for node in nodes for value in self.values_of(node)}
+        dynamic = self.dynamic_inputs(plan)
+        return {
+            name_of(value): value
+            for node in nodes
+            for value in ([dynamic[node.name]] if node.name in dynamic else self.values_of(node))
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         """A graph is too deeply linked to pickle."""

@@ -25,7 +25,11 @@ Decisions = dict[str, Decision]
 
 _UNREACHED = "No sample reached it."
 _FROM_QAT = Decision(Precision.INT8, Reason.PREQUANTIZED, "It keeps its trained scales.")
-BY_ROW = "It runs on 8-bit integers, and finds a scale for each row at run time."
+BY_ROW = Decision(
+    Precision.INT8,
+    Reason.ALLOW,
+    "It runs on 8-bit integers, and finds a scale for each row at run time.",
+)
 OUTLIER_PRODUCT = Decision(
     Precision.FP32, Reason.UNLIKE_RANGES, "It takes the channels too wide for a layer's scale."
 )
@@ -38,6 +42,7 @@ def plan_layers(
     *,
     weights_only: bool,
     ignore_speed: bool,
+    must_be_reached: bool = True,
 ) -> Decisions:
     """By the op lists, the overrides, the target's kernels and speed."""
     policy, analysis, pinned = graph.policy, GraphAnalysis(graph.model), dict[ir.Node, Decision]()
@@ -56,7 +61,8 @@ def plan_layers(
     unreached = {
         name
         for name, layer in eligible.items()
-        if layer.node.graph is not graph.model.graph
+        if must_be_reached
+        and layer.node.graph is not graph.model.graph
         and not any(x.name in shapes for x in layer.node.outputs)
     }
     for name, layer in eligible.items():
@@ -101,6 +107,8 @@ def withdraw_uncalibrated(
     withdrawn = {}
     for name, layer in graph.layers.items():
         value = decisions[name].is_lowered and graph.uncalibrated(layer, calibration.activations)
+        if graph.is_dynamic(name) and layer.data.name in calibration.masks:
+            value = layer.data.name
         if value in calibration.masks:
             detail = f"{value} holds a mask or values that are not finite, which no scale covers."
             withdrawn[name] = in_float(layer, graph.precision, Reason.MASK, detail)

@@ -14,13 +14,18 @@ from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
 from lpconvert.quant.gptq import FP8_WEIGHTS, SEVEN_BITS, WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
 from lpconvert.runtime import int8_products_saturate
-from lpconvert.settings.options import QuantizationOptions
+from lpconvert.settings.options import QuantizationOptions, flag_of
 from lpconvert.settings.policy import Policy
-from lpconvert.target import Target
+from lpconvert.target import Target, all_targets
 
 _PER_CHANNEL_OPSET = 13
 _HALF_SCALES_OPSET = 19
 _FOR_EVEN_STEPS = ("entropy", "mse")
+_AGAINST_DYNAMIC = {
+    "weights_only": "quantizes no activation",
+    "scales": "holds fixed activation scales",
+    "block_size": "has a scale for each block",
+}
 
 
 def check_int8_options(
@@ -30,15 +35,29 @@ def check_int8_options(
         raise ConfigError(refusal)
     if options.weights_only or options.scales is not None:
         return
-    if not has_samples:
+    if not has_samples and not options.dynamic:
+        dynamic = "--dynamic, which finds activation scales at run time, " * target.int8.dynamic
         raise ConfigError(
             f"{options.format} needs samples: "
-            "add --calib DATA, or use --scales FILE or --weights-only."
+            f"add --calib DATA, or use {dynamic}--scales FILE or --weights-only."
         )
-    if not may_run:
+    if has_samples and not may_run:
+        remedy = "Leave out the samples or --no-verify" if options.dynamic else "Use --scales FILE"
+        raise ConfigError(f"calibration runs the model, which --no-verify forbids. {remedy}.")
+
+
+def check_dynamic_options(target: Target, options: QuantizationOptions) -> None:
+    if options.format != "int8":
+        raise ConfigError(f"--dynamic writes int8, so it cannot go with --format {options.format}.")
+    if not target.int8.dynamic:
+        able = " or ".join(x.name for x in all_targets() if x.int8.dynamic)
         raise ConfigError(
-            "calibration runs the model, which --no-verify forbids. Use --scales FILE."
+            f"--target {target.name} has no integer kernels that find scales at run time. "
+            f"--dynamic needs --target {able}."
         )
+    for name, conflict in _AGAINST_DYNAMIC.items():
+        if getattr(options, name):
+            raise ConfigError(f"give either --dynamic or {flag_of(name)}, which {conflict}.")
 
 
 def idle_options(options: QuantizationOptions) -> list[str]:
@@ -50,6 +69,8 @@ def idle_options(options: QuantizationOptions) -> list[str]:
     }
     if options.weights_only:
         idle, why = list(given), "with --weights-only"
+    elif options.dynamic:
+        idle, why = list(given), "with --dynamic"
     elif options.scales is not None:
         idle, why = ["--method", "--percentile"], "on the ranges in --scales"
     else:
@@ -82,15 +103,19 @@ def int8_form(
     return model, adopt_quantized_weights(model)
 
 
-def weight_limits(target: Target, *, reduce_range: bool, may_run: bool) -> WeightLimits:
-    """What is written must compute here what was measured, so it never saturates here."""
+def weight_limits(target: Target, options: QuantizationOptions, *, may_run: bool) -> WeightLimits:
+    """What is written must compute here what was measured, so it never saturates here.
+
+    With `--dynamic` it saturates nowhere, since its user may have no samples to notice that with.
+    """
     conventions = target.int8
     if conventions.precision is Precision.FP8:
         limits = FP8_WEIGHTS
-    elif reduce_range:
+    elif options.reduce_range:
         limits = SEVEN_BITS
     else:
-        saturates = conventions.saturates and (not may_run or int8_products_saturate())
+        is_unknown = options.dynamic or not may_run
+        saturates = conventions.saturates and (is_unknown or int8_products_saturate())
         limits = WeightLimits(pairs=saturates)
     return replace(
         limits,

@@ -46,7 +46,11 @@ class Int8Recipe:
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         decisions, calibrated = {**self.decisions, **choices}, self.calibration.activations
         for name, layer in self.graph.layers.items():
-            if decisions[name].is_lowered and self.graph.uncalibrated(layer, calibrated):
+            # With `--dynamic`, the other layers' weights were rounded for float arithmetic.
+            is_barred = self.graph.dynamic is not None and not self.decisions[name].is_lowered
+            if decisions[name].is_lowered and (
+                is_barred or self.graph.uncalibrated(layer, calibrated)
+            ):
                 decisions[name] = self.decisions[name]
         return self.graph.plan(decisions, calibrated)
 
@@ -65,7 +69,7 @@ class Int8Recipe:
             if not plan[name].stores(self.graph.precision):
                 continue
             entry = described.setdefault(name, {})
-            if plan[name].is_lowered and layer.data_slots:
+            if plan[name].is_lowered and layer.data_slots and not self.graph.is_dynamic(name):
                 given = existing_qparams(layer.data) or calibration.activations.get(
                     name_of(layer.data)
                 )

@@ -9,6 +9,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from lpconvert.analysis.cost import Shapes
 from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.graph.walk import opset_of
 from lpconvert.plan import Decision, Plan, Reason
@@ -28,7 +29,7 @@ from lpconvert.precisions.int8.never_varied import (
 )
 from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
 from lpconvert.precisions.int8.recipe import Int8Recipe
-from lpconvert.precisions.int8.rules import activations, speed
+from lpconvert.precisions.int8.rules import activations, dynamic, speed
 from lpconvert.precisions.int8.rules.smoothing import choose_smoothing
 from lpconvert.precisions.int8.scales_file import Scales
 from lpconvert.precisions.int8.smooth import apply_smoothing
@@ -51,7 +52,7 @@ def int8_recipe(
     keep_cache_types: bool = True,
 ) -> Recipe:
     target, conventions = context.target, context.target.int8
-    limits = weight_limits(target, reduce_range=options.reduce_range, may_run=may_run)
+    limits = weight_limits(target, options, may_run=may_run)
     prepared, trained = int8_form(model, target, context.policy)
     graph = Int8Graph(prepared, context.policy, conventions)
     unheeded = config_warnings(graph)
@@ -59,39 +60,52 @@ def int8_recipe(
     fixed_inputs, unvaried = _unvaried(prepared, context.samples, saved)
     known = CalibrationResult(given, trained, unvaried=unvaried)
     qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
-    shapes = saved.shapes if saved and context.samples is None else context.shapes(prepared)
+    shapes = _shapes(prepared, context, saved, may_probe=options.dynamic)
     observe = partial(context.observe, prepared)
     smooths = saved is None and context.samples is not None and not options.weights_only
 
     if replayed is not None:
         graph = graph.refusing(activations.refuse_as_saved(graph, replayed))
-    if smooths:
+    if smooths and not options.dynamic:
         graph = graph.refusing(activations.refuse_unlike_channels(graph, observe))
     elif saved is not None and context.samples is None:
         graph = graph.refusing(activations.refuse_unscaled(graph, given))
     decisions = planner.plan_layers(
-        graph, shapes, qat, weights_only=options.weights_only, ignore_speed=options.ignore_speed
+        graph,
+        shapes,
+        qat,
+        weights_only=options.weights_only,
+        ignore_speed=options.ignore_speed or options.dynamic,
+        must_be_reached=context.samples is not None or not options.dynamic,
     )
+    if options.dynamic:
+        planned = {x for x, y in replayed.decisions.items() if y.is_lowered} if replayed else ()
+        wanted = graph.layers if options.ignore_speed else planned
+        decisions |= dynamic.decide_dynamic(graph, decisions, shapes, wanted)
+        graph = graph.with_dynamic(decisions)
     decisions |= withdraw_unvaried(graph, decisions, known)
     # Before smoothing, which can then even out what such a Concat hands on.
     decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, observe)
     if conventions.microsoft_ops:
         im2col = speed.im2col_convolutions(graph, graph.plan(decisions), shapes)
-        graph = replace(graph, im2col=im2col)
+        graph = replace(graph, im2col=graph.im2col | im2col)
 
     headrooms: Mapping[str, float] = {}
     if smooths:
-        plan, allowed = graph.plan(decisions), conventions.cpu_kernels and options.method == "auto"
+        plan = graph.plan(decisions)
+        allowed = conventions.cpu_kernels and (options.method == "auto" or options.dynamic)
+        frozen = qat | {x for x, y in graph.dynamic_inputs(plan).items() if y.name in unvaried}
         steps = choose_smoothing(
-            graph, plan, shapes, qat, observe, context.groups, allows_row_scales=allowed
+            graph, plan, shapes, frozen, observe, context.groups, allows_row_scales=allowed
         )
         smoothed, headrooms, fixed = apply_smoothing(prepared, steps)
         known = replace(known, activations=fixed)
         by_row = (name for x in steps if x.smoothing.least_peak is not None for name in x.layers)
-        decisions |= {name: replace(decisions[name], detail=planner.BY_ROW) for name in by_row}
+        decisions |= dict.fromkeys(by_row, planner.BY_ROW)
         graph, shapes = replace(graph, model=smoothed), context.shapes(smoothed)
         observe = partial(context.observe, smoothed)
         decisions = dict.fromkeys(graph.layers, planner.OUTLIER_PRODUCT) | decisions
+        graph = graph.with_dynamic(decisions) if options.dynamic else graph
 
     plan = graph.plan(decisions)
     calibration = calibrate_plan(
@@ -105,14 +119,19 @@ def int8_recipe(
         *unheeded,
         *unvaried_notes(fixed_inputs),
         *_notes(model, graph, decisions, limits),
+        *(dynamic.float_convolution_notes(graph, decisions, shapes) if options.dynamic else ()),
     ]
     at_risk = graph.layers.values() if conventions.saturates else ()
     saturating = saturating_layers(at_risk, trained, limits)
-    lowering = Int8Lowering(conventions, graph.im2col, saturating)
+    products = frozenset(graph.dynamic_inputs(plan))
+    lowering = Int8Lowering(conventions, graph.im2col | products, saturating, products)
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
     if conventions.cpu_kernels:
         recipe = _choose_cpu_patterns(recipe)
-    if conventions.cpu_kernels and may_run and any(x.is_lowered for x in decisions.values()):
+    # A dynamic layer is written as its kernel, so only the others can fall back to float.
+    patterns = (x for name, x in graph.layers.items() if not graph.is_dynamic(name))
+    may_fall_back = any(x.data_slots and decisions[x.name].is_lowered for x in patterns)
+    if conventions.cpu_kernels and may_run and may_fall_back:
         keep = frozenset(graph.layers) if options.ignore_speed else qat
         recipe = _check_kernels(recipe, context.runtime, keep)
     left_out = left_out_warnings(recipe.model, recipe.plan, graph.precision, recipe.shapes)
@@ -122,6 +141,14 @@ def int8_recipe(
     context = replace(context, runtime=replace(context.runtime, optimises=False))
     is_quantizable = partial(has_int8_form, graph=recipe.graph)
     return with_fp16_remainder(recipe, context, is_quantizable, keep_cache_types=keep_cache_types)
+
+
+def _shapes(model: ir.Model, context: Context, saved: Scales | None, *, may_probe: bool) -> Shapes:
+    if context.samples is None and saved:
+        return saved.shapes
+    if context.samples is None and may_probe:
+        context = replace(context, samples=context.probes)
+    return context.shapes(model)
 
 
 def _unvaried(
@@ -137,7 +164,7 @@ def _unvaried(
 def _choose_cpu_patterns(recipe: Int8Recipe) -> Int8Recipe:
     graph = recipe.graph
     products = speed.explicit_products(graph, recipe.plan, recipe.shapes)
-    integer_ops = graph.im2col | (products - recipe.qat_layers)
+    integer_ops = recipe.lowering.integer_ops | (products - recipe.qat_layers)
     sums = speed.residuals_to_keep_unfused(graph)
     foldable = speed.free_to_fold(graph, recipe.plan)
     lowering = replace(recipe.lowering, integer_ops=integer_ops, sums=sums, foldable=foldable)

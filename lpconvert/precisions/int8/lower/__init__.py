@@ -1,6 +1,6 @@
 """Write a Plan out as Q/DQ patterns, integer ops and int8 storage."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,7 @@ from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_i
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.guard_fusions import guard_chosen_axes
 from lpconvert.passes.plain_layers import forget_written_ops
-from lpconvert.plan import Decision, Plan, Precision
+from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.lower.adjacent import dequantize_weights
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.hard_gates import write_hard_gate
@@ -40,6 +40,8 @@ class Int8Lowering:
     integer_ops: frozenset[str] = frozenset()
     """Products and convolutions to write as an integer matrix product, not as a pattern."""
     uint8_weights: frozenset[str] = frozenset()
+    dynamic: frozenset[str] = frozenset()
+    """Those of `integer_ops` that find their input's scale as they run."""
     sums: frozenset[str] = frozenset()
     """Adds to write as Sum while they are in float."""
     foldable: frozenset[str] = frozenset()
@@ -76,7 +78,7 @@ class _Int8Lowerer:
         self.conventions, self.integer_ops = lowering.conventions, lowering.integer_ops
         self.layers, self.editor = find_layers(model), Editor(model)
         self.adapters = Adapters(self.editor, calibration, lowering.conventions.precision)
-        self.skips = lowering.skips
+        self.skips, self.dynamic = lowering.skips, lowering.dynamic
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
 
     def run(self) -> None:
@@ -190,11 +192,10 @@ class _Int8Lowerer:
             stack = [weight.layout.shape[axis] for axis in order[1:-1]]
             rows = np.tile(self.calibration.weights[weight.key].scales.reshape(-1), (*stack, 1, 1))
             scales = self.editor.constant(f"{layer.name}/scale", rows, node.graph)
-        scale, zero_point = adapters.qparam_constants(layer.data)
-        data = adapters.quantized(layer.data, node)
+        data, scale, zero_point = self._integer_input(layer)
         inputs: list[ir.Value | None] = [data, integers, scale, scales, zero_point]
         found = layer.bias_slot() if layer.is_linear else None
-        if found is not None and (self.conventions.microsoft_ops or found[0] is node):
+        if found is not None and (found[0] is node or self._may_absorb(found[0])):
             reader, slot = found
             inputs += [None, reader.inputs[slot]]
             if reader is not node:
@@ -202,10 +203,22 @@ class _Int8Lowerer:
                 remove_node(reader)
         self._replace(node, INTEGER_PRODUCT, inputs)
 
+    def _integer_input(self, layer: Layer) -> Sequence[ir.Value]:
+        """With its scale and zero point."""
+        if layer.name in self.dynamic:
+            return self.adapters.dynamically_quantized(layer.data, layer.node)
+        constants = self.adapters.qparam_constants(layer.data)
+        return [self.adapters.quantized(layer.data, layer.node), *constants]
+
+    def _may_absorb(self, bias: ir.Node) -> bool:
+        decision = self.plan.decisions.get(name_of(bias))  # none if a bias correction added it
+        is_excluded = decision is not None and decision.reason is Reason.EXCLUDED
+        return self.conventions.microsoft_ops and not is_excluded
+
     def _write_im2col(self, layer: Layer) -> None:
         node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor
-        scale, zero_point = adapters.qparam_constants(layer.data)
-        rows = patches(layer, adapters.quantized(layer.data, node), zero_point, editor)
+        data, scale, zero_point = self._integer_input(layer)
+        rows = patches(layer, data, zero_point, editor)
         inputs = [rows, adapters.int8_matrices(weight, (weight.layout.k, -1)), scale]
         inputs += [adapters.weight_scales(weight, (-1,)), zero_point]
         bias = [None, node.inputs[2]] if input_at(node, 2) is not None else []

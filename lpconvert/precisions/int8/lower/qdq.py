@@ -1,6 +1,6 @@
 """The nodes that carry values and weights into and out of 8 bits. Each is made once and shared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from lpconvert.quant.fp8 import E4M3
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import CalibrationResult
 
-_INT8, _FLOAT = ir.DataType.INT8, ir.DataType.FLOAT
+_INT8, _UINT8, _FLOAT = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT
 _Q, _DQ = QUANTIZERS
 
 
@@ -64,6 +64,16 @@ class Adapters:
         restore = self.dequantized(value, reader).producer()
         assert restore is not None
         return required_input(restore, 0)
+
+    def dynamically_quantized(self, value: ir.Value, reader: ir.Node) -> Sequence[ir.Value]:
+        """The integers, and the one scale and zero point that are found for them at run time."""
+
+        def make() -> Sequence[ir.Value]:
+            hint, types = f"{value.name}/DynamicQ", [_UINT8, _FLOAT, _UINT8]
+            reader.prepend(node := self.editor.node("DynamicQuantizeLinear", [value], hint, types))
+            return node.outputs
+
+        return self._once((value, reader.graph, "dynamic"), make)
 
     def stored(self, weight: Weight, storage: Precision | None = None) -> ir.Value:
         """In 8 bits or fp16, and in the source's own axis order, so that tied uses share it."""

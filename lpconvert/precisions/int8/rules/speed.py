@@ -33,6 +33,8 @@ _LOOKUP_COST = 2 * ELEMENT_COST
 # A grouped integer convolution copies each group's channels for every output and kernel position.
 _GROUP_OVERHEAD = 150.0
 _MAX_IM2COL_POSITIONS = 7
+# One pass finds an input's range, and another quantizes it.
+_DYNAMIC_INPUT_COST = 2 * ELEMENT_COST
 _INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
 _FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
 
@@ -90,19 +92,45 @@ def im2col_convolutions(graph: Int8Graph, plan: Plan, shapes: Shapes) -> frozens
     im2col = set()
     for name, layer in graph.layers.items():
         window = layer.window
-        if window is None or not plan[name].is_lowered or window.groups > 1:
+        if window is None or not plan[name].is_lowered or not has_patches(layer):
             continue
         readers = graph.propagation.result(layer.node).consumers()
         if any(plan[name_of(x)].is_lowered or is_op(x, "QuantizeLinear") for x in readers):
             continue
-        has_fixed_pads = not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
         positions = math.prod(window.kernel)
-        # A Slice for each position, a Pad and a Concat, which a tiny layer cannot pay for.
-        cutting = (positions + 2) * _NODE_OVERHEAD if positions > 1 else 0.0
+        cutting = _cutting_time(positions)
         is_tiny = multiply_adds(layer.node, shapes) > 0 and time_saved(layer, shapes) < cutting
-        if has_fixed_pads and positions <= _MAX_IM2COL_POSITIONS and not is_tiny:
+        if positions <= _MAX_IM2COL_POSITIONS and not is_tiny:
             im2col.add(name)
     return frozenset(im2col)
+
+
+def has_patches(layer: Layer) -> bool:
+    """Whether it is a convolution that can be written as one product over its patches."""
+    if (window := layer.window) is None or window.groups > 1:
+        return False
+    return not window.auto_pad.startswith("SAME") or max(window.kernel) == 1
+
+
+def _cutting_time(positions: int) -> float:
+    """A Slice for each position, a Pad and a Concat, which a tiny layer cannot pay for."""
+    return (positions + 2) * _NODE_OVERHEAD if positions > 1 else 0.0
+
+
+def is_faster_dynamically(layer: Layer, graph: Int8Graph, shapes: Shapes) -> bool:
+    """Where a size is unknown, it must be so on a single row."""
+    size = sum(weight.size for weight in layer.weights)
+    is_known = layer.data.name in shapes or (layer.data.shape and layer.data.shape.is_static())
+    read = elements(layer.data, shapes) if is_known else layer.input_channels
+    written = elements(layer.node.outputs[0], shapes) if is_known else layer.layout.channels
+    saved = time_saved(layer, shapes) if is_known else _SAVED_SHARE * _COST_OF_READING_A_WEIGHT * size
+    spent = 2 * _NODE_OVERHEAD + _DYNAMIC_INPUT_COST * read + ELEMENT_COST * written
+    if (window := layer.window) is not None:
+        positions = math.prod(window.kernel)
+        if positions > _MAX_IM2COL_POSITIONS or not graph.conventions.cpu_kernels:
+            return False
+        spent += _cutting_time(positions) + _BREAK_COST * (read + written)
+    return saved > spent
 
 
 def explicit_products(graph: Int8Graph, plan: Plan, shapes: Shapes) -> set[str]:
