@@ -91,18 +91,22 @@ def int8_recipe(
         graph = replace(graph, im2col=graph.im2col | im2col)
 
     headrooms: Mapping[str, float] = {}
+    plan, steps = graph.plan(decisions), []
     if smooths:
-        plan = graph.plan(decisions)
         allowed = conventions.cpu_kernels and (options.method == "auto" or options.dynamic)
         frozen = qat | {x for x, y in graph.dynamic_inputs(plan).items() if y.name in unvaried}
         steps = choose_smoothing(
             graph, plan, shapes, frozen, observe, context.groups, allows_row_scales=allowed
         )
+    elif options.dynamic and conventions.cpu_kernels:
+        steps = dynamic.row_scales_after_gelu(graph, plan, shapes)
+    if smooths or steps:
         smoothed, headrooms, fixed = apply_smoothing(prepared, steps)
         known = replace(known, activations=fixed)
         by_row = (name for x in steps if x.smoothing.least_peak is not None for name in x.layers)
         decisions |= dict.fromkeys(by_row, planner.BY_ROW)
-        graph, shapes = replace(graph, model=smoothed), context.shapes(smoothed)
+        graph = replace(graph, model=smoothed)
+        shapes = context.shapes(smoothed) if smooths else shapes
         observe = partial(context.observe, smoothed)
         decisions = dict.fromkeys(graph.layers, planner.OUTLIER_PRODUCT) | decisions
         graph = graph.with_dynamic(decisions) if options.dynamic else graph

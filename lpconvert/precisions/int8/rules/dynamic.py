@@ -5,11 +5,17 @@ Only an integer matrix product can, so a convolution must be written as one over
 
 from collections.abc import Collection, Mapping
 
-from lpconvert.analysis.cost import Shapes, multiply_adds
+import numpy as np
+import onnx_ir as ir
+
+from lpconvert.analysis.cost import Shapes, elements, multiply_adds
+from lpconvert.precisions.int8.rules.smoothing import Placement, SmoothingStep
+from lpconvert.quant.smoothquant import Smoothing
+from lpconvert.quant.row_scales import SHARE_BELOW_ZERO
 from lpconvert.analysis.layers import Layer, LayerKind, written_op
 from lpconvert.analysis.qdq import existing_qparams
-from lpconvert.graph.walk import all_nodes
-from lpconvert.plan import Decision, Precision, Reason
+from lpconvert.graph.walk import all_nodes, name_of, producer_of
+from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.rules.layers import in_float
 from lpconvert.precisions.int8.rules.speed import has_patches, is_faster_dynamically
@@ -18,6 +24,10 @@ from lpconvert.settings.policy import Override
 _DYNAMIC = Decision(
     Precision.INT8, Reason.DYNAMIC, "It runs on 8-bit integers, and finds its input's scale as it runs."
 )
+_GELUS = ("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+_LEAST_GELU = -0.171
+# Over fewer, one scale serves nearly as well, and the passes that rows need would not be repaid.
+_MANY_ROWS = 128
 _SLOWER = "Finding its input's scale at run time would not make it faster."
 _NO_KERNEL = "It has no integer kernel that finds a scale at run time."
 
@@ -50,6 +60,21 @@ def _has_kernel(layer: Layer, graph: Int8Graph) -> bool:
     if layer.kind is LayerKind.LSTM:
         return graph.conventions.microsoft_ops
     return layer.kind in (LayerKind.DENSE, LayerKind.BATCHED) or has_patches(layer)
+
+
+def row_scales_after_gelu(graph: Int8Graph, plan: Plan, shapes: Shapes) -> list[SmoothingStep]:
+    """A few tokens of a long sequence are far louder there than the others.
+
+    A Gelu's least value is known, so a scale for each row needs no samples.
+    """
+    readers: dict[ir.Value, list[str]] = {}
+    for name, value in graph.dynamic_inputs(plan).items():
+        layer, is_dense = graph.layers[name], graph.layers[name].kind is LayerKind.DENSE
+        is_long = elements(value, shapes) >= _MANY_ROWS * layer.input_channels
+        if is_dense and is_long and value.name in shapes and producer_of(value, *_GELUS):
+            readers.setdefault(value, []).append(name)
+    by_row = Smoothing(np.ones(0), None, 1.0, 0.0, -_LEAST_GELU / SHARE_BELOW_ZERO)
+    return [SmoothingStep(Placement.NOWHERE, by_row, name_of(x), 0, y) for x, y in readers.items()]
 
 
 def float_convolution_notes(

@@ -35,6 +35,13 @@ _GROUP_OVERHEAD = 150.0
 _MAX_IM2COL_POSITIONS = 7
 # One pass finds an input's range, and another quantizes it.
 _DYNAMIC_INPUT_COST = 2 * ELEMENT_COST
+# On one row, a dynamic product drew level with fp32 at about 65,000 weights, with VNNI and without.
+_DYNAMIC_PRODUCT_OVERHEAD = 10 * _NODE_OVERHEAD
+# An LSTM quantizes its state at each step, and drew level at 64 units. One of 128 units, called for
+# a single step among other layers, was still slower.
+_DYNAMIC_LSTM_OVERHEAD, _DYNAMIC_STEP_OVERHEAD = 20 * _NODE_OVERHEAD, 1.5 * _NODE_OVERHEAD
+# A convolution also loses its fused activation and sum, so it must gain this many times its costs.
+_DYNAMIC_CONV_MARGIN = 2.0
 _INT8 = Decision(Precision.INT8, Reason.ALLOW, "")
 _FLOAT = Decision(Precision.FP32, Reason.SLOWER, "")
 
@@ -118,19 +125,24 @@ def _cutting_time(positions: int) -> float:
 
 
 def is_faster_dynamically(layer: Layer, graph: Int8Graph, shapes: Shapes) -> bool:
-    """Where a size is unknown, it must be so on a single row."""
+    """Where nothing gives its sizes, it must be so on a single row."""
     size = sum(weight.size for weight in layer.weights)
-    is_known = layer.data.name in shapes or (layer.data.shape and layer.data.shape.is_static())
-    read = elements(layer.data, shapes) if is_known else layer.input_channels
-    written = elements(layer.node.outputs[0], shapes) if is_known else layer.layout.channels
-    saved = time_saved(layer, shapes) if is_known else _SAVED_SHARE * _COST_OF_READING_A_WEIGHT * size
-    spent = 2 * _NODE_OVERHEAD + _DYNAMIC_INPUT_COST * read + ELEMENT_COST * written
-    if (window := layer.window) is not None:
-        positions = math.prod(window.kernel)
-        if positions > _MAX_IM2COL_POSITIONS or not graph.conventions.cpu_kernels:
-            return False
-        spent += _cutting_time(positions) + _BREAK_COST * (read + written)
-    return saved > spent
+    read, written, work = layer.input_channels, layer.layout.channels, float(size)
+    ends = layer.data, layer.node.outputs[0]
+    if ends[0].name in shapes or all(x.shape is not None and x.shape.is_static() for x in ends):
+        read, written = (elements(x, shapes) for x in ends)
+        work = multiply_adds(layer.node, shapes)
+    saved = _SAVED_SHARE * max(work, _COST_OF_READING_A_WEIGHT * size)
+    if layer.kind is LayerKind.LSTM:
+        steps = work / size * layer.layout.groups
+        return saved > _DYNAMIC_LSTM_OVERHEAD + _DYNAMIC_STEP_OVERHEAD * steps
+    spent = _DYNAMIC_PRODUCT_OVERHEAD + _DYNAMIC_INPUT_COST * read + ELEMENT_COST * written
+    if (window := layer.window) is None:
+        return saved > spent
+    positions = math.prod(window.kernel)
+    spent += _cutting_time(positions) + _BREAK_COST * (read + written)
+    is_priced = graph.conventions.cpu_kernels and positions <= _MAX_IM2COL_POSITIONS
+    return is_priced and saved > _DYNAMIC_CONV_MARGIN * spent
 
 
 def explicit_products(graph: Int8Graph, plan: Plan, shapes: Shapes) -> set[str]:
