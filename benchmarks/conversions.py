@@ -20,6 +20,10 @@ def _lpconvert_int8(model: CorpusModel, out: Path) -> Result:
     )
 
 
+def _lpconvert_dynamic(model: CorpusModel, out: Path) -> Result:
+    return lpconvert("quantize", model.path, "-o", out, "--dynamic")
+
+
 def _nncf(model: CorpusModel, out: Path) -> Result:
     model_type = "transformer" if model.name in TRANSFORMERS else ""
     return peer("nncf_static", model.path, out, model.calib, model_type)
@@ -36,6 +40,7 @@ def _ort_optimizer(recipe: str) -> Tool:
 TOOLS: dict[str, dict[str, Tool]] = {
     "int8": {
         "lpconvert": _lpconvert_int8,
+        "lpconvert-dynamic": _lpconvert_dynamic,
         "ort-dynamic": lambda model, out: peer("ort_dynamic", model.path, out),
         "ort-optimizer": _ort_optimizer("ort_fused_dynamic"),
         "ort-static": lambda model, out: peer("ort_static", model.path, out, model.calib),

@@ -14,6 +14,7 @@ from benchmarks.tables import TITLES, is_unchanged
 _COLUMNS = 5
 _STYLES = {
     "lpconvert": {"marker": "*", "color": "#d55e00", "markersize": 15, "zorder": 3},
+    "lpconvert-dynamic": {"marker": "v", "color": "#d55e00", "markersize": 8, "zorder": 3},
     "ort-dynamic": {"marker": "o", "color": "#0072b2", "markersize": 8},
     "ort-optimizer": {"marker": "P", "color": "#56b4e9", "markersize": 8},
     "ort-static": {"marker": "s", "color": "#009e73", "markersize": 7},
@@ -49,9 +50,9 @@ def plot_int8(results: Results, path: Path) -> None:
         panel.set_xlim(left=0)
         panel.locator_params(nbins=5)
         panel.spines[["top", "right"]].set_visible(False)
-    keys = [Line2D([], [], linestyle="", label=TITLES[x], **style) for x, style in _STYLES.items()]
+    keys = _keys(_STYLES)
     keys.append(Line2D([], [], color="0.75", linestyle="--", label="lpconvert's budget"))
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
+    figure.legend(handles=keys, loc="outside upper center", ncols=4, frameon=False)
     figure.supxlabel("Speed-up over fp32, on one thread")
     figure.supylabel("SQNR in dB")
     path.parent.mkdir(exist_ok=True)
@@ -72,12 +73,15 @@ def plot_int4(results: Results, path: Path) -> None:
         panel.set_ylim(bottom=0)
         panel.locator_params(nbins=5)
         panel.spines[["top", "right"]].set_visible(False)
-    keys = [
-        Line2D([], [], linestyle="", label=TITLES[tool].replace("`", ""), **style)
-        for tool, style in _INT4_STYLES.items()
-    ]
-    figure.legend(handles=keys, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(handles=_keys(_INT4_STYLES), loc="outside upper center", ncols=4, frameon=False)
     figure.supxlabel("Size in MB")
     figure.supylabel("KL divergence from fp32")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)
+
+
+def _keys(styles: dict[str, dict]) -> list[Line2D]:
+    return [
+        Line2D([], [], linestyle="", label=TITLES[tool].replace("`", ""), **style)
+        for tool, style in styles.items()
+    ]

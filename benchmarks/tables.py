@@ -14,6 +14,7 @@ from tests.judge import EXACT_DB
 TITLES = {
     "lpconvert": "lpconvert",
     "runtime-ops": "lpconvert `--runtime-ops`",
+    "lpconvert-dynamic": "lpconvert `--dynamic`",
     "ort-dynamic": "ORT dynamic",
     "ort-optimizer": "ORT's optimizer",
     "ort-static": "ORT static",
@@ -260,8 +261,8 @@ def _outside(result: Result | None) -> str:
 def _fastest_peer(row: list[Result | None], titles: list[str]) -> str:
     peers = [
         (x["speedup"], f"{_outside(x)} ({title})")
-        for x, title in zip(row[1:], titles[1:], strict=True)
-        if x and "speedup" in x and not is_unchanged(x)
+        for x, title in zip(row, titles, strict=True)
+        if x and "speedup" in x and not is_unchanged(x) and not title.startswith("lpconvert")
     ]
     return max(peers)[1] if peers else "-"
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from lpconvert.graph.op_traits import ATTENTIONS, RECURRENT
-from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of
+from lpconvert.graph.walk import all_nodes, all_values, input_at, is_op, name_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shapes that values had on a sample, by name."""
@@ -24,6 +24,15 @@ def shape_of(value: ir.Value | None, shapes: Shapes) -> tuple[int, ...]:
         return shapes[name_of(value)]
     sizes = [_UNKNOWN_SIZE] if value.shape is None else value.shape
     return tuple(size if isinstance(size, int) else _UNKNOWN_SIZE for size in sizes)
+
+
+def least_shapes(model: ir.Model) -> Shapes:
+    """Those that the model declares, with 1 for each size that it leaves open."""
+    return {
+        name_of(value): tuple(size if isinstance(size, int) else 1 for size in value.shape)
+        for value in all_values(model.graph)
+        if value.name and value.shape is not None
+    }
 
 
 def elements(value: ir.Value | None, shapes: Shapes) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from lpconvert.analysis.kv_cache import find_cache
 from lpconvert.analysis.left_out import LEFT_OUT
 from lpconvert.analysis.runtime_versions import may_be_too_old
 from lpconvert.cluster import Executor, open_executor
@@ -20,7 +21,8 @@ from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.blockwise.options import asks_for_blocks, suits_blocks
 from lpconvert.precisions.blockwise.recipe import blockwise_recipe
 from lpconvert.precisions.half.recipe import half_recipe
-from lpconvert.precisions.int8.prepare import weight_limits
+from lpconvert.precisions.int8.prepare import check_replay, weight_limits
+from lpconvert.precisions.int8.rules.dynamic import batch_notes
 from lpconvert.precisions.int8.scales_file import read_scales
 from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
@@ -30,6 +32,7 @@ from lpconvert.progress import stage
 from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
+from lpconvert.samples.decoder import find_decoder
 from lpconvert.samples.state import state_pairs
 from lpconvert.search.greedy import Thrift
 from lpconvert.search.trials import FileSizes, meet_budget
@@ -116,6 +119,8 @@ class LoweringStages:
         """A mask hides padding from attention, but not from a scale that is found at run time."""
         logits = self.metrics.kinds.next_token
         count = sum(x.reason is Reason.DYNAMIC for x in plan.decisions.values())
+        if count and plan.is_dynamic:
+            return batch_notes(self.reference.model, count)
         if not (count and samples and logits and logits.tokens.mask):
             return []
         if not all(logits.real(feed, None).all() for feed in samples):
@@ -153,6 +158,8 @@ class LoweringStages:
             return True
         is_open = self.precision is Precision.INT8 and replayed is None
         is_decoder = self.metrics.kinds.next_token is not None
+        if options.dynamic and self.reference.session is None:  # only a run shows its logits
+            is_decoder = find_decoder(model, find_cache(model)) is not None
         return is_open and is_decoder and suits_blocks(model, self.target, options)
 
     @stage("Planning")
@@ -170,6 +177,8 @@ class LoweringStages:
             )
         options = settings.only(QuantizationOptions)
         keeps_cache = settings.keep_cache_types
+        if replayed is not None:
+            check_replay(replayed, options)
         if self._is_in_blocks(model, replayed):
             limits = weight_limits(self.target, options, may_run=settings.verify)
             recipe: Recipe = blockwise_recipe(

@@ -32,7 +32,7 @@ def check_block_options(
 
 def suits_blocks(decoder: ir.Model, target: Target, options: QuantizationOptions) -> bool:
     """Whether plain int8 for a language model is block-wise. Its outliers defeat fixed ranges."""
-    wants_ranges = options.weights_only or bool(_given(options, *_OF_CALIBRATED_RANGES))
+    wants_ranges = not options.dynamic and _given(options, "weights_only", *_OF_CALIBRATED_RANGES)
     is_trained = bool(nodes_of(decoder, "DequantizeLinear"))
     return not (wants_ranges or is_trained or target.blocks.fp16_remainder)
 

@@ -150,6 +150,11 @@ def blockwise_recipe(
         notes.append("The weights were rounded without samples. --calib makes them more accurate.")
     elif formats and not has_held_out:
         notes.append("GPTQ needs four samples or more. With fewer, the weights are less accurate.")
+    if options.dynamic and not has_samples and replayed is None:
+        notes.append(
+            "One scale for a whole activation often ruins a decoder, so its weights are in 8-bit "
+            "blocks. With --calib, the layers that can do with one get it, and a prompt is faster."
+        )
     if unreached and has_samples:
         notes.append(f"No sample reached {unreached} of the layers, so they are not measured.")
     return replace(recipe, notes=notes)

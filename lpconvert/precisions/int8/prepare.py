@@ -9,7 +9,7 @@ from lpconvert.errors import ConfigError, ModelError
 from lpconvert.graph.op_traits import QUANTIZERS
 from lpconvert.graph.walk import op_names, opset_of
 from lpconvert.passes.plain_layers import with_plain_layers
-from lpconvert.plan import Precision
+from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.int8.import_qat import adopt_quantized_weights
 from lpconvert.quant.gptq import FP8_WEIGHTS, SEVEN_BITS, WeightLimits
 from lpconvert.quant.quantized_weight import QuantizedWeight, WeightKey
@@ -58,6 +58,14 @@ def check_dynamic_options(target: Target, options: QuantizationOptions) -> None:
     for name, conflict in _AGAINST_DYNAMIC.items():
         if getattr(options, name):
             raise ConfigError(f"give either --dynamic or {flag_of(name)}, which {conflict}.")
+
+
+def check_replay(plan: Plan, options: QuantizationOptions) -> None:
+    """A decoder's plan is in blocks with `--dynamic` and without."""
+    if plan.is_dynamic and not options.dynamic:
+        raise ConfigError("the plan was made with --dynamic. Add that to replay it.")
+    if options.dynamic and not (plan.is_dynamic or plan.is_blockwise):
+        raise ConfigError("the plan was made without --dynamic. Leave that out to replay it.")
 
 
 def idle_options(options: QuantizationOptions) -> list[str]:

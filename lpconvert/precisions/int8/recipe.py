@@ -46,10 +46,9 @@ class Int8Recipe:
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         decisions, calibrated = {**self.decisions, **choices}, self.calibration.activations
         for name, layer in self.graph.layers.items():
-            # With `--dynamic`, the other layers' weights were rounded for float arithmetic.
-            is_barred = self.graph.dynamic is not None and not self.decisions[name].is_lowered
+            # With `--dynamic` no scale is missing, but a float layer's weights could saturate.
             if decisions[name].is_lowered and (
-                is_barred or self.graph.uncalibrated(layer, calibrated)
+                self.graph.dynamic is not None or self.graph.uncalibrated(layer, calibrated)
             ):
                 decisions[name] = self.decisions[name]
         return self.graph.plan(decisions, calibrated)

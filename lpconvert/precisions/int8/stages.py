@@ -9,7 +9,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from lpconvert.analysis.cost import Shapes
+from lpconvert.analysis.cost import Shapes, least_shapes
 from lpconvert.analysis.left_out import left_out_warnings
 from lpconvert.graph.walk import opset_of
 from lpconvert.plan import Decision, Plan, Reason
@@ -30,7 +30,7 @@ from lpconvert.precisions.int8.never_varied import (
 from lpconvert.precisions.int8.prepare import idle_options, int8_form, weight_limits
 from lpconvert.precisions.int8.recipe import Int8Recipe
 from lpconvert.precisions.int8.rules import activations, dynamic, speed
-from lpconvert.precisions.int8.rules.smoothing import choose_smoothing
+from lpconvert.precisions.int8.rules.smoothing import SmoothingStep, choose_smoothing
 from lpconvert.precisions.int8.scales_file import Scales
 from lpconvert.precisions.int8.smooth import apply_smoothing
 from lpconvert.precisions.with_fp16 import with_fp16_remainder
@@ -91,7 +91,8 @@ def int8_recipe(
         graph = replace(graph, im2col=graph.im2col | im2col)
 
     headrooms: Mapping[str, float] = {}
-    plan, steps = graph.plan(decisions), []
+    plan, steps = graph.plan(decisions), list[SmoothingStep]()
+    products = frozenset(graph.dynamic_inputs(plan))
     if smooths:
         allowed = conventions.cpu_kernels and (options.method == "auto" or options.dynamic)
         frozen = qat | {x for x, y in graph.dynamic_inputs(plan).items() if y.name in unvaried}
@@ -127,13 +128,13 @@ def int8_recipe(
     ]
     at_risk = graph.layers.values() if conventions.saturates else ()
     saturating = saturating_layers(at_risk, trained, limits)
-    products = frozenset(graph.dynamic_inputs(plan))
-    lowering = Int8Lowering(conventions, graph.im2col | products, saturating, products)
+    finders = frozenset(graph.dynamic_inputs(plan))
+    lowering = Int8Lowering(conventions, graph.im2col | products, saturating, finders)
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
     if conventions.cpu_kernels:
         recipe = _choose_cpu_patterns(recipe)
-    # A dynamic layer is written as its kernel, so only the others can fall back to float.
-    patterns = (x for name, x in graph.layers.items() if not graph.is_dynamic(name))
+    # What `--dynamic` lowers is written as its kernel, and cannot fall back to float.
+    patterns = (y for x, y in graph.layers.items() if not (x in products or graph.is_dynamic(x)))
     may_fall_back = any(x.data_slots and decisions[x.name].is_lowered for x in patterns)
     if conventions.cpu_kernels and may_run and may_fall_back:
         keep = frozenset(graph.layers) if options.ignore_speed else qat
@@ -151,7 +152,7 @@ def _shapes(model: ir.Model, context: Context, saved: Scales | None, *, may_prob
     if context.samples is None and saved:
         return saved.shapes
     if context.samples is None and may_probe:
-        context = replace(context, samples=context.probes)
+        return {**least_shapes(model), **replace(context, samples=context.probes).shapes(model)}
     return context.shapes(model)
 
 

@@ -9,21 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes, elements, multiply_adds
-from lpconvert.precisions.int8.rules.smoothing import Placement, SmoothingStep
-from lpconvert.quant.smoothquant import Smoothing
-from lpconvert.quant.row_scales import SHARE_BELOW_ZERO
 from lpconvert.analysis.layers import Layer, LayerKind, written_op
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import all_nodes, name_of, producer_of
-from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.plan import Decision, Plan, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
-from lpconvert.precisions.int8.rules.layers import in_float
+from lpconvert.precisions.int8.rules.layers import DYNAMIC, in_float
+from lpconvert.precisions.int8.rules.smoothing import Placement, SmoothingStep
 from lpconvert.precisions.int8.rules.speed import has_patches, is_faster_dynamically
+from lpconvert.quant.row_scales import SHARE_BELOW_ZERO
+from lpconvert.quant.smoothquant import Smoothing
 from lpconvert.settings.policy import Override
 
-_DYNAMIC = Decision(
-    Precision.INT8, Reason.DYNAMIC, "It runs on 8-bit integers, and finds its input's scale as it runs."
-)
 _GELUS = ("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 _LEAST_GELU = -0.171
 # Over fewer, one scale serves nearly as well, and the passes that rows need would not be repaid.
@@ -48,7 +45,7 @@ def decide_dynamic(
         is_wanted = name in wanted or override is Override.INCLUDE
         has_kernel = _has_kernel(layer, graph)
         if has_kernel and (is_wanted or is_faster_dynamically(layer, graph, shapes)):
-            decided[name] = _DYNAMIC
+            decided[name] = DYNAMIC
         elif has_kernel or (layer.kind is LayerKind.CONV and not is_wanted):
             decided[name] = in_float(layer, graph.precision, Reason.SLOWER, _SLOWER)
         else:
@@ -89,3 +86,14 @@ def float_convolution_notes(
         "To speed them up, give --calib without --dynamic."
     )
     return [note] if share > 1 / 2 else []
+
+
+def batch_notes(model: ir.Model, count: int) -> list[str]:
+    """For a model with `count` dynamic layers, unless all its inputs have a fixed batch of one."""
+    shapes = [x.shape for x in model.graph.inputs if not x.is_initializer()]
+    if all(x is not None and x.is_static() and set(x[:1]) <= {1} for x in shapes):
+        return []
+    return [
+        f"In {count} of the layers, one scale serves a whole batch, padding included, so a result "
+        "depends on the rows beside it. If you batch or pad, measure on such samples."
+    ]

@@ -1,5 +1,6 @@
 """Decide each layer: integer arithmetic, float arithmetic on stored int8, or plain float."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -31,6 +32,7 @@ _NO_FP8_FORM = Decision(
 )
 _MATRIX_PRODUCTS = (LayerKind.DENSE, LayerKind.BATCHED, LayerKind.WEIGHT_FIRST, LayerKind.PRODUCT)
 _DYNAMIC_LSTM = _lowered("It runs on 8-bit integers, and finds activation scales at run time.")
+DYNAMIC = replace(_DYNAMIC_LSTM, reason=Reason.DYNAMIC)
 DENIED = Decision(Precision.FP32, Reason.DENY, "The op lists keep it in float.")
 COMPUTED_WEIGHTS = "Its weights are computed or fed at run time, and not stored."
 

@@ -129,7 +129,7 @@ def is_faster_dynamically(layer: Layer, graph: Int8Graph, shapes: Shapes) -> boo
     size = sum(weight.size for weight in layer.weights)
     read, written, work = layer.input_channels, layer.layout.channels, float(size)
     ends = layer.data, layer.node.outputs[0]
-    if ends[0].name in shapes or all(x.shape is not None and x.shape.is_static() for x in ends):
+    if all(x.name in shapes for x in ends):
         read, written = (elements(x, shapes) for x in ends)
         work = multiply_adds(layer.node, shapes)
     saved = _SAVED_SHARE * max(work, _COST_OF_READING_A_WEIGHT * size)
