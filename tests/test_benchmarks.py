@@ -56,6 +56,7 @@ def test_a_peers_failure_is_a_cell_of_the_table(tmp_path):
     results = Results(tmp_path)
     stored = {
         "lpconvert": SCORED | {"outside": 0.25},
+        "lpconvert-dynamic": SCORED | {"sqnr_db": 14.0, "speedup": 2.4, "outside": 0.3},
         "ort-dynamic": SCORED | {"sqnr_db": 150.0, "weights_8bit": 0.0},
         "ort-static": {"cpu_s": 1.0, "error": "exit 1: a | b"},
         "ort-every-op": SCORED | {"speedup": 1.5, "outside": 0.4},
@@ -64,10 +65,11 @@ def test_a_peers_failure_is_a_cell_of_the_table(tmp_path):
     for tool, result in stored.items():
         results.ensure("minilm", tool, result.copy)
     text = "\n".join(tables.int8(results))
-    assert "| minilm | 25 dB | 31.2 dB at 2.50x, 0.25 | unchanged | not run | failed |" in text
+    assert "| minilm | 25 dB | 31.2 dB at 2.50x, 0.25 | 14.0 dB at 2.40x, 0.25 |" in text
+    assert "| unchanged | not run | failed |" in text
     assert "| failed | 31.2 dB at 1.50x, 0.25 | invalid |" in text
     assert "| minilm | 25% | 40% (ORT every op) |" in text
-    assert "| minilm | 6.0 s | 6.0 s | not run | failed | 6.0 s | 2.0 s | 3.00 |" in text
+    assert "| minilm | 6.0 s | 6.0 s | 6.0 s | not run | failed | 6.0 s | 2.0 s | 3.00 |" in text
 
 
 def test_a_peer_that_crashes_gives_its_message(tmp_path):

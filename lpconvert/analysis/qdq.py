@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.constants import constant_array
-from lpconvert.graph.walk import BYTE_TYPES, input_at, required_input
+from lpconvert.graph.walk import BYTE_TYPES, input_at, is_op, required_input
 from lpconvert.quant.qparams import QuantParams
 
 
@@ -32,3 +32,9 @@ def constant_operands(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray
         shape[node.attributes.get_int("axis", 1)] = -1
     zero = np.zeros(scale.shape) if zero is None else zero
     return data, scale.reshape(shape), zero.reshape(shape)
+
+
+def is_quantized_already(value: ir.Value) -> bool:
+    """Whether only the model's own quantizers read it."""
+    readers = value.consumers()
+    return bool(readers) and all(is_op(reader, "QuantizeLinear") for reader in readers)

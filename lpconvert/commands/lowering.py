@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -21,8 +22,8 @@ from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.blockwise.options import asks_for_blocks, suits_blocks
 from lpconvert.precisions.blockwise.recipe import blockwise_recipe
 from lpconvert.precisions.half.recipe import half_recipe
+from lpconvert.precisions.int8.dynamic_notes import batch_notes, unreached_notes
 from lpconvert.precisions.int8.prepare import check_replay, weight_limits
-from lpconvert.precisions.int8.rules.dynamic import batch_notes
 from lpconvert.precisions.int8.scales_file import read_scales
 from lpconvert.precisions.int8.split import split_samples
 from lpconvert.precisions.int8.stages import int8_recipe
@@ -100,6 +101,10 @@ class LoweringStages:
                 plan, search, failures = self._search(recipe, context, reference.session, sets)
                 if search.kept and target.tf32 != self.target.tf32:
                     notes.append("The search's figures are without TF32, which left it no room.")
+            plan = replace(plan, is_dynamic=recipe.plan.is_dynamic)
+            if plan.is_dynamic and fitting is None and reference.session is not None:
+                judged = replace(context, samples=reference.eval)
+                notes += unreached_notes(recipe.model, plan, partial(judged.observe, recipe.model))
         if not plan.changes_model and settings.keep_io_types:
             is_done = precision.is_quantized and has_block_products(model)
             why = " Its weights are in blocks already." * is_done

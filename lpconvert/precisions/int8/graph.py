@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from lpconvert.analysis.layers import Layer, LayerKind, find_layers
-from lpconvert.analysis.qdq import existing_qparams
+from lpconvert.analysis.qdq import existing_qparams, is_quantized_already
 from lpconvert.graph.op_traits import CLAMPS
 from lpconvert.graph.serde import to_skeleton
 from lpconvert.graph.walk import all_nodes, is_op, name_of
@@ -46,6 +46,12 @@ class Int8Graph:
             return {}
         allowed = set(map(name_of, self.propagation.allowed))
         return {x: y for x, y in find_residuals(self.model, self.layers).items() if x in allowed}
+
+    @cached_property
+    def excluded_biases(self) -> frozenset[str]:
+        """The dense layers whose bias is in a node that the user keeps as it is."""
+        slots = {x: y.bias_slot() for x, y in self.layers.items() if y.kind is LayerKind.DENSE}
+        return frozenset(x for x, y in slots.items() if y and self.policy.excludes(y[0]))
 
     @property
     def precision(self) -> Precision:
@@ -108,7 +114,8 @@ class Int8Graph:
         else:
             values = [x for slot in layer.data_slots if (x := node.inputs[slot])]
         if layer is None or self.has_quantized_result(layer):
-            values.append(self.propagation.result(node))
+            result = self.propagation.result(node)
+            values += [result] * (layer is None or not is_quantized_already(result))
         return [value for value in values if existing_qparams(value) is None]
 
     def uncalibrated(self, layer: Layer, calibrated: Collection[str]) -> str | None:

@@ -16,6 +16,7 @@ from lpconvert.plan import Decision, Plan, Reason
 from lpconvert.precisions.base import Context, Recipe
 from lpconvert.precisions.int8 import planner
 from lpconvert.precisions.int8.config_warnings import config_warnings, has_int8_form
+from lpconvert.precisions.int8.dynamic_notes import float_convolution_notes
 from lpconvert.precisions.int8.fit_qparams import calibrate_plan
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.import_qat import saturating_layers
@@ -124,12 +125,12 @@ def int8_recipe(
         *unheeded,
         *unvaried_notes(fixed_inputs),
         *_notes(model, graph, decisions, limits),
-        *(dynamic.float_convolution_notes(graph, decisions, shapes) if options.dynamic else ()),
+        *(float_convolution_notes(graph, decisions, shapes) if options.dynamic else ()),
     ]
     at_risk = graph.layers.values() if conventions.saturates else ()
     saturating = saturating_layers(at_risk, trained, limits)
     finders = frozenset(graph.dynamic_inputs(plan))
-    lowering = Int8Lowering(conventions, graph.im2col | products, saturating, finders)
+    lowering = Int8Lowering(conventions, graph.im2col | products, saturating, finders, graph.excluded_biases)
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
     if conventions.cpu_kernels:
         recipe = _choose_cpu_patterns(recipe)

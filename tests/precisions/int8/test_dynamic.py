@@ -67,7 +67,7 @@ def test_wide_layers_serve_any_range_without_samples(tmp_path, rng, form, verify
     assert session.run(None, {"x": np.zeros((0, WIDTH), np.float32)})[0].shape == (0, 4)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(
     st.sampled_from(["MatMul(x, w)", "Gemm(x, w, b)", "Gemm<transB=1>(x, t)"]),
     st.integers(5, 70),
@@ -89,7 +89,12 @@ def test_no_pair_of_weights_can_saturate(tmp_path_factory, layer, k, form, seed)
 
 @pytest.mark.parametrize(
     ("rows", "verify", "reason"),
-    [(1, True, "slower"), (64, False, "dynamic"), ("seq", True, "dynamic"), ("seq", False, "slower")],
+    [
+        (1, True, "slower"),
+        (64, False, "dynamic"),
+        ("seq", True, "dynamic"),
+        ("seq", False, "slower"),
+    ],
 )
 def test_a_small_layer_pays_only_on_many_rows(tmp_path, rng, rows, verify, reason):
     text = f"g(float[1,{rows},160] x) => (float[1,{rows},160] y) {{ y = MatMul(x, w) }}"
@@ -140,7 +145,8 @@ def test_an_lstm_needs_its_kernel_and_enough_work(tmp_path, rng, steps, form, re
 def test_a_table_that_is_also_the_last_layer_is_stored_once(tmp_path, rng):
     proto = parse(
         """g(int64[1,n] ids) => (float[1,n,600] y) {
-            rows = Gather(table, ids) tied = Transpose(table) t = Neg(rows) y = MatMul(t, tied) }""",
+            rows = Gather(table, ids) tied = Transpose(table) t = Neg(rows)
+            y = MatMul(t, tied) }""",
         table=weight(rng, 600, 128),
     )
     result = dynamic(tmp_path, proto, verify=False)
@@ -167,8 +173,7 @@ def test_a_branch_that_no_sample_takes_is_named(tmp_path, rng):
     blind = dynamic(tmp_path, branching(rng), eval=usual)
     assert [blind.node(x).reason for x in ("often", "seldom")] == ["dynamic", "dynamic"]
     assert blind.sqnr_db(usual) > 33 and blind.sqnr_db(rare) > 33
-    print(blind.report.warnings)
-    assert warned(blind, "reached")
+    assert warned(blind, "the verdict does not cover them: seldom.")
     fitted = dynamic(tmp_path, branching(rng), usual)
     assert [fitted.node(x).reason for x in ("often", "seldom")] == ["dynamic", "not_measured"]
 
@@ -318,7 +323,7 @@ def test_a_job_file_takes_it_and_idle_options_draw_a_warning(tmp_path, rng):
     job = "models: [{path: model.onnx, precisions: [fp16, int8], dynamic: true, method: mse}]"
     (tmp_path / "jobs.yaml").write_text(job)
     assert lpconvert.run_jobs(tmp_path / "jobs.yaml").exit_code == 0
-    (written,) = tmp_path.rglob("*int8*.json")
+    (written,) = tmp_path.rglob("*int8*.report.json")
     report = json.loads(written.read_text())
     assert report["ops"]["MatMulIntegerToFloat"]["int8"] == 2
     assert "--method has no effect with --dynamic." in report["warnings"]

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.layers import Layer, LayerKind, find_layers
+from lpconvert.analysis.qdq import is_quantized_already
 from lpconvert.graph.edit import Editor, remove_node, remove_unused, set_inputs
 from lpconvert.graph.inference import infer_types
 from lpconvert.graph.op_traits import CLAMPS, SHAPE_READERS
@@ -14,7 +15,7 @@ from lpconvert.graph.walk import all_nodes, input_at, is_op, name_of, required_i
 from lpconvert.passes.edit_layers import append_op, bias_or_zeros, set_bias
 from lpconvert.passes.guard_fusions import guard_chosen_axes
 from lpconvert.passes.plain_layers import forget_written_ops
-from lpconvert.plan import Decision, Plan, Precision, Reason
+from lpconvert.plan import Decision, Plan, Precision
 from lpconvert.precisions.int8.lower.adjacent import dequantize_weights
 from lpconvert.precisions.int8.lower.block_qdq_fusion import block_qdq_fusion
 from lpconvert.precisions.int8.lower.hard_gates import write_hard_gate
@@ -42,6 +43,8 @@ class Int8Lowering:
     uint8_weights: frozenset[str] = frozenset()
     dynamic: frozenset[str] = frozenset()
     """Those of `integer_ops` that find their input's scale as they run."""
+    excluded_biases: frozenset[str] = frozenset()
+    """Products whose Add the user keeps as it is."""
     sums: frozenset[str] = frozenset()
     """Adds to write as Sum while they are in float."""
     foldable: frozenset[str] = frozenset()
@@ -79,6 +82,7 @@ class _Int8Lowerer:
         self.layers, self.editor = find_layers(model), Editor(model)
         self.adapters = Adapters(self.editor, calibration, lowering.conventions.precision)
         self.skips, self.dynamic = lowering.skips, lowering.dynamic
+        self.excluded_biases = lowering.excluded_biases
         self.nodes = [node for node in all_nodes(model.graph) if plan[name_of(node)].changes_model]
 
     def run(self) -> None:
@@ -139,7 +143,7 @@ class _Int8Lowerer:
         is_fused = activation is not None and self.plan[name_of(activation)].is_lowered
         for result in filter(name_of, (activation if is_fused and activation else node).outputs):
             readers = result.consumers()
-            if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
+            if is_quantized_already(result):
                 continue
             source = required_input(node, 0) if is_op(node, *KEEPS_QPARAMS) else result
             self.adapters.requantize(result, source)
@@ -195,7 +199,8 @@ class _Int8Lowerer:
         data, scale, zero_point = self._integer_input(layer)
         inputs: list[ir.Value | None] = [data, integers, scale, scales, zero_point]
         found = layer.bias_slot() if layer.is_linear else None
-        if found is not None and (found[0] is node or self._may_absorb(found[0])):
+        absorbs_add = self.conventions.microsoft_ops and layer.name not in self.excluded_biases
+        if found is not None and (absorbs_add or found[0] is node):
             reader, slot = found
             inputs += [None, reader.inputs[slot]]
             if reader is not node:
@@ -209,11 +214,6 @@ class _Int8Lowerer:
             return self.adapters.dynamically_quantized(layer.data, layer.node)
         constants = self.adapters.qparam_constants(layer.data)
         return [self.adapters.quantized(layer.data, layer.node), *constants]
-
-    def _may_absorb(self, bias: ir.Node) -> bool:
-        decision = self.plan.decisions.get(name_of(bias))  # none if a bias correction added it
-        is_excluded = decision is not None and decision.reason is Reason.EXCLUDED
-        return self.conventions.microsoft_ops and not is_excluded
 
     def _write_im2col(self, layer: Layer) -> None:
         node, weight, adapters, editor = layer.node, layer.weights[0], self.adapters, self.editor

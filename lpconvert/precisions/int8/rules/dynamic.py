@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from lpconvert.analysis.cost import Shapes, elements, multiply_adds
+from lpconvert.analysis.cost import Shapes, elements
 from lpconvert.analysis.layers import Layer, LayerKind, written_op
 from lpconvert.analysis.qdq import existing_qparams
-from lpconvert.graph.walk import all_nodes, name_of, producer_of
+from lpconvert.graph.walk import name_of, producer_of
 from lpconvert.plan import Decision, Plan, Reason
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.rules.layers import DYNAMIC, in_float
@@ -72,28 +72,3 @@ def row_scales_after_gelu(graph: Int8Graph, plan: Plan, shapes: Shapes) -> list[
             readers.setdefault(value, []).append(name)
     by_row = Smoothing(np.ones(0), None, 1.0, 0.0, -_LEAST_GELU / SHARE_BELOW_ZERO)
     return [SmoothingStep(Placement.NOWHERE, by_row, name_of(x), 0, y) for x, y in readers.items()]
-
-
-def float_convolution_notes(
-    graph: Int8Graph, decisions: Mapping[str, Decision], shapes: Shapes
-) -> list[str]:
-    """If they are most of the work, the result is smaller and hardly faster."""
-    kept = (x for x in graph.layers.values() if decisions[x.name].reason is Reason.SLOWER)
-    work = sum(multiply_adds(x.node, shapes) for x in kept if x.kind is LayerKind.CONV)
-    share = work / max(sum(multiply_adds(x, shapes) for x in all_nodes(graph.model.graph)), 1)
-    note = (
-        f"Convolutions with {share:.0%} of the work keep float arithmetic. "
-        "To speed them up, give --calib without --dynamic."
-    )
-    return [note] if share > 1 / 2 else []
-
-
-def batch_notes(model: ir.Model, count: int) -> list[str]:
-    """For a model with `count` dynamic layers, unless all its inputs have a fixed batch of one."""
-    shapes = [x.shape for x in model.graph.inputs if not x.is_initializer()]
-    if all(x is not None and x.is_static() and set(x[:1]) <= {1} for x in shapes):
-        return []
-    return [
-        f"In {count} of the layers, one scale serves a whole batch, padding included, so a result "
-        "depends on the rows beside it. If you batch or pad, measure on such samples."
-    ]

@@ -149,9 +149,9 @@ def explicit_products(graph: Int8Graph, plan: Plan, shapes: Shapes) -> set[str]:
     """The integer op adds a bias for nothing, and needs no zero point for each weight column."""
 
     def pays(layer: Layer) -> bool:
-        result, bias = layer.node.outputs[0], layer.bias_slot()
-        if bias is not None and graph.policy.excludes(bias[0]):
+        if layer.name in graph.excluded_biases:
             return False
+        result = layer.node.outputs[0]
         ends_in_float = not any(plan[name_of(x)].is_lowered for x in result.consumers())
         return ends_in_float and ELEMENT_COST * elements(result, shapes) > 4 * _NODE_OVERHEAD
 
