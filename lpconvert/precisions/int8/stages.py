@@ -130,7 +130,9 @@ def int8_recipe(
     at_risk = graph.layers.values() if conventions.saturates else ()
     saturating = saturating_layers(at_risk, trained, limits)
     finders = frozenset(graph.dynamic_inputs(plan))
-    lowering = Int8Lowering(conventions, graph.im2col | products, saturating, finders, graph.excluded_biases)
+    lowering = Int8Lowering(
+        conventions, graph.im2col | products, saturating, finders, graph.excluded_biases
+    )
     recipe = Int8Recipe(graph, decisions, calibration, lowering, limits, shapes, qat, notes)
     if conventions.cpu_kernels:
         recipe = _choose_cpu_patterns(recipe)
