@@ -24,8 +24,9 @@ test: $(VENV)/.installed-dev
 test-downloads: $(VENV)/.installed-dev
 	$(BIN)/pytest -m download -n 2 --dist loadfile
 
+# onnx's converter between opsets has changed what it gets wrong, so those tests run too.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -m lowest tests/release/test_lowest_bounds.py
+	$(LOWEST)/bin/pytest -m '' tests/release/test_lowest_bounds.py tests/passes/test_raise_opset.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

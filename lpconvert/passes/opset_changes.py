@@ -122,6 +122,30 @@ def _shield_from_bodies(build: Builder, node: ir.Node) -> None:
         build.editor.interpose(result, copy)
 
 
+def _keep_resize_corners(build: Builder, node: ir.Node) -> None:
+    """Older converters leave opset 11's defaults, which move every pixel by a half."""
+    _set(node, coordinate_transformation_mode="asymmetric")
+    if node.attributes.get_string("mode", "nearest") == "nearest":
+        _set(node, nearest_mode="floor")
+
+
+def _flatten_hardmax(build: Builder, node: ir.Node) -> None:
+    """Older converters leave it as it is. Newer ones flatten it, and set its axis to -1."""
+    data, result, axis = (
+        required_input(node, 0),
+        node.outputs[0],
+        node.attributes.get_int("axis", 1),
+    )
+    if axis == -1:
+        return
+    shape = build.editor.before(node, "Shape", [data], f"{node.name}/Shape", ir.DataType.INT64)
+    node.replace_input_with(0, build.op("Flatten", data, axis=axis))
+    _set(node, axis=-1)
+    restored = build.editor.after(result, "Reshape", [shape], f"{node.name}/Reshape", result.dtype)
+    build.editor.interpose(result, restored)
+    result.shape = None
+
+
 def _keep_resize_rounding(build: Builder, node: ir.Node) -> None:
     """At opset 10 the nearest pixel is found by rounding up on an axis that shrinks, else down.
 
@@ -198,6 +222,8 @@ BEFORE_CONVERTING = (
     Change(FLATTENING_OPS, 13, _shield_from_bodies),
 )
 AFTER_CONVERTING = (
+    Change(("Resize",), 11, _keep_resize_corners),
+    Change(("Hardmax",), 13, _flatten_hardmax),
     Change(("Resize",), 11, _keep_resize_rounding, since=10),
     Change(("Clip", "Pad"), 11, _retype_settings),
     Change(FLATTENING_OPS, 14, _restore_empty_axes),

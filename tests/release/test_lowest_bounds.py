@@ -9,7 +9,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from packaging.requirements import Requirement
+from PIL import Image
 
 import lpconvert
 from lpconvert.analysis.constants import constant_array
@@ -58,6 +60,7 @@ def test_the_command_line_converts_and_reports():
         (lpconvert.to_fp16, {"config": "onnxconverter-common", "external_data": True}),
         (lpconvert.to_bf16, {"keep_io_types": False}),
         (lpconvert.to_int8, {"target": "generic"}),
+        (lpconvert.to_int8, {"dynamic": True}),
         (lpconvert.to_int4, {"target": "generic", "min_sqnr": 15}),
         (lpconvert.to_fp8, {"target": "tensorrt", "min_sqnr": 20}),
     ],
@@ -136,3 +139,16 @@ def test_what_this_runtime_cannot_bear_is_kept_from_it():
         y = MatMul(x, w) labels = Identity(s) }"""
     proto = parse(text, w=np.eye(128))
     assert lpconvert.to_int8(proto, calib=feeds(), dry_run=True).passed
+
+
+def test_images_and_sound_are_read(rng):
+    Path("images").mkdir()
+    Image.fromarray(rng.integers(256, size=(20, 30, 3), dtype=np.uint8)).save("images/a.png")
+    Path("sounds").mkdir()
+    soundfile.write("sounds/a.flac", rng.uniform(-1, 1, 4410), 44100)
+    for folder, shape, options in (
+        ("images", "1, 3, 8, 8", {}),
+        ("sounds", "1, n", {"sample_rate": 16000}),
+    ):
+        proto = parse(f"g(float[{shape}] x) => (float[{shape}] y) {{ y = Tanh(x) }}")
+        assert lpconvert.to_fp16(proto, eval=folder, dry_run=True, **options).passed
