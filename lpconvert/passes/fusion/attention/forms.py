@@ -20,6 +20,8 @@ from lpconvert.passes.fusion.attention.shaping import Shaper
 
 # CUDA's kernel repeats grouped heads four numbers at a time.
 _GROUPED_WIDTH_STEP = 4
+# In one CUDA block. A thread moves two numbers of a head, or one if the head's width is odd.
+_MOST_THREADS = 1024
 
 
 class PackedAttentionFusion(AttentionRule):
@@ -34,7 +36,9 @@ class PackedAttentionFusion(AttentionRule):
     def absorptions(self, core: Core, traces: Sequence[list[Source]]) -> Iterator[Absorption]:
         ends = (_with_heads(trace, core)[-1] for trace in traces)
         found = [x for source in ends if (x := projection(source, self.sizes))]
-        if len(found) < len(traces):
+        # CUDA's kernel copies only as much of a value as a key is wide, and in a large layer
+        # refuses unlike widths.
+        if len(found) < len(traces) or len({len(x.columns) for x in found}) > 1:
             return
         inner = {node for x in found for node in x.inputs[0].nodes}
         results = [value for node in inner for value in node.outputs]
@@ -59,9 +63,7 @@ class PackedAttentionFusion(AttentionRule):
             packed = RowwiseTensor([_columns_of(x) for x in found])
             self._weights[key] = build.constant("qkv_weight", packed)
         shift = build.floats("qkv_bias", np.concatenate([x.bias for x in found]))
-        attributes: dict[str, object] = {"num_heads": absorption.core.parts[AxisRole.HEAD].size}
-        if len(set(widths := [len(x.columns) for x in found])) > 1:
-            attributes["qkv_hidden_sizes"] = widths
+        attributes = {"num_heads": absorption.core.parts[AxisRole.HEAD].size}
         return Call([data, self._weights[key], shift, None, None, bias], attributes)
 
 
@@ -121,9 +123,22 @@ class AttentionFusion(AttentionRule):
                 yield found
 
     def call(self, absorption: Absorption, build: Shaper, bias: ir.Value | None) -> Call:
-        inputs: list[ir.Value | None] = [*_operands(absorption, build), None, None, bias]
+        inputs = [*_operands(absorption, build), _zero_bias(absorption, build), None, bias]
         inputs += [cache.inputs[0] for cache in absorption.caches]
         return Call(inputs, {"num_heads": absorption.core.parts[AxisRole.HEAD].size})
+
+
+def _zero_bias(absorption: Absorption, build: Shaper) -> ir.Value | None:
+    """Where its heads exceed a block, CUDA's unfused kernel reads a bias even if there is none."""
+    heads = absorption.core.parts[AxisRole.HEAD].size
+    widths = [x.part(AxisRole.WIDTH).size for x in absorption.operands]
+    known = [x for x in widths if isinstance(x, int)]
+    if absorption.caches or absorption.is_by_head or not isinstance(heads, int) or known != widths:
+        return None
+    threads = heads * max(x if x % 2 else x // 2 for x in known)
+    return (
+        build.floats("qkv_bias", np.zeros(heads * sum(known))) if threads > _MOST_THREADS else None
+    )
 
 
 def _with_heads(trace: Sequence[Source], core: Core) -> list[Source]:
