@@ -36,10 +36,10 @@ def check_int8_options(
     if options.weights_only or options.scales is not None:
         return
     if not has_samples and not options.dynamic:
-        dynamic = "--dynamic, which finds activation scales at run time, " * target.int8.dynamic
+        hint = " Without any, --dynamic finds activation scales at run time." * target.int8.dynamic
         raise ConfigError(
             f"{options.format} needs samples: "
-            f"add --calib DATA, or use {dynamic}--scales FILE or --weights-only."
+            f"add --calib DATA, or use --scales FILE or --weights-only.{hint}"
         )
     if has_samples and not may_run:
         remedy = "Leave out the samples or --no-verify" if options.dynamic else "Use --scales FILE"

@@ -307,8 +307,8 @@ def test_a_decoder_without_samples_gets_blocks(tmp_path, verify):
         ({"block_size": 32}, "either --dynamic or --block-size"),
         ({"min_sqnr": 30}, "needs samples to be measured on"),
         ({"calib": [{}], "verify": False}, "Leave out the samples or --no-verify"),
-        ({"dynamic": False}, "needs samples: add --calib DATA, or use --dynamic"),
-        ({"dynamic": False, "target": "tensorrt"}, "add --calib DATA, or use --scales"),
+        ({"dynamic": False}, "needs samples: add --calib DATA.* Without any, --dynamic"),
+        ({"dynamic": False, "target": "tensorrt"}, r"needs samples.*--weights-only\.$"),
     ],
 )
 def test_what_cannot_be_done_is_refused(tmp_path, rng, monkeypatch, options, message):
