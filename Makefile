@@ -46,6 +46,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@ $(VENV)/.installed
 
+# The oldest wheels are for Python 3.11.
 # It is installed as docs/getting-started.md says for an ONNX Runtime of one's own.
 $(LOWEST)/.installed: pyproject.toml tools/lowest_bounds.py
 	$(PYTHON) -m venv --clear $(LOWEST)

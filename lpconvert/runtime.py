@@ -19,7 +19,6 @@ import onnx_ir as ir
 
 from lpconvert.errors import ConfigError, RunError, brief, raise_if_out_of_memory
 from lpconvert.graph.serde import Skeleton, proto_graphs, to_skeleton
-from lpconvert.graph.tensor_slots import tensor_slots
 from lpconvert.graph.walk import all_nodes
 from lpconvert.installation import OLDEST_RUNTIME, overwritten_notes, why_unusable
 from lpconvert.model_io import MAX_FILE_BYTES, LoadedModel, ModelInMemory
@@ -32,7 +31,6 @@ _SPELLINGS = (24, 17, 12, 9)
 _NUMPY_NUMBERS = {np.dtype(code) for code in "?efd" + np.typecodes["AllInteger"]}
 _NUMPY_TENSORS = {f"tensor({ir.DataType.from_numpy(x).name.lower()})" for x in _NUMPY_NUMBERS}
 _BF16, _BF16_TENSOR = ir.DataType.BFLOAT16, "tensor(bfloat16)"
-_TEXT = ir.DataType.STRING
 _MIN_CAST_ELEMENTS = 1 << 14
 # Packing makes runs faster, but copies the weights, and several sessions are open at once.
 # Weights in blocks are always packed: only then does their kernel round its input, as deployed.
@@ -188,11 +186,16 @@ class Runtime:
 
     def optimised_graph(self, model: ir.Model) -> onnx.GraphProto:
         """The nodes that the CPU provider really runs for `model`, without their weights."""
+        try:
+            return self._optimised_graph(model, with_data_file=True)
+        except RunError:  # 1.22 cannot put text, or some 4-bit models' weights, in a data file
+            return self._optimised_graph(model, with_data_file=False)
+
+    def _optimised_graph(self, model: ir.Model, *, with_data_file: bool) -> onnx.GraphProto:
         with temporary_folder() as folder:
             options = self._options(threads=1)
             options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
-            # Older releases fail on text once they are given a data file.
-            if _maps_files() or all(x.tensor.dtype != _TEXT for x in tensor_slots(model)):
+            if with_data_file:
                 options.add_session_config_entry(
                     "session.optimized_model_external_initializers_file_name", "weights"
                 )

@@ -37,6 +37,7 @@ _BY_OP = {
 _SHARED_BIAS = 21
 # Earlier optimisers fuse fp8 Q/DQ into an integer product, and then refuse that.
 _FP8_PRODUCTS = 32
+_WRONG_RESULTS, OPTIMISER_ABORTS = "would compute it wrongly", "may abort as it optimises that"
 _BLOCK_BIAS = 5
 _INT8 = ir.DataType.INT8
 
@@ -45,8 +46,8 @@ _INT8 = ir.DataType.INT8
 class Need:
     release: int
     cause: str
-    is_silent: bool = False
-    """Whether an older release runs the model all the same, with wrong results."""
+    harm: str = ""
+    """What an older release would do, where it does not simply refuse the model."""
 
     def __str__(self) -> str:
         return (
@@ -95,7 +96,7 @@ def _of_node(node: ir.Node, of_kernels: Mapping[str, int]) -> Iterator[Need]:
     if is_op(node, "QuantizeLinear") and dtype == ir.DataType.FLOAT8E4M3FN:
         yield Need(_FP8_PRODUCTS, "fp8 products")
     if is_op(node, *ATTENTIONS) and input_at(node, ATTENTION_BIAS_SLOTS[op]) is not None:
-        yield Need(_SHARED_BIAS, f"{op} with a bias", is_silent=True)
+        yield Need(_SHARED_BIAS, f"{op} with a bias", _WRONG_RESULTS)
     yield from _of_blocks(node)
     precision = next((x for x, half in HALF_FORMATS.items() if half.dtype == dtype), Precision.FP32)
     keys = (op, precision, f"{op} {precision}")
@@ -112,7 +113,7 @@ def _of_blocks(node: ir.Node) -> Iterator[Need]:
         if node.attributes.get_int("bits") == 8:
             yield Need(22, "MatMulNBits in 8 bits")
         if (weight := input_at(node, 1)) is not None and weight.graph is not node.graph:
-            yield Need(29, "MatMulNBits in a body, on weights from outside it", is_silent=True)
+            yield Need(29, "MatMulNBits in a body, on weights from outside it", _WRONG_RESULTS)
     elif is_op(node, "DequantizeLinear"):
         is_transposed = any(is_op(x, "Transpose") for x in node.outputs[0].consumers())
         if in_4_bits or node.attributes.get_int("block_size"):
@@ -120,6 +121,6 @@ def _of_blocks(node: ir.Node) -> Iterator[Need]:
         if is_transposed and in_4_bits:
             yield Need(20, "a transposed 4-bit weight")
         if is_transposed and is_tensor_of(data, _INT8) and input_at(node, 2) is None:
-            yield Need(28, "a transposed int8 weight without zero points")
+            yield Need(28, "a transposed int8 weight without zero points", OPTIMISER_ABORTS)
     elif is_op(node, "Cast") and in_4_bits:
         yield Need(23, "a Cast from 4 bits")

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from lpconvert.analysis.runtime_versions import unmet_needs
+from lpconvert.analysis.runtime_versions import OPTIMISER_ABORTS, unmet_needs
 from lpconvert.errors import ConfigError, RunError
 from lpconvert.evaluate.session import check_loads
 from lpconvert.graph.walk import opset_of
@@ -20,15 +20,16 @@ def require_onnx(model: ir.Model, name: str) -> None:
         )
 
 
-def refuse_wrong_results(model: ir.Model, name: str) -> None:
-    """No verdict may rest on a kernel that is known to be wrong."""
-    if need := next((x for x in unmet_needs(model) if x.is_silent), None):
-        raise ConfigError(f"{name} {need}, which would compute it wrongly. Upgrade it.")
+def refuse_known_faults(model: ir.Model, name: str, *, optimise: bool = True) -> None:
+    """No verdict may rest on a kernel that is known to be wrong, and a crash explains nothing."""
+    for need in unmet_needs(model):
+        if need.harm and (optimise or need.harm != OPTIMISER_ABORTS):
+            raise ConfigError(f"{name} {need}, which {need.harm}. Upgrade it.")
 
 
 def require_runtime(model: ir.Model, name: str, runtime: Runtime, target: Target | None) -> None:
     """Raise only if the installed release is to blame. It may run more than is known of it."""
-    refuse_wrong_results(model, name)
+    refuse_known_faults(model, name, optimise=target is None or not target.builds_engine)
     if needs := unmet_needs(model):
         try:
             check_loads(model, runtime, target)

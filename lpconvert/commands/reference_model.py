@@ -12,7 +12,7 @@ from lpconvert.analysis.main_type import main_type
 from lpconvert.analysis.runtime_versions import unmet_needs
 from lpconvert.analysis.wide_offsets import offset_arithmetic
 from lpconvert.commands.as_written import OpenedFile, open_as_written, open_with_exact_inputs
-from lpconvert.commands.old_versions import refuse_wrong_results, require_onnx, require_runtime
+from lpconvert.commands.old_versions import refuse_known_faults, require_onnx, require_runtime
 from lpconvert.errors import ConfigError, ModelError, RunError, SampleError
 from lpconvert.evaluate.budget import FP32_SQNR_DB
 from lpconvert.evaluate.measure import MetricSettings
@@ -239,7 +239,7 @@ def _leave_published_type(reference: ReferenceModel) -> None:
 @stage("Trying the original")
 def _start(reference: ReferenceModel, settings: Settings) -> None:
     """Load the model and try a sample, so that a misfit shows before the long work."""
-    refuse_wrong_results(reference.prepared, str(reference.file.path))
+    refuse_known_faults(reference.prepared, str(reference.file.path))
     try:
         opened = reference.open_original()
     except RunError as error:

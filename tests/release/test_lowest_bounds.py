@@ -62,6 +62,7 @@ def test_the_command_line_converts_and_reports():
         (lpconvert.to_int8, {"target": "generic"}),
         (lpconvert.to_int8, {"dynamic": True}),
         (lpconvert.to_int4, {"target": "generic", "min_sqnr": 15}),
+        (lpconvert.to_int4, {"runtime_ops": False, "min_sqnr": 15}),
         (lpconvert.to_fp8, {"target": "tensorrt", "min_sqnr": 20}),
     ],
 )
@@ -152,3 +153,12 @@ def test_images_and_sound_are_read(rng):
     ):
         proto = parse(f"g(float[{shape}] x) => (float[{shape}] y) {{ y = Tanh(x) }}")
         assert lpconvert.to_fp16(proto, eval=folder, dry_run=True, **options).passed
+
+
+def test_a_form_on_which_the_optimiser_may_abort_is_not_given_to_it():
+    text = """g(float[n, 128] x) => (float[n, 128] last) {
+        d = DequantizeLinear<axis = 0>(w, s) t = Transpose<perm = [1, 0]>(d)
+        last = MatMul(x, t) }"""
+    proto = parse(text, 21, w=np.eye(128, dtype=np.int8), s=np.ones(128))
+    with pytest.raises(lpconvert.LpconvertError, match=r"1\.28 .* may abort"):
+        lpconvert.compare_models("model.onnx", proto, eval="eval")
