@@ -153,6 +153,8 @@ class Runtime:
     """False for a model that ONNX Runtime is not meant to rewrite."""
     tf32: bool = False
     """Whether a GPU may round the operands of fp32 products, as it does by default."""
+    keeps_buffers: bool = True
+    """False where many sessions take turns, since each would hold its largest run's memory."""
 
     @property
     def is_gpu(self) -> bool:
@@ -229,6 +231,7 @@ class Runtime:
             options.enable_mem_reuse = False
         if _is_unpacked(stored, threads):
             options.add_session_config_entry(_NO_PACKING, "1")
+        options.enable_cpu_mem_arena = self.keeps_buffers
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
         # Spinning threads would compete with numpy, which works between the runs.
@@ -347,16 +350,14 @@ def run_node(node: ir.Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndar
 
 @functools.lru_cache(maxsize=256)
 def _node_session(graph: bytes) -> Session | None:
-    runtime = Runtime()
+    runtime = Runtime(keeps_buffers=False)
     for opset in _SPELLINGS:
         imports = [onnx.helper.make_opsetid("", opset)]
         proto = onnx.ModelProto(
             ir_version=8, opset_import=imports, graph=onnx.GraphProto.FromString(graph)
         )
-        options = runtime._options(threads=1)
-        options.enable_cpu_mem_arena = False  # or it would keep its largest result's memory
         with contextlib.suppress(RunError):
-            return runtime._load(Skeleton(proto, {}), options)
+            return runtime._load(Skeleton(proto, {}), runtime._options(threads=1))
     return None
 
 

@@ -1,16 +1,20 @@
+from unittest import mock
+
 import numpy as np
 import onnx_ir as ir
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx.shape_inference import infer_shapes
 
+from lpconvert import calibrate
 from lpconvert.calibrate import observe_ranges, observe_shapes
 from lpconvert.cluster import SerialExecutor
 from lpconvert.passes.expose_values import expose_values
 from lpconvert.precisions.int8.split import split_samples
+from lpconvert.quant.moments import Gram
 from lpconvert.quant.observers import Histogram
 from lpconvert.runtime import Runtime
-from lpconvert.samples import open_samples
+from lpconvert.samples import open_feeds, open_samples
 from lpconvert.settings.options import SampleOptions
 from tests.helpers import parse, prepared, run
 
@@ -88,3 +92,21 @@ def test_held_out_samples_are_not_among_those_fitted_on(count, seed):
     fitting, held, _ = split_samples(model, samples, seed, Runtime(), SerialExecutor())
     assert len(held) == count // 4
     assert sorted(int(feed["count"]) for feed in (*fitting, *held)) == list(range(count))
+
+
+@given(st.integers(2, 6), st.sampled_from([4, 512]))
+def test_second_moments_are_the_same_to_the_last_bit_with_any_workers(workers, streams_per_sum):
+    model = prepared("m (float[n, 24] x) => (float[n, 24] z) { y = Tanh(x) z = Exp(y) }")
+    batches = np.random.default_rng(0).standard_normal((13, 5, 24), np.float32)
+    samples, many = open_feeds([{"x": x} for x in batches], model), SerialExecutor()
+    many.workers = workers
+
+    def moments(executor):
+        seen = calibrate.observe(
+            model, samples, {x: (x, Gram()) for x in "xyz"}, Runtime(), executor
+        )
+        assert [gram.rows for gram in seen.values()] == [13 * 5] * 3
+        return [gram.moments(centred=True).tobytes() for gram in seen.values()]
+
+    with mock.patch.object(calibrate, "_STREAMS_PER_SUM", streams_per_sum):
+        assert moments(many) == moments(SerialExecutor())

@@ -30,6 +30,7 @@ from lpconvert.commands.final_check import (
     not_measured,
 )
 from lpconvert.commands.fusion_choice import choose_rules, protecting, runtime_ops_hints
+from lpconvert.commands.interrupted import save_interrupted
 from lpconvert.commands.lowering import Lowered, LoweringStages
 from lpconvert.commands.old_versions import require_runtime, upgrade_notes
 from lpconvert.commands.on_device import add_gpu_findings, add_speed
@@ -52,6 +53,7 @@ from lpconvert.precisions.plan_file import SavedPlan, plan_text, read_plan, stru
 from lpconvert.progress import stage
 from lpconvert.results import Check, ModelFile, NodeResult, Report
 from lpconvert.samples import Samples
+from lpconvert.search.trials import SearchInterrupted
 from lpconvert.settings.config import Config
 from lpconvert.settings.options import BudgetOptions, QuantizationOptions, flag_of
 from lpconvert.target import choose_target
@@ -120,7 +122,13 @@ class _Pipeline:
         fused = replace(fused, notes=[*notes, *fused.notes])
         nodes = [*all_nodes(self.reference.model.graph), *all_nodes(fused.model.graph)]
         self.config.policy.check_overrides(map(name_of, nodes), map(op_name, nodes))
-        lowered = self._stages().lower(fused.model, saved.plan if saved else None)
+        try:
+            lowered = self._stages().lower(fused.model, saved.plan if saved else None)
+        except SearchInterrupted as best:
+            self._check_loads(model := self.reference.as_published(best.model, is_converted=True))
+            path, source = self.destination.interrupted_model, self.reference.file
+            message = save_interrupted(model, best.outcome, path, source, self.settings)
+            raise KeyboardInterrupt(message) from None
         is_converted = lowered.recipe is not None
         lowered.model = self.reference.as_published(lowered.model, is_converted=is_converted)
         if not is_converted:  # nothing was lowered, so both sides have the same quirks

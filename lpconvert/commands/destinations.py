@@ -42,6 +42,10 @@ class Destination:
         return self._sibling("failed.onnx")
 
     @property
+    def interrupted_model(self) -> Path:
+        return self._sibling("interrupted.onnx")
+
+    @property
     def failed_report(self) -> Path:
         return self._sibling("failed.report.json")
 

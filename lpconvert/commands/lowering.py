@@ -34,9 +34,11 @@ from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.decoder import find_decoder
+from lpconvert.samples.run import spread_samples
 from lpconvert.samples.state import state_pairs
 from lpconvert.search.greedy import Thrift
-from lpconvert.search.trials import FileSizes, meet_budget
+from lpconvert.search.trials import SEARCHING, FileSizes, meet_budget
+from lpconvert.settings.effort import EFFORTS, Effort
 from lpconvert.settings.options import QuantizationOptions, Settings
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
@@ -73,6 +75,10 @@ class LoweringStages:
     budget: Budget
     metrics: MetricSettings
 
+    @property
+    def effort(self) -> Effort:
+        return EFFORTS[self.settings.effort]
+
     def lower(self, model: ir.Model, saved: Plan | None) -> Lowered:
         reference, settings, precision = self.reference, self.settings, self.precision
         if precision is Precision.FP32:
@@ -82,7 +88,7 @@ class LoweringStages:
             policy, runtime, probes = self.policy, reference.runtime, reference.probes
             pairs = state_pairs(settings.state, model)
             context = Context(
-                policy, self.target, runtime, executor, fitting, probes, groups, pairs
+                policy, self.target, runtime, executor, fitting, probes, groups, pairs, self.effort
             )
             recipe = self._recipe(model, context, saved, has_held_out=held_out is not None)
             plan, search, notes, failures = recipe.plan, None, list(recipe.notes), list[str]()
@@ -102,6 +108,7 @@ class LoweringStages:
                 if search.kept and target.tf32 != self.target.tf32:
                     notes.append("The search's figures are without TF32, which left it no room.")
             plan = replace(plan, is_dynamic=recipe.plan.is_dynamic)
+            notes += self._effort_notes(fitting)
             if plan.is_dynamic and fitting is None and reference.session is not None:
                 judged = replace(context, samples=reference.eval)
                 notes += unreached_notes(recipe.model, plan, partial(judged.observe, recipe.model))
@@ -119,6 +126,13 @@ class LoweringStages:
         return Lowered(
             result, recipe.model, plan, recipe, search, held_out, notes, failures, explained
         )
+
+    def _effort_notes(self, fitting: Samples | None) -> list[str]:
+        most, calib = self.effort.fitting_samples, self.reference.calib
+        is_cut = fitting and calib and most and len(calib.streams) > most
+        if not (is_cut and self.precision.is_quantized):
+            return []
+        return [f"--effort {self.settings.effort} used only {most} of the calibration samples."]
 
     def _padding_notes(self, plan: Plan, samples: Samples | None) -> list[str]:
         """A mask hides padding from attention, but not from a scale that is found at run time."""
@@ -142,17 +156,19 @@ class LoweringStages:
         samples = self.reference.calib if self.settings.verify else None
         if samples is None or not self.precision.is_quantized:
             return samples, None, ()
+        if (most := self.effort.fitting_samples) is not None:
+            samples = spread_samples(samples, most)
         return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
 
-    @stage("Searching")
+    @stage(SEARCHING)
     def _search(
         self, recipe: Recipe, context: Context, original: Session, sets: list[Samples]
     ) -> tuple[Plan, SearchResult, list[str]]:
         size, share = self.reference.file.size, self.settings.max_size
         sizes = FileSizes(size, math.inf if share is None else share * size)
-        thrift = Thrift(_SPARE_COST.get(self.precision, _QUANTIZED_SPARE_COST))
-        if self._is_in_blocks(recipe.model, None):
-            thrift = replace(thrift, resolution=_BLOCKS_RESOLUTION)
+        least = _BLOCKS_RESOLUTION if self._is_in_blocks(recipe.model, None) else 0.0
+        spare_cost = _SPARE_COST.get(self.precision, _QUANTIZED_SPARE_COST)
+        thrift = Thrift(spare_cost, max(self.effort.resolution, least), effort=self.effort)
         return meet_budget(
             recipe, context, self.budget, self.metrics, original, sets, thrift, sizes
         )

@@ -23,7 +23,7 @@ from lpconvert.graph.edit import remove_unused
 from lpconvert.graph.walk import name_of
 from lpconvert.runtime import Runtime, Session
 from lpconvert.samples import Samples
-from lpconvert.samples.run import SampleResult, first_samples, run_samples
+from lpconvert.samples.run import Runnable, SampleResult, first_samples, run_samples
 from lpconvert.settings.options import BudgetOptions
 from lpconvert.settings.user_code import load_function
 
@@ -143,7 +143,7 @@ class MetricSettings:
         return {present: past for past, present in samples.state if present in names}
 
     def measure(
-        self, reference: Iterable[SampleResult], candidate: Session, samples: Samples
+        self, reference: Iterable[SampleResult], candidate: Runnable, samples: Samples
     ) -> Measurement:
         """`reference` is the original's steps over `samples`. Each model carries its own state."""
         errors: dict[str, OutputErrors] = {}

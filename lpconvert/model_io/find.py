@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lpconvert.errors import ModelError
 
-_OUTPUT_KINDS = ("fp16", "bf16", "int8", "fp8", "int4", "fused", "failed")
+_OUTPUT_KINDS = ("fp16", "bf16", "int8", "fp8", "int4", "fused", "failed", "interrupted")
 OUTPUT_ENDINGS = tuple(f".{kind}.onnx" for kind in _OUTPUT_KINDS)
 _MAX_LISTED = 10
 

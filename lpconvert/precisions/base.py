@@ -1,19 +1,21 @@
 """What the pipeline and the search need from every precision."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes
-from lpconvert.calibrate import observe, observe_shapes
+from lpconvert.calibrate import computed_floats, observe, observe_shapes
 from lpconvert.cluster import Executor
 from lpconvert.plan import Decision, FallbackGroup, Plan
 from lpconvert.quant.observers import Watches
 from lpconvert.runtime import Runtime
 from lpconvert.samples import Samples
+from lpconvert.samples.run import spread_samples
+from lpconvert.settings.effort import NORMAL, Effort
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
 
@@ -34,6 +36,9 @@ class Context:
     """For each of `samples`, a number that near-duplicates share. Empty without any."""
     state: Sequence[tuple[str, str]] = ()
     """Each input that the user named as a state, and the output that feeds it."""
+    effort: Effort = NORMAL
+    _shapes: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
+    """Rewrites keep a value's shape with its name. None where no sample reached it."""
 
     def observe(
         self, model: ir.Model, watches: Watches, label: str, *, only_watched: bool = False
@@ -45,7 +50,17 @@ class Context:
         return observe(model, samples, watches, runtime, executor, label, only_watched=only_watched)
 
     def shapes(self, model: ir.Model) -> Shapes:
-        return {} if self.samples is None else observe_shapes(model, self.samples, self.runtime)
+        if self.samples is None:
+            return {}
+        known = self._shapes
+        found = observe_shapes(model, self.samples, self.runtime, known)
+        known |= {x: found.get(x) for x in computed_floats(model) if x not in known} | found
+        return {name: shape for name, shape in known.items() if shape is not None}
+
+    def surveying(self) -> "Context":
+        """With fewer samples, for a decision that turns on orders of magnitude."""
+        few = self.samples and spread_samples(self.samples, self.effort.survey_samples)
+        return replace(self, samples=few, groups=())
 
 
 class WeightTrials(NamedTuple):
@@ -81,8 +96,11 @@ class Recipe(Protocol):
         The choices come from fallback groups, or from a saved plan, which names every node.
         """
 
-    def lower(self, plan: Plan) -> ir.Model:
-        """A new model. The same plan always gives the same model, and `model` never changes."""
+    def lower(self, plan: Plan, part: ir.Model | None = None) -> ir.Model:
+        """A new model. The same plan always gives the same model, and `model` never changes.
+
+        `part` holds some of `model`'s nodes, and is lowered in its place.
+        """
 
     def scales(self, plan: Plan) -> Mapping[str, Mapping[str, Any]]:
         """For the report: each quantized node's scales, as JSON."""

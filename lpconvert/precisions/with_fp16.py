@@ -48,16 +48,16 @@ class WithFp16Remainder:
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         return self.quantized.replan(choices)
 
-    def lower(self, plan: Plan) -> ir.Model:
-        return self.lower_explained(plan)[0]
+    def lower(self, plan: Plan, part: ir.Model | None = None) -> ir.Model:
+        return self.lower_explained(plan, part)[0]
 
-    def lower_explained(self, plan: Plan) -> tuple[ir.Model, Plan]:
+    def lower_explained(self, plan: Plan, part: ir.Model | None = None) -> tuple[ir.Model, Plan]:
         """With `plan`, in which a node that is not even in fp16 has the reason for that."""
         # A layer that was raised all the way to fp32 is meant to be exact.
         changed = (name for name, first in self.plan.decisions.items() if first.changes_model)
         raised = [name for name in changed if not plan[name].changes_model]
         context = _excluding(self.context, raised)
-        model = self.quantized.lower(plan)
+        model = self.quantized.lower(plan, part)
         half = half_recipe(
             model, Precision.FP16, context, keep_cache_types=False, needs_fp32=self.needs_fp32
         )

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpconvert.quant.fp8 import E4M3, PEAK, nearest_fp8
+from lpconvert.quant.symmetric import cholesky_in_place
 
 _PAIR_LIMIT = 128
 _SHRINKS = (1.0, 0.92, 0.84, 0.76, 0.68, 0.6)
@@ -67,11 +68,13 @@ def round_weights(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Quantized values of [groups, K, channels] and scales of [groups, channels].
 
-    `moments` is [groups, K, K] and positive definite. A recurrent weight's groups are directions.
+    `moments` is [groups, K, K] and positive definite, or [blocks * groups, K / blocks, K / blocks]
+    for the blocks on its diagonal. A recurrent weight's groups are directions.
     """
     matrices = np.asarray(matrices, np.float32)
-    importance = None if moments is None else np.diagonal(moments, axis1=1, axis2=2)
     groups, k, channels = matrices.shape
+    blocks = [] if moments is None else np.split(moments, len(moments) // groups)
+    importance = np.hstack([np.einsum("gkk->gk", x) for x in blocks]) if blocks else None
     width = max(_COLUMN_ELEMENTS // (groups * k), 1)
     columns = [slice(start, start + width) for start in range(0, channels, width)]
     scales = np.concatenate(
@@ -83,8 +86,9 @@ def round_weights(
     if is_recurrent and limits.shared_by_directions:
         scales = np.broadcast_to(scales.max(axis=0), scales.shape)
     scales = (_up_to_fp16(scales) if limits.half_scales else scales).astype(np.float32)
-    if moments is not None:
-        return _compensated(matrices / scales[:, None], limits, moments), scales
+    if blocks:
+        parts = zip(np.split(matrices / scales[:, None], len(blocks), 1), blocks, strict=True)
+        return np.concatenate([_compensated(x, limits, y) for x, y in parts], axis=1), scales
     integers = [_nearest(matrices[..., c] / scales[:, None, c], limits) for c in columns]
     return np.concatenate(integers, axis=2), scales
 
@@ -167,7 +171,8 @@ def feedback_of(moments: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.
     With it comes [g, j], what a unit of row j's error costs once the later rows have done so.
     """
     backwards = order[::-1]
-    factor = np.linalg.cholesky(moments.take(backwards, axis=1).take(backwards, axis=2))
+    factor = moments.take(backwards, axis=1).take(backwards, axis=2)
+    cholesky_in_place(factor)
     diagonal = np.diagonal(factor, axis1=1, axis2=2).copy()
     factor /= diagonal[:, None]
     feedback = np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2), np.float32)

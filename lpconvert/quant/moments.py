@@ -8,8 +8,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lpconvert.quant.idle import is_idle
+from lpconvert.quant.symmetric import add_lower_products, mirror_lower
 
-_ROWS_PER_SAMPLE = 512
+_ROWS_PER_SAMPLE, _LEAST_ROWS_PER_SAMPLE = 512, 64
+# Fewer inputs than this are cheap, and get as many rows as this many would.
+_LEAST_K_FOR_ROWS = 512
 _ROWS_PER_UPDATE = 1024
 _EXCERPTS_PER_HALF, _ROWS_PER_EXCERPT = 16, 16
 _MIN_DAMPING = 0.005
@@ -165,11 +168,26 @@ def _choose(count: int, limit: int, rng: np.random.Generator) -> np.ndarray:
     return np.arange(count) if count <= limit else np.sort(rng.choice(count, limit, replace=False))
 
 
+def rows_per_sample(samples: int, rows_per_input: int, k: int) -> int:
+    """So that all the samples give a layer about this many rows for each of its K inputs."""
+    wanted = math.ceil(rows_per_input * max(k, _LEAST_K_FOR_ROWS) / max(samples, 1))
+    return min(max(wanted, _LEAST_ROWS_PER_SAMPLE), _ROWS_PER_SAMPLE)
+
+
+def block_count(k: int, longest: int) -> int:
+    """The fewest like parts of K that are short enough. They keep each pair of neighbours whole."""
+    counts = range(math.ceil(k / longest), 2 * math.ceil(k / longest) + 1)
+    return next((x for x in counts if x == 1 or k % (2 * x) == 0), 1)
+
+
 @dataclass
 class Gram:
     """The mean and second moments of the rows that a weight multiplies."""
 
     window: Window | None = None
+    rows_per_sample: int = _ROWS_PER_SAMPLE
+    blocks: int = 1
+    """Rows are cut into this many even parts, which count as groups. Each is rounded by itself."""
     rows: int = 0
     _sums: np.ndarray | None = None
     _products: np.ndarray | None = None
@@ -182,9 +200,11 @@ class Gram:
         rng = np.random.default_rng(sample)
         if self.window is None:
             flat = array.reshape(-1, array.shape[-1])
-            rows = flat[_choose(len(flat), _ROWS_PER_SAMPLE, rng)][None]
+            rows = flat[_choose(len(flat), self.rows_per_sample, rng)][None]
         else:
-            rows = self.window.rows(array, _ROWS_PER_SAMPLE, rng)
+            rows = self.window.rows(array, self.rows_per_sample, rng)
+        if self.blocks > 1:
+            rows = rows.reshape(rows.shape[1], self.blocks, -1).swapaxes(0, 1)
         self._waiting.append(_finite(rows))
         self.rows += rows.shape[1]
         if sum(part.shape[1] for part in self._waiting) >= min(
@@ -195,7 +215,9 @@ class Gram:
     def merge(self, other: Self) -> None:
         other._update()
         if other._sums is not None and other._products is not None:
-            self._add(other._sums, other._products)
+            sums, products = self._totals(other._sums.shape)
+            sums += other._sums
+            products += other._products
             self.rows += other.rows
 
     @property
@@ -213,7 +235,7 @@ class Gram:
         self._update()
         if self._products is None or not np.isfinite(self._products).all():
             return None
-        moments, mean = self._products / np.float32(self.rows), self.mean.astype(np.float32)
+        moments, mean = self.plain_moments(), self.mean.astype(np.float32)
         diagonal = np.einsum("gkk->gk", moments)
         power = diagonal.copy()
         if centred:
@@ -239,21 +261,18 @@ class Gram:
         """Neither centred nor damped."""
         self._update()
         assert self._products is not None
+        mirror_lower(self._products)
         return self._products / np.float32(self.rows)
 
     def _update(self) -> None:
         if self._waiting:
             rows, self._waiting = np.concatenate(self._waiting, axis=1), []
+            sums, products = self._totals((len(rows), rows.shape[2]))
+            sums += rows.sum(axis=1, dtype=np.float64)
             with np.errstate(over="ignore", invalid="ignore"):
-                # numpy halves the work for x.T @ x, but only in two dimensions.
-                products = (
-                    (rows[0].T @ rows[0])[None] if len(rows) == 1 else rows.swapaxes(1, 2) @ rows
-                )
-            self._add(rows.sum(axis=1, dtype=np.float64), products)
+                add_lower_products(products, rows)
 
-    def _add(self, sums: np.ndarray, products: np.ndarray) -> None:
+    def _totals(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         if self._sums is None or self._products is None:
-            self._sums, self._products = sums.copy(), products.copy()
-        else:
-            self._sums += sums
-            self._products += products
+            self._sums, self._products = np.zeros(shape), np.zeros((*shape, shape[1]), np.float32)
+        return self._sums, self._products

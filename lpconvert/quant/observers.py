@@ -1,6 +1,6 @@
 """Per-tensor statistics of fixed size, which merge in any order.
 
-Counts, extremes and histograms merge exactly. Sums merge up to floating-point rounding.
+Counts, extremes and histograms merge exactly. Sums in float64 have digits to spare for any order.
 """
 
 import math
@@ -14,6 +14,7 @@ import numpy as np
 # Bins that depend on no observed range need no first pass, and any two histograms add up.
 _DROPPED_BITS = 18
 HISTOGRAM_BINS = 1 << (32 - _DROPPED_BITS)
+_VALUES_IN_CACHE = 1 << 16
 
 
 class Observer(Protocol):
@@ -57,10 +58,19 @@ class Range:
         return max(-self.low, self.high)
 
     def observe(self, array: np.ndarray, sample: int) -> None:
-        finite = finite_part(array)
+        self.observe_finite(array)
+
+    def observe_finite(self, array: np.ndarray) -> np.ndarray:
+        """Observe it, and return its finite part."""
+        if array.size == 0:
+            return array
+        low, high = float(array.min()), float(array.max())
+        if math.isfinite(low) and math.isfinite(high):
+            self.merge(type(self)((low,), (high,), array.size))
+            return array
+        finite = array[np.isfinite(array)]
         self.non_finite += array.size - finite.size
-        if finite.size:
-            self.merge(type(self)((float(finite.min()),), (float(finite.max()),), finite.size))
+        return self.observe_finite(finite)
 
     def merge(self, other: Self) -> None:
         self.lows = tuple(sorted({*self.lows, *other.lows})[:2])
@@ -75,9 +85,11 @@ class Histogram:
     counts: np.ndarray = field(default_factory=lambda: np.zeros(HISTOGRAM_BINS, np.int64))
 
     def observe(self, array: np.ndarray, sample: int) -> None:
-        self.range.observe(array, sample)
-        bits = np.ascontiguousarray(finite_part(array), np.float32).reshape(-1).view(np.uint32)
-        self.counts += np.bincount(bits >> _DROPPED_BITS, minlength=HISTOGRAM_BINS)
+        finite = self.range.observe_finite(array)
+        bits = np.ascontiguousarray(finite, np.float32).reshape(-1).view(np.uint32)
+        for start in range(0, bits.size, _VALUES_IN_CACHE):
+            bins = bits[start : start + _VALUES_IN_CACHE] >> _DROPPED_BITS
+            self.counts += np.bincount(bins, minlength=HISTOGRAM_BINS)
 
     def merge(self, other: Self) -> None:
         self.range.merge(other.range)

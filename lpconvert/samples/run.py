@@ -1,11 +1,14 @@
 """Run a model over samples, carrying its state from step to step."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from lpconvert.errors import RunError, SampleError
-from lpconvert.runtime import Session
 from lpconvert.samples import Feed, Samples
+
+
+class Runnable(Protocol):
+    def run(self, feed: Feed) -> dict[str, Any]: ...
 
 
 class SampleResult(NamedTuple):
@@ -17,7 +20,7 @@ class SampleResult(NamedTuple):
     outputs: dict[str, Any]
 
 
-def run_samples(session: Session, samples: Samples) -> Iterator[SampleResult]:
+def run_samples(session: Runnable, samples: Samples) -> Iterator[SampleResult]:
     for stream in samples.streams:
         state: Feed = {}
         for step, index in enumerate(stream):
@@ -40,6 +43,13 @@ def first_samples(samples: Samples, count: int) -> Samples:
             streams.append(stream[:count])
         count -= len(stream)
     return samples.select(streams)
+
+
+def spread_samples(samples: Samples, count: int) -> Samples:
+    """At most `count` whole streams, evenly spaced."""
+    streams = samples.streams
+    count = min(count, len(streams))
+    return samples.select(streams[len(streams) * i // count] for i in range(count))
 
 
 def first_calls(samples: Samples, count: int) -> Samples:

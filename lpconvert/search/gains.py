@@ -61,7 +61,7 @@ def explained(plan: Plan, result: SearchResult) -> Plan:
             )
         for node in fallback.nodes:
             decisions[node] = replace(plan[node], reason=Reason.BUDGET, detail=detail)
-    return Plan(decisions)
+    return replace(plan, decisions=decisions)
 
 
 def _kl_removed(before: float | None, after: float | None) -> float | None:

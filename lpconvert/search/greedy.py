@@ -14,10 +14,8 @@ from lpconvert.plan import FallbackGroup
 from lpconvert.search.borders import Borders, Levels
 from lpconvert.search.ranking import Promotion, rank
 from lpconvert.search.worth import Worth
+from lpconvert.settings.effort import NORMAL, Effort
 
-MAX_PATH_TRIALS = 12
-MAX_PRUNING_TRIALS = 12
-MAX_MARGIN_STEPS = 3
 # A plan that was cut to fit the samples does worse on others: by 2.5 dB on basic-pitch. So it buys
 # up to 6 dB more, if it can get 1 dB or more at a price of 30 dB for the whole spare cost.
 _AMPLE_EXCESS, _LEAST_BARGAIN, _BARGAIN_DB = 0.25, 1.26, 30.0
@@ -35,6 +33,7 @@ class Thrift:
     """No trial is run to save less than this."""
     room: float = math.inf
     """The bytes that may be added to the first plan."""
+    effort: Effort = NORMAL
 
 
 class Outcome(NamedTuple):
@@ -55,6 +54,13 @@ class Outcome(NamedTuple):
     @property
     def sqnr_db(self) -> float | None:
         return sqnr_db(1.0, self.noise) if math.isfinite(self.noise) else None
+
+    @property
+    def figure(self) -> str:
+        """For the end of a sentence."""
+        if self.kl is not None:
+            return f", at a KL divergence of {self.kl:.3g}"
+        return "" if self.sqnr_db is None else f", at {self.sqnr_db:.1f} dB"
 
     def meets(self, with_margin: bool) -> bool:
         return self.holds_with_margin if with_margin else self.holds
@@ -87,7 +93,8 @@ def search(groups: Sequence[FallbackGroup], trials: Trials, thrift: Thrift) -> F
     before = trials.confirm({})
     if (before.holds_with_margin and before.excess * before.error_factor <= 1) or not groups:
         return Found((), before, before)
-    path = _Path(*rank(groups, trials.noises, thrift.room), Borders(groups), trials, before, thrift)
+    ranked = rank(groups, trials.noises, thrift.effort, thrift.room)
+    path = _Path(*ranked, Borders(groups), trials, before, thrift)
     first, found = path.worth(()), path.cheapest(with_margin=True)
     if found is None:
         found = path.cheapest(with_margin=False)
@@ -153,7 +160,7 @@ class _Path:
         """
         found, promotions, outcome = needed, needed.promotions, needed.after
         limit = _cost(promotions) + self._thrift.spare_cost
-        for _ in range(MAX_MARGIN_STEPS):
+        for _ in range(self._thrift.effort.margin_steps):
             risk = outcome.excess * outcome.error_factor * self._start.outlier_ratio
             longer = self._lengthened(promotions, self._remaining(promotions) / max(risk, 1), limit)
             if longer == promotions and promotions and outcome.excess > _AMPLE_EXCESS:
@@ -174,7 +181,7 @@ class _Path:
         outcomes = self._outcomes
         holding = min((n for n, x in outcomes.items() if x.meets(with_margin)), default=None)
         failing = max((n for n in outcomes if holding is None or n < holding), default=0)
-        for step in range(MAX_PATH_TRIALS):
+        for step in range(self._thrift.effort.path_trials):
             if holding is None:
                 length = self._guess(failing, step)
             elif self._is_trifle(self._promotions[failing:holding]):
@@ -196,7 +203,8 @@ class _Path:
         All that the prediction can spare goes at once. Where it is wrong, as when errors do not
         add up or a limit is not one on noise, bisection finds the promotion that has to stay.
         """
-        needed, limit = set(promotions[-1:]), len(self._confirmed) + MAX_PRUNING_TRIALS
+        needed = set(promotions[-1:])
+        limit = len(self._confirmed) + self._thrift.effort.pruning_trials
 
         def can_drop(batch: Sequence[Promotion]) -> bool:
             is_affordable = len(self._confirmed) < limit

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from lpconvert.plan import FallbackGroup
 from lpconvert.search.borders import Borders, Levels
 from lpconvert.search.by_role import level_noises
+from lpconvert.settings.effort import Effort
 
-MAX_RANKING_TRIALS = 64
-MAX_LEVEL_TRIALS = 32
 _FIRST_SPANS = 16
+_BY_ROLE_SHARE = 5 / 8  # one trial speaks for many groups there
 _BROKEN = 1e6  # stands for infinite noise, so that differences stay defined
 _UNMEASURED_LEVEL_GAIN = 4.0
 _MIN_COST = 1e-6
@@ -31,7 +31,7 @@ class Promotion(NamedTuple):
 
 
 def rank(
-    groups: Sequence[FallbackGroup], measure: Noises, room: float = math.inf
+    groups: Sequence[FallbackGroup], measure: Noises, effort: Effort, room: float = math.inf
 ) -> tuple[Iterator[Promotion], float]:
     """The promotions, best value first, and the noise that is predicted before any is taken.
 
@@ -46,26 +46,28 @@ def rank(
         return [max(min(noise, _BROKEN) - floor, 0.0) for noise in noises]
 
     if all(group.role for group in groups):
-        known = level_noises(groups, lambda spans: alone([dict.fromkeys(x, 0) for x in spans]))
+        most = effort.ranking_trials * _BY_ROLE_SHARE
+        known = level_noises(groups, lambda x: alone([dict.fromkeys(y, 0) for y in x]), int(most))
     else:
-        lowest = _lowest_level_noises(len(groups), alone)
+        lowest = _lowest_level_noises(len(groups), alone, effort.ranking_trials)
         known = [{0: noise, highest[index]: 0.0} for index, noise in enumerate(lowest)]
-    return _best_promotions(groups, known, alone, room), floor + sum(x[0] for x in known)
+    promotions = _best_promotions(groups, known, alone, room, effort.level_trials)
+    return promotions, floor + sum(x[0] for x in known)
 
 
-def _lowest_level_noises(count: int, alone: Noises) -> list[float]:
+def _lowest_level_noises(count: int, alone: Noises, most_trials: int) -> list[float]:
     """Each group's noise. With too many to try singly, the noisiest spans of them are halved."""
-    parts = count if count <= MAX_RANKING_TRIALS else _FIRST_SPANS
+    parts = count if count <= most_trials else _FIRST_SPANS
     pending = [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
     spans: dict[range, float] = {}
     spent = 0
-    while pending and spent + len(pending) <= MAX_RANKING_TRIALS:
+    while pending and spent + len(pending) <= most_trials:
         results = alone([dict.fromkeys(span, 0) for span in pending])
         spans.update(zip(pending, results, strict=True))
         spent += len(pending)
         worst = max((span for span in spans if len(span) > 1), key=spans.__getitem__, default=None)
         pending = [worst[: len(worst) // 2], worst[len(worst) // 2 :]] if worst else []
-        if worst and spent + 2 <= MAX_RANKING_TRIALS:
+        if worst and spent + 2 <= most_trials:
             del spans[worst]
     noises = [0.0] * count
     for span, noise in spans.items():
@@ -75,7 +77,11 @@ def _lowest_level_noises(count: int, alone: Noises) -> list[float]:
 
 
 def _best_promotions(
-    groups: Sequence[FallbackGroup], known: Sequence[dict[int, float]], alone: Noises, room: float
+    groups: Sequence[FallbackGroup],
+    known: Sequence[dict[int, float]],
+    alone: Noises,
+    room: float,
+    most_trials: int,
 ) -> Iterator[Promotion]:
     """Best value first. A level is measured only once it might be the best."""
     levels, borders, spent = dict[int, int](), Borders(groups), 0
@@ -112,7 +118,7 @@ def _best_promotions(
             room -= added_bytes(index, level)
             levels[index] = level
             yield promotion
-        elif spent < MAX_LEVEL_TRIALS:
+        elif spent < most_trials:
             spent += 1
             known[index][level] = alone([{index: level}])[0]
         else:

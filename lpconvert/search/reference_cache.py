@@ -13,7 +13,7 @@ from lpconvert.evaluate.measure import Measurement, MetricSettings
 from lpconvert.model_io.temporary import writing_temporary
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
-from lpconvert.samples.run import SampleResult, first_samples, run_samples
+from lpconvert.samples.run import Runnable, SampleResult, first_samples, run_samples
 
 _MAX_BYTES_IN_MEMORY, _MAX_BYTES = 4 << 20, 256 << 20
 # A language model's recording is limited by this instead: 0.8 GB for a vocabulary of 50,000.
@@ -36,7 +36,7 @@ class ReferenceOutputs:
         samples = self.samples.select([index] for index in indices)
         return ReferenceOutputs(samples, [steps[index] for index in indices])
 
-    def measure(self, session: Session, metrics: MetricSettings) -> Measurement:
+    def measure(self, session: Runnable, metrics: MetricSettings) -> Measurement:
         return metrics.measure(self.results, session, self.samples)
 
 

@@ -1,14 +1,16 @@
 """Give the search what it asks for: lower a plan, run it, and measure it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+import onnx_ir as ir
 
 from lpconvert.analysis.cost import Shapes, model_time
-from lpconvert.calibrate import observe_shapes
 from lpconvert.errors import SampleError
 from lpconvert.evaluate.budget import Budget
 from lpconvert.evaluate.measure import Measurement, MetricSettings
@@ -16,23 +18,30 @@ from lpconvert.evaluate.session import open_faithfully
 from lpconvert.passes.emulate_half import runnable
 from lpconvert.plan import Decision, FallbackGroup, Plan
 from lpconvert.precisions.base import Context, Recipe, WeightTrials
-from lpconvert.progress import advance, track
+from lpconvert.progress import advance, remark
 from lpconvert.results import SearchResult
-from lpconvert.runtime import Runtime, Session
+from lpconvert.runtime import Session
 from lpconvert.samples import Samples
+from lpconvert.samples.run import spread_samples
 from lpconvert.search import greedy
 from lpconvert.search.borders import Levels
 from lpconvert.search.gains import explained, fallbacks_of
+from lpconvert.search.partial_trials import PartialTrials
 from lpconvert.search.reference_cache import ReferenceOutputs, recorded, within_token_limit
 from lpconvert.search.worth import NEGLIGIBLE_SHARE, Worth, file_size, worth_of
-from lpconvert.target import Target
+from lpconvert.settings.effort import NORMAL, Effort
 
 # Limits on one trial, which keep the search's time and memory independent of the sample count.
 _RANKING_MULTIPLY_ADDS, _MAX_RANKING_SAMPLES = 4e9, 32
 _RANKING_TOKENS = 192
 # Of the allowed size, for what a level does not count, such as names and alignment.
 _SLACK = 0.002
-_MAX_CONFIRMING_SAMPLES, _MAX_CONFIRMING_STEPS = 64, 512
+_STEPS_PER_SAMPLE = 8
+# Each worker loads the baseline for itself, which a few trials do not repay.
+_LEAST_SHARED_TRIALS = 8
+SEARCHING = "Searching"
+
+_Result = TypeVar("_Result")
 
 
 class FileSizes(NamedTuple):
@@ -43,30 +52,12 @@ class FileSizes(NamedTuple):
     allowed: float = math.inf
 
 
-@dataclass(frozen=True)
-class _Ranking:
-    """All that a worker needs for a quick trial."""
+class SearchInterrupted(KeyboardInterrupt):
+    """Ctrl-C came after a model that is worth having had met the budget."""
 
-    recipe: Recipe
-    runtime: Runtime
-    target: Target
-    metrics: MetricSettings
-    reference: ReferenceOutputs
-
-
-def _noises(ranking: _Ranking, batch: Sequence[dict[str, Decision]]) -> list[float]:
-    noises = []
-    for choices in batch:
-        model = ranking.recipe.lower(ranking.recipe.replan(choices))
-        noises.append(_noise(ranking, open_faithfully(model, ranking.runtime, ranking.target)))
-    return noises
-
-
-def _noise(ranking: _Ranking, session: Session) -> float:
-    try:
-        return ranking.reference.measure(session, ranking.metrics).ranking_noise
-    except SampleError:  # the original ran on these samples, so rounding broke a shape or index
-        return math.inf
+    def __init__(self, model: ir.Model, outcome: greedy.Outcome) -> None:
+        super().__init__()
+        self.model, self.outcome = model, outcome
 
 
 @dataclass
@@ -79,13 +70,15 @@ class _ModelTrials:
     references: list[ReferenceOutputs]
     largest_size: float
     count: int = 0
-    ranking: _Ranking | None = None
+    ranking: PartialTrials | None = None
     hardest: tuple[ReferenceOutputs, Measurement] | None = None
+    best: tuple[Levels, greedy.Outcome] | None = None
+    """The cheapest that holds or, until one does, the nearest."""
+    _last_lowered: dict[object, tuple[Plan, ir.Model]] = field(default_factory=dict)
 
     @cached_property
     def shapes(self) -> Shapes:
-        model = runnable(self.recipe.model)
-        return observe_shapes(model, self.references[0].samples, self.context.runtime)
+        return self.context.shapes(runnable(self.recipe.model))
 
     @cached_property
     def fed_weights(self) -> tuple[WeightTrials, Session] | None:
@@ -101,26 +94,51 @@ class _ModelTrials:
 
     def noises(self, trials: Sequence[Levels]) -> list[float]:
         self.ranking = self.ranking or self._prepare_ranking()
-        self.count += len(trials)
+        ranking, executor = self.ranking, self.context.executor
+        noises: Iterable[float]
         if self.fed_weights is not None:
-            advance("Searching", self.count, self.count + 1)
             (_, feed), session = self.fed_weights
             lowest = ({x.name for at, x in enumerate(self.groups) if not y.get(at)} for y in trials)
-            return [_noise(self.ranking, session.with_inputs(feed(x))) for x in lowest]
-        executor, choices = self.context.executor, [self.choices(levels) for levels in trials]
-        if len(choices) == 1:
-            return _noises(self.ranking, choices)
-        # Each batch carries the whole recipe to a worker, so workers get few and large ones.
-        size = 1 if executor.workers == 1 else math.ceil(len(choices) / executor.workers)
-        batches = [choices[start : start + size] for start in range(0, len(choices), size)]
-        results = executor.map(_noises, self.ranking, batches)
-        return [noise for x in track(results, "Ranking nodes", len(batches)) for noise in x]
+            noises = (ranking.noise_of(session.with_inputs(feed(x))) for x in lowest)
+        elif executor.workers == 1 or len(trials) < _LEAST_SHARED_TRIALS:
+            noises = (noise for x in trials for noise in ranking.noises([self.choices(x)]))
+        else:
+            choices = [self.choices(levels) for levels in trials]
+            size = math.ceil(len(choices) / executor.workers)
+            batches = [choices[start : start + size] for start in range(0, len(choices), size)]
+            noises = chain.from_iterable(executor.map(PartialTrials.noises, ranking, batches))
+        return [self._counted(noise) for noise in noises]
 
     def confirm(self, levels: Levels) -> greedy.Outcome:
-        self.count += 1
         vars(self).pop("fed_weights", None)  # the ranking is over, and its session holds memory
-        advance("Searching", self.count, self.count + 1)
-        model = self.recipe.lower(self.recipe.replan(self.choices(levels)))
+        outcome = self._counted(self._outcome(levels))
+        if self.best is None or self._standing(levels, outcome) < self._standing(*self.best):
+            self.best = levels, outcome
+            verdict = "meets" if outcome.holds else "misses"
+            remark(SEARCHING, f"the best so far {verdict} the budget{outcome.figure}")
+        return outcome
+
+    def interruption(self) -> KeyboardInterrupt:
+        if self.best is None or not self.best[1].holds:
+            return KeyboardInterrupt("No model had met the budget yet, so none was written.")
+        levels, outcome = self.best
+        if levels and self.worth(levels).is_negligible(self.worth({})):
+            return KeyboardInterrupt(
+                "No model worth having had met the budget, so none was written."
+            )
+        return SearchInterrupted(self.lowered(levels)[1], outcome)
+
+    def _counted(self, result: _Result) -> _Result:
+        self.count += 1
+        advance(SEARCHING, self.count, None)
+        return result
+
+    def _standing(self, levels: Levels, outcome: greedy.Outcome) -> tuple[bool, float]:
+        cost = sum(self.groups[index].levels[level].cost for index, level in levels.items())
+        return not outcome.holds, cost if outcome.holds else outcome.excess
+
+    def _outcome(self, levels: Levels) -> greedy.Outcome:
+        _, model = self.lowered(levels)
         session, results = open_faithfully(model, self.context.runtime, self.context.target), []
         for reference in self.references:
             try:
@@ -133,42 +151,54 @@ class _ModelTrials:
         self.hardest = self.hardest or (self.references[hardest], results[hardest])
         excess = self.budget.excess(results[hardest])
         upper = max(self.budget.excess(result, with_standard_error=True) for result in results)
+        # Near-duplicates agree with each other, so the error is that of their few sources.
+        sources = len(set(self.context.groups)) or math.inf
+        least_factor = 1 + 1 / math.sqrt(sources)
         return greedy.Outcome(
             holds=all(map(self.budget.holds, results)),
             holds_with_margin=all(self.budget.holds(x, with_margin=True) for x in results),
             excess=excess,
             noise=max(result.noise_ratio for result in results),
-            error_factor=upper / excess if 0 < excess < math.inf else 1.0,
+            error_factor=max(upper / excess if 0 < excess < math.inf else 1.0, least_factor),
             outlier_ratio=max(x.outlier_ratio for result in results for x in result.outputs),
             kl=self.budget.kl_of(results[hardest]),
         )
 
     def worth(self, levels: Levels) -> Worth:
-        plan = self.recipe.replan(self.choices(levels))
-        lowered = self.recipe.lower(plan)
-        return worth_of(self.recipe.model, plan, lowered, self.shapes, self.largest_size)
+        return worth_of(self.recipe.model, *self.lowered(levels), self.shapes, self.largest_size)
 
-    def _prepare_ranking(self) -> _Ranking:
+    def lowered(self, levels: Levels) -> tuple[Plan, ir.Model]:
+        """The last one is kept, since a plan's worth and its outcome are asked for together."""
+        if (key := frozenset(levels.items())) not in self._last_lowered:
+            self._last_lowered.clear()
+            plan = self.recipe.replan(self.choices(levels))
+            self._last_lowered[key] = plan, self.recipe.lower(plan)
+        return self._last_lowered[key]
+
+    def _prepare_ranking(self) -> PartialTrials:
         """Few samples can be afforded, so take those that the first plan did worst on."""
         reference, measurement = self.hardest or (self.references[0], None)
-        runtime, target = self.context.runtime, self.context.target
-        metrics = replace(self.metrics, metric=None)
+        samples, metrics = reference.samples, replace(self.metrics, metric=None)
         if metrics.kinds.next_token:
-            count = len(within_token_limit(reference.samples, metrics, _RANKING_TOKENS))
-            return _Ranking(self.recipe, runtime, target, metrics, reference.first(count))
-        affordable = math.ceil(_RANKING_MULTIPLY_ADDS / model_time(self.recipe.model, self.shapes))
-        limit = _MAX_CONFIRMING_STEPS if reference.samples.state else _MAX_RANKING_SAMPLES
-        count = min(affordable, limit)
-        if measurement is None or reference.samples.state:
+            count = len(within_token_limit(samples, metrics, _RANKING_TOKENS))
+        else:
+            time = model_time(self.recipe.model, self.shapes)
+            limit = len(samples) if samples.state else _MAX_RANKING_SAMPLES
+            count = min(math.ceil(_RANKING_MULTIPLY_ADDS / time), limit)
+        if measurement is None or samples.state or metrics.kinds.next_token:
             reference = reference.first(count)
         else:
             reference = reference.at(measurement.noisiest_samples()[:count])
-        return _Ranking(self.recipe, runtime, target, metrics, reference)
+        highest = self.choices({at: len(x.levels) - 1 for at, x in enumerate(self.groups)})
+        leaders, context = {group.name for group in self.groups}, self.context
+        return PartialTrials(
+            self.recipe, context.runtime, context.target, metrics, reference, highest, leaders
+        )
 
 
-def confirming_limit(samples: Samples) -> int:
+def confirming_limit(samples: Samples, effort: Effort = NORMAL) -> int:
     """How many of a set's samples a plan is confirmed on."""
-    return _MAX_CONFIRMING_STEPS if samples.state else _MAX_CONFIRMING_SAMPLES
+    return effort.confirming_samples * (_STEPS_PER_SAMPLE if samples.state else 1)
 
 
 def meet_budget(
@@ -182,20 +212,31 @@ def meet_budget(
     sizes: FileSizes,
 ) -> tuple[Plan, SearchResult, list[str]]:
     """The cheapest plan found that holds on every set. Failing that, the first plan and why."""
-    limit = confirming_limit(sample_sets[0])
+    limit = confirming_limit(sample_sets[0], thrift.effort)
     groups = recipe.fallback_groups()
     if sizes.allowed < math.inf and any(group.levels[-1].added_bytes for group in groups):
         room = sizes.allowed - file_size(recipe.lower(recipe.plan))
         thrift = replace(thrift, room=max(room - _SLACK * sizes.allowed, 0))
+    first, *others = sample_sets
+    if others:
+        time = model_time(recipe.model, context.shapes(runnable(recipe.model)))
+        affordable = max(min(thrift.effort.confirming_work / time, limit), len(first))
+        others = [
+            spread_samples(x, math.ceil(affordable / len(x) * len(x.streams))) for x in others
+        ]
     with ExitStack() as stack:
-        stack.callback(advance, "Searching", 1, 1)
         references = [
-            stack.enter_context(recorded(original, x, limit, metrics)) for x in sample_sets
+            stack.enter_context(recorded(original, x, limit, metrics)) for x in (first, *others)
         ]
         trials = _ModelTrials(recipe, groups, context, budget, metrics, references, min(sizes))
-        found = greedy.search(groups, trials, thrift)
-    plan = recipe.replan(trials.choices(found.levels)) if found.promotions else recipe.plan
-    kept = fallbacks_of(found, groups, plan, recipe.lower(plan)) if found.promotions else []
+        try:
+            found = greedy.search(groups, trials, thrift)
+        except KeyboardInterrupt:
+            raise trials.interruption() from None
+    plan, kept = recipe.plan, []
+    if found.promotions:
+        plan, lowered = trials.lowered(found.levels)
+        kept = fallbacks_of(found, groups, plan, lowered)
     before, after = found.before, found.after
     result = SearchResult(trials.count, before.sqnr_db, after.sqnr_db, kept, before.kl, after.kl)
     return explained(plan, result), result, [] if after.holds else [_why_none(found, thrift)]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from lpconvert.errors import ConfigError, suggestion
 from lpconvert.settings import option_types as types
+from lpconvert.settings.effort import EFFORTS
 from lpconvert.settings.option_types import FILE, FLAG, OptionType, choice, number
 
 Group = TypeVar("Group")
@@ -125,7 +126,7 @@ class DecisionOptions:
         "Skip fusion.")
     search: bool = _option(True, FLAG, LOWERING, "Decisions",
         "Skip the search for nodes to keep in float.")
-    effort: str = _option("normal", choice("fast", "normal", "thorough"), _TARGETED, "Decisions",
+    effort: str = _option("normal", choice(*EFFORTS), LOWERING, "Decisions",
         "How many samples and trials the fitting and the search may use.")
     plan: Path | None = _option(None, FILE, LOWERING, "Decisions",
         "Replay the decisions in this file.")

@@ -18,6 +18,7 @@ from lpconvert.cluster import SerialExecutor, on_dask, open_executor
 from lpconvert.errors import ConfigError, ResourceError, SampleError
 from lpconvert.progress import Count, JobEnded, reporting_to
 from lpconvert.quant.observers import Histogram
+from lpconvert.search import trials
 from tests.cli.project import ROOT, WIDTH, refusal, report_of, save_network, write
 from tests.cluster import work
 from tests.jobs.files import job_file
@@ -86,7 +87,8 @@ def test_a_large_shared_argument_arrives_whole_and_errors_keep_their_class(sprea
 
 
 @pytest.mark.parametrize("function", [lpconvert.to_bf16, lpconvert.to_int8])
-def test_a_search_gives_the_same_model_as_a_serial_one(spread, function):
+def test_a_search_gives_the_same_model_as_a_serial_one(spread, function, monkeypatch):
+    monkeypatch.setattr(trials, "_LEAST_SHARED_TRIALS", 2)
     options = {"calib": "calib", "dry_run": True}
     options |= {"ignore_speed": True} if function is lpconvert.to_int8 else {}
     options["min_sqnr"] = function(**options).outputs[0].sqnr_db + 0.5

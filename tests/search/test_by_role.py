@@ -61,8 +61,8 @@ def test_few_trials_give_every_level_of_every_matrix(seed, depth, roles):
     def alone(spans):
         return model.noises([raised | dict.fromkeys(span, 0) for span in spans])
 
-    known = by_role.level_noises(model.groups, alone)
-    assert model.trials <= by_role.MAX_TRIALS
+    known = by_role.level_noises(model.groups, alone, 40)
+    assert model.trials <= 40
     for noises, gain, group in zip(known, model.gains, model.groups, strict=True):
         assert [*noises.values()] == pytest.approx([gain * x.weight_noise for x in group.levels])
 

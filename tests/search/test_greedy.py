@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpconvert.plan import Border, Decision, FallbackGroup, Level, Precision, Reason
-from lpconvert.search import greedy, ranking
+from lpconvert.search import greedy
 from lpconvert.search.borders import Borders
 from lpconvert.search.worth import Worth
+from lpconvert.settings.effort import NORMAL
 
 
 class Simulated:
@@ -108,8 +109,8 @@ def test_the_answer_holds_and_the_work_is_bounded(nodes, share):
     found = model.search()
     assert found.after.holds or found.refused.share < 0.05
     assert found.refused or model.noise(found.levels) <= allowed
-    ranking_trials = 1 + ranking.MAX_RANKING_TRIALS + ranking.MAX_LEVEL_TRIALS
-    confirmations = 1 + 2 * (greedy.MAX_PATH_TRIALS + greedy.MAX_PRUNING_TRIALS)
+    ranking_trials = 1 + NORMAL.ranking_trials + NORMAL.level_trials
+    confirmations = 1 + 2 * (NORMAL.path_trials + NORMAL.pruning_trials)
     assert model.evaluations <= ranking_trials + confirmations
 
 

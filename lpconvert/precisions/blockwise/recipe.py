@@ -61,9 +61,9 @@ class BlockwiseRecipe:
                 decisions[layer.name] = self.forms.allowed(decision, readers)
         return Plan(decisions)
 
-    def lower(self, plan: Plan) -> ir.Model:
+    def lower(self, plan: Plan, part: ir.Model | None = None) -> ir.Model:
         release_pages()  # the result needs none of what a run of the original has read
-        return lower_blockwise(self.model, self._weights(plan), self.forms.conventions)
+        return lower_blockwise(part or self.model, self._weights(plan), self.forms.conventions)
 
     def scales(self, plan: Plan) -> dict[str, dict[str, Any]]:
         return {name: _described(weight) for name, weight in self._weights(plan).items()}

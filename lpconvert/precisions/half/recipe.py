@@ -52,12 +52,12 @@ class HalfRecipe:
     def replan(self, choices: Mapping[str, Decision]) -> Plan:
         return self.partial.plan(choices)
 
-    def lower(self, plan: Plan) -> ir.Model:
+    def lower(self, plan: Plan, part: ir.Model | None = None) -> ir.Model:
         partial, dtype = self.partial, HALF_FORMATS[self.partial.precision].dtype
         lowering = HalfLowering(
             dtype, partial.weights, partial.saturated, partial.masks, partial.half_interface
         )
-        model = lower_half(self.model, plan, lowering)
+        model = lower_half(part or self.model, plan, lowering)
         if self.guards_loops:
             guard_loops(model)
         return model

@@ -1,7 +1,7 @@
 """Calibrate: a scale and zero point for each activation, and rounded weights."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +13,15 @@ from lpconvert.analysis.masks import MASK
 from lpconvert.analysis.qdq import existing_qparams
 from lpconvert.graph.walk import name_of
 from lpconvert.plan import Plan, Reason
+from lpconvert.precisions.base import Context
 from lpconvert.precisions.int8.activation_ranges import useful_range
 from lpconvert.precisions.int8.graph import Int8Graph
 from lpconvert.precisions.int8.lstm_sums import sum_watches, sums_floor
 from lpconvert.progress import track
 from lpconvert.quant.fp8 import Fp8Params
 from lpconvert.quant.gptq import SEVEN_BITS, WeightLimits
-from lpconvert.quant.moments import Gram
-from lpconvert.quant.observers import Histogram, Observe, Range
+from lpconvert.quant.moments import Gram, Window, block_count, rows_per_sample
+from lpconvert.quant.observers import Histogram, Range
 from lpconvert.quant.qparams import QuantParams
 from lpconvert.quant.quantized_weight import (
     BIAS_LIMIT,
@@ -76,22 +77,26 @@ def calibrate_plan(
     headrooms: Mapping[str, float],
     options: QuantizationOptions,
     limits: WeightLimits,
-    observe: Observe,
-    groups: Sequence[int],
+    context: Context,
 ) -> CalibrationResult:
-    """`known`, with whatever else `plan` needs. Near-duplicate samples share one of `groups`."""
+    """`known`, with whatever else `plan` needs."""
     has_narrow_sums = graph.conventions.sums_in_scale_type
-    sources = len(set(groups)) or math.inf
+    sources = len(set(context.groups)) or math.inf
     activations, weights = dict(known.activations), dict(known.weights)
     corrections, masks, unvaried = dict[str, np.ndarray](), set(), set(known.unvaried)
     settled = activations.keys() | unvaried
     values = {x: y for x, y in graph.quantized_values(plan).items() if x not in settled}
     for batch in _passes(unrounded_weights(graph, plan, known)):
-        keys = (key for uses in batch for key in _gram_keys(uses))
-        watches: dict[Any, Any] = {x: (x[0], Gram(x[1])) for x in keys if x[0] not in unvaried}
+        watches: dict[Any, Any] = {
+            key: (key[0], _empty_gram(uses, key[1], context))
+            for uses in batch
+            for key in _gram_keys(uses)
+            if key[0] not in unvaried
+        }
         for uses in batch if has_narrow_sums else ():
             watches |= sum_watches(uses)
-        seen = observe({**watches, **{x: (x, Histogram()) for x in values}}, "Calibrating")
+        watches |= {x: (x, Histogram()) for x in values}
+        seen = context.observe(graph.model, watches, "Calibrating")
         for name in filter(seen.__contains__, values):
             reason = why_no_scale(seen[name].range)
             if reason is Reason.MASK:
@@ -151,6 +156,14 @@ def _gram_keys(uses: Uses) -> list[tuple[str, Any]]:
     return [(name_of(layer.data), layer.window) for layer, _ in uses]
 
 
+def _empty_gram(uses: Uses, window: Window | None, context: Context) -> Gram:
+    """It depends on the input alone, since layers that read the same one share it."""
+    k, effort, is_grouped = uses[0][1].layout.k, context.effort, window and window.groups > 1
+    blocks = 1 if is_grouped else block_count(k, effort.correlated_inputs)
+    rows = rows_per_sample(len(context.samples or ()), effort.rows_per_input, k // blocks)
+    return Gram(window, rows, blocks)
+
+
 def _round(
     uses: Uses, grams: list[Gram], limits: WeightLimits, floor: np.ndarray | None, sources: float
 ) -> tuple[QuantizedWeight, dict[str, np.ndarray]]:
@@ -160,8 +173,8 @@ def _round(
     parts = [gram.moments(centred=has_biases, sources=sources) for gram in grams]
     known = [part for part in parts if part is not None]
     moments = sum(known[1:], known[0]) if known and len(known) == len(parts) else None
-    if moments is not None:
-        moments = np.broadcast_to(moments, (layout.groups, layout.k, layout.k))
+    if moments is not None and uses[0][0].kind is LayerKind.LSTM and layout.groups > 1:
+        moments = np.repeat(moments, layout.groups, axis=0)  # both directions read one input
     try:
         rounded = QuantizedWeight.rounded(array, layout, limits, moments, floor)
     except np.linalg.LinAlgError:  # float32 lost the moments' smallest directions
@@ -170,7 +183,7 @@ def _round(
         return rounded, {}
     error = layout.to_matrices(array - rounded.values * rounded.scales)
     return rounded, {
-        layer.name: (gram.mean.astype(np.float32)[:, None] @ error).reshape(-1)
+        layer.name: (gram.mean.astype(np.float32).reshape(layout.groups, 1, -1) @ error).reshape(-1)
         for (layer, _), gram in zip(uses, grams, strict=True)
     }
 

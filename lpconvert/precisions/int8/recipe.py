@@ -53,11 +53,11 @@ class Int8Recipe:
                 decisions[name] = self.decisions[name]
         return self.graph.plan(decisions, calibrated)
 
-    def lower(self, plan: Plan) -> ir.Model:
+    def lower(self, plan: Plan, part: ir.Model | None = None) -> ir.Model:
         integer_ops = self.lowering.integer_ops | with_float_results(self.graph, plan)
         skips = {name: name_of(x.skip) for name, x in self.graph.residuals.items()}
         lowering = replace(self.lowering, integer_ops=integer_ops, skips=skips)
-        return lower_int8(self.model, plan, self._calibration_for(plan), lowering)
+        return lower_int8(part or self.model, plan, self._calibration_for(plan), lowering)
 
     def weight_trials(self) -> None:
         return None

@@ -62,13 +62,13 @@ def int8_recipe(
     known = CalibrationResult(given, trained, unvaried=unvaried)
     qat = frozenset(x.name for x in graph.layers.values() for w in x.weights if w.key in trained)
     shapes = _shapes(prepared, context, saved, may_probe=options.dynamic)
-    observe = partial(context.observe, prepared)
+    observe, survey = (partial(x.observe, prepared) for x in (context, context.surveying()))
     smooths = saved is None and context.samples is not None and not options.weights_only
 
     if replayed is not None:
         graph = graph.refusing(activations.refuse_as_saved(graph, replayed))
     if smooths and not options.dynamic:
-        graph = graph.refusing(activations.refuse_unlike_channels(graph, observe))
+        graph = graph.refusing(activations.refuse_unlike_channels(graph, survey))
     elif saved is not None and context.samples is None:
         graph = graph.refusing(activations.refuse_unscaled(graph, given))
     decisions = planner.plan_layers(
@@ -86,7 +86,7 @@ def int8_recipe(
         graph = graph.with_dynamic(decisions)
     decisions |= withdraw_unvaried(graph, decisions, known)
     # Before smoothing, which can then even out what such a Concat hands on.
-    decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, observe)
+    decisions |= planner.refuse_concats(graph, graph.plan(decisions), known.activations, survey)
     if conventions.microsoft_ops:
         im2col = speed.im2col_convolutions(graph, graph.plan(decisions), shapes)
         graph = replace(graph, im2col=graph.im2col | im2col)
@@ -109,14 +109,11 @@ def int8_recipe(
         decisions |= dict.fromkeys(by_row, planner.BY_ROW)
         graph = replace(graph, model=smoothed)
         shapes = context.shapes(smoothed) if smooths else shapes
-        observe = partial(context.observe, smoothed)
         decisions = dict.fromkeys(graph.layers, planner.OUTLIER_PRODUCT) | decisions
         graph = graph.with_dynamic(decisions) if options.dynamic else graph
 
     plan = graph.plan(decisions)
-    calibration = calibrate_plan(
-        graph, plan, known, headrooms, options, limits, observe, context.groups
-    )
+    calibration = calibrate_plan(graph, plan, known, headrooms, options, limits, context)
     decisions |= withdraw_unvaried(graph, decisions, calibration)
     decisions |= planner.withdraw_uncalibrated(graph, decisions, calibration)
 

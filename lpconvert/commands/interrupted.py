@@ -1,0 +1,28 @@
+"""Keep what a search had found when Ctrl-C came. The last finished output and its report stay."""
+
+import math
+from pathlib import Path
+
+import onnx_ir as ir
+
+from lpconvert.model_io import LoadedModel, stage_model
+from lpconvert.search.greedy import Outcome
+from lpconvert.settings.options import Settings
+
+
+def save_interrupted(
+    model: ir.Model, outcome: Outcome, path: Path, source: LoadedModel, settings: Settings
+) -> str:
+    """`model` is valid, and met the budget in the search. Returns what to tell the user."""
+    found = f"The best model so far met the budget on calibration samples{outcome.figure}"
+    if settings.dry_run:
+        return f"{found}. A dry run does not write it."
+    external = settings.external_data or source.has_external_data
+    with stage_model(model, path, external_data=external, protect=source.files) as staged:
+        if (
+            staged.size
+            > (math.inf if settings.max_size is None else settings.max_size) * source.size
+        ):
+            return f"{found}, but is larger than --max-size allows, and was not written."
+        staged.commit()
+    return f"{found}, and is in {path}. It has not had the final check, which compare gives it."
