@@ -8,8 +8,9 @@ readers' outputs. Each is fitted on half of the samples and scored on the other 
 scale that fits every channel's observed range tightly clips the next sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -65,10 +66,14 @@ class Reader:
     outlier_signal: float = 0.0
     """The signal power that reaches the output without being quantized."""
 
-    @property
+    @cached_property
+    def variance(self) -> np.ndarray:
+        return self.stats.variance
+
+    @cached_property
     def signal(self) -> float:
         """Each reader's error counts as a share of its own output's spread."""
-        spread = self.stats.variance + 0.01 * self.stats.mean**2
+        spread = self.variance + 0.01 * self.stats.mean**2
         return float(self.gains @ spread) + self.outlier_signal or 1.0
 
     def idle(self, halves: list[int]) -> np.ndarray:
@@ -115,10 +120,11 @@ def best_smoothing(
     penalties = np.append(np.ones(len(_HEADROOMS)), by_row)
     best: tuple[float, int, _Formula] | None = None
     by_half = [_expected_extremes(readers, [half]) for half in (0, 1)]
+    transforms = [_transform(readers, [half], x, shift) for half, x in enumerate(by_half)]
     for formula in [_UNSCALED, *(_FORMULAS if scale else [])]:
         errors = np.zeros(len(penalties))
         for half, expected in enumerate(by_half):
-            trial = _transform(readers, [half], expected, formula, shift)
+            trial = transforms[half](formula)
             for reader, extremes in zip(readers, expected, strict=True):
                 static = _activation_error(reader, extremes, 1 - half, *trial, symmetric)
                 others = [_error_by_row(reader, 1 - half, *trial) for _ in by_row]
@@ -129,9 +135,8 @@ def best_smoothing(
         best = min(best or candidate, candidate)
     assert best is not None
     error, choice, formula = best
-    scales, shifts = _transform(
-        readers, [0, 1], _expected_extremes(readers, [0, 1]), formula, shift
-    )
+    expected = _expected_extremes(readers, [0, 1])
+    scales, shifts = _transform(readers, [0, 1], expected, shift)(formula)
     if choice == len(_HEADROOMS):
         floor = least_peak(*((x - shifts) / scales for x in readers[0].stats.extremes([0, 1])))
         return Smoothing(scales, shifts if shift else None, 1.0, error, floor)
@@ -175,25 +180,28 @@ def _expected_extremes(readers: Sequence[Reader], halves: list[int]) -> list[_Ex
 
 
 def _transform(
-    readers: Sequence[Reader],
-    halves: list[int],
-    extremes: list[_Extremes],
-    formula: _Formula,
-    shift: bool,
-) -> tuple[np.ndarray, np.ndarray]:
+    readers: Sequence[Reader], halves: list[int], extremes: list[_Extremes], shift: bool
+) -> Callable[[_Formula], tuple[np.ndarray, np.ndarray]]:
+    """Each formula's scale and shift. What they all share is worked out once."""
     centre = np.mean(extremes[0], axis=0) if shift else np.zeros(readers[0].stats.channels)
-    reaches = [np.maximum(high - centre, centre - low) for low, high in extremes]
-    reach = _floored(np.max([x / (x.max() or 1.0) for x in reaches], axis=0), formula.floor)
-    weight = _floored(
-        np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers)), formula.floor
+    reaches, seen_reaches = (
+        [np.maximum(high - centre, centre - low) for low, high in bounds]
+        for bounds in (extremes, [x.stats.extremes(halves) for x in readers])
     )
-    scale = reach**formula.of_range / weight**formula.of_weights
-    for reader, expected in zip(readers, reaches, strict=True):
-        # The range will be calibrated on what was seen, and must hold the idle channels too.
-        low, high = reader.stats.extremes(halves)
-        if seen := (np.maximum(high - centre, centre - low) / scale).max():
-            scale = np.maximum(scale, expected / seen)
-    return scale / np.exp(np.log(scale).mean()), centre
+    widest = np.max([x / (x.max() or 1.0) for x in reaches], axis=0)
+    weights = np.sqrt(sum(r.gains / (r.gains.mean() or 1.0) for r in readers))
+    reach, weight = (cache(partial(_floored, x)) for x in (widest, weights))
+
+    def of(formula: _Formula) -> tuple[np.ndarray, np.ndarray]:
+        scale = reach(formula.floor) ** formula.of_range
+        scale = scale / weight(formula.floor) ** formula.of_weights
+        for seen_reach, expected in zip(seen_reaches, reaches, strict=True):
+            # The range will be calibrated on what was seen, and must hold the idle channels too.
+            if seen := (seen_reach / scale).max():
+                scale = np.maximum(scale, expected / seen)
+        return scale / np.exp(np.log(scale).mean()), centre
+
+    return of
 
 
 def _floored(sizes: np.ndarray, share: float) -> np.ndarray:
@@ -255,7 +263,7 @@ def _weight_error(reader: Reader, scale: np.ndarray) -> float:
     if reader.peaks is None:
         return 0.0
     steps = (reader.peaks * scale.astype(np.float32)[:, None]).max(axis=0) / 127
-    spread = reader.kernel_positions * np.sum(reader.stats.variance / scale**2)
+    spread = reader.kernel_positions * np.sum(reader.variance / scale**2)
     return (
         _WEIGHT_ERROR_EMPHASIS
         * float(np.sum(steps.astype(np.float64) ** 2) / 12 * spread)

@@ -6,7 +6,7 @@ several times as long as the matrix products below.
 
 import numpy as np
 
-_BLOCK = 256
+_BLOCK = 128
 
 
 def add_lower_products(products: np.ndarray, rows: np.ndarray) -> None:

@@ -151,9 +151,10 @@ class _ModelTrials:
         self.hardest = self.hardest or (self.references[hardest], results[hardest])
         excess = self.budget.excess(results[hardest])
         upper = max(self.budget.excess(result, with_standard_error=True) for result in results)
-        # Near-duplicates agree with each other, so the error is that of their few sources.
-        sources = len(set(self.context.groups)) or math.inf
-        least_factor = 1 + 1 / math.sqrt(sources)
+        # Near-duplicates agree with each other, so the error is that of their few sources. A plan
+        # that the search has raised needs no such floor, as it goes on to buy a margin in any case.
+        sources = len(set(self.context.groups))
+        least_factor = 1 + 1 / math.sqrt(sources) if sources and not levels else 1.0
         return greedy.Outcome(
             holds=all(map(self.budget.holds, results)),
             holds_with_margin=all(self.budget.holds(x, with_margin=True) for x in results),

@@ -10,7 +10,7 @@ from lpconvert.quant.moments import Gram, block_count
 from lpconvert.quant.symmetric import add_lower_products, cholesky_in_place, mirror_lower
 
 
-@given(st.integers(1, 2), st.sampled_from([1, 7, 255, 256, 257, 600]), st.integers(1, 40))
+@given(st.integers(1, 2), st.sampled_from([1, 7, 127, 128, 129, 400]), st.integers(1, 40))
 def test_products_and_their_factor_match_numpys(groups, k, count):
     rows = np.random.default_rng(count).standard_normal((groups, count, k), np.float32)
     matrices = np.tile(np.eye(k, dtype=np.float32), (groups, 1, 1))
