@@ -107,7 +107,6 @@ class LoweringStages:
                 plan, search, failures = self._search(recipe, context, reference.session, sets)
                 if search.kept and target.tf32 != self.target.tf32:
                     notes.append("The search's figures are without TF32, which left it no room.")
-            plan = replace(plan, is_dynamic=recipe.plan.is_dynamic)
             notes += self._effort_notes(fitting)
             if plan.is_dynamic and fitting is None and reference.session is not None:
                 judged = replace(context, samples=reference.eval)
@@ -156,7 +155,7 @@ class LoweringStages:
         samples = self.reference.calib if self.settings.verify else None
         if samples is None or not self.precision.is_quantized:
             return samples, None, ()
-        if (most := self.effort.fitting_samples) is not None:
+        if (most := self.effort.fitting_samples) and len(samples.streams) > most:
             samples = spread_samples(samples, most)
         return split_samples(model, samples, self.settings.seed, self.reference.runtime, executor)
 

@@ -157,14 +157,15 @@ def test_options_that_do_nothing_are_named(tmp_path, rng, options, expected):
     assert [warning for warning in result.report.warnings if "no effect" in warning] == expected
 
 
-def test_a_single_stream_is_not_called_held_out_and_a_misfit_names_the_state(tmp_path, rng):
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+def test_a_single_stream_is_not_called_held_out_and_a_misfit_names_the_state(tmp_path, rng, effort):
     proto = parse(
         """g(float[4,32] x, float[4,32] h) => (float[4,32] y, float[32,4] t) {
             s = Add(x, h) m = MatMul(s, w) y = Tanh(m) t = Transpose(y) }""",
         w=weight(rng, 32, 32),
     )
     feeds = normal_feeds(rng, x=(4, 32))
-    measured = quantize(tmp_path, proto, feeds, state=["h=y"]).report.measured
+    measured = quantize(tmp_path, proto, feeds, state=["h=y"], effort=effort).report.measured
     assert (measured.data, measured.samples) == ("calib", 16)
     with pytest.raises(LpconvertError, match="with --state h=t: "):
         quantize(tmp_path, proto, feeds, state=["h=t"])
