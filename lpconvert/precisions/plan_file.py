@@ -16,7 +16,8 @@ from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
 from lpconvert.target import load_target
 
-PLAN_VERSION = 2
+# Only a plan of `--dynamic` needs version 3. A reader of 2 would take it for one with blocks.
+PLAN_VERSION, _STATIC_VERSION = 3, 2
 _FORMAT = "lpconvert-plan"
 # The weights may have changed, so a saved plan cannot rule in what a fresh look rules out.
 _BINDING = {
@@ -63,7 +64,8 @@ def structure_hash(model: ir.Model) -> str:
 
 def plan_text(saved: SavedPlan, precision: Precision, target: str, structure: str) -> str:
     """JSON with one node to a line, so that a change reads well in a diff."""
-    header = {"format": _FORMAT, "version": PLAN_VERSION}
+    version = PLAN_VERSION if saved.plan.is_dynamic else _STATIC_VERSION
+    header = {"format": _FORMAT, "version": version}
     header |= {"precision": precision, "target": target, "structure": structure}
     header["fusions"] = list(saved.fusions)
     if saved.plan.is_dynamic:

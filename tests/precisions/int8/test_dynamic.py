@@ -251,6 +251,16 @@ def test_the_search_raises_a_layer_and_its_plan_replays(tmp_path, rng):
         dynamic(tmp_path, proto, plan=plan)
 
 
+def test_a_release_without_it_refuses_its_plans_and_no_others(tmp_path, rng, monkeypatch):
+    proto, plan = network(rng), tmp_path / "plan.json"
+    quantize(tmp_path, proto, weights_only=True, save_plan=plan)
+    assert json.loads(plan.read_text())["version"] == 2
+    dynamic(tmp_path, proto, save_plan=plan)
+    monkeypatch.setattr("lpconvert.precisions.plan_file.PLAN_VERSION", 2)
+    with pytest.raises(ConfigError, match="reads up to 2"):
+        dynamic(tmp_path, proto, plan=plan)
+
+
 def test_a_layer_that_a_plan_lowers_cannot_saturate_either(tmp_path, rng):
     proto, plan = network(rng), tmp_path / "plan.json"
     dynamic(tmp_path, proto, save_plan=plan)
