@@ -32,13 +32,15 @@ def test_collections_are_spaced_by_size_and_the_callers_setting_returns(chain, b
 
 
 def test_large_weights_are_packed_only_for_timing(monkeypatch):
-    monkeypatch.setattr(runtime, "_MOST_PACKED_BYTES", 0)
+    monkeypatch.setattr(runtime.loading, "_MOST_PACKED_BYTES", 0)
     x, w = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
     model = prepared("g(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=w)
     measuring, timing = (runtime.Runtime().open(model, threads=n) for n in (0, 1))
 
     def setting(session):
-        return session._native.get_session_options().get_session_config_entry(runtime._NO_PACKING)
+        return session.native.get_session_options().get_session_config_entry(
+            runtime.loading._NO_PACKING
+        )
 
     assert setting(measuring) == "1"
     with pytest.raises(RuntimeError, match="does not have"):

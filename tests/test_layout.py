@@ -19,7 +19,7 @@ def test_a_class_name_means_one_thing():
 def test_the_code_names_no_target():
     """`cpu` and `cuda` also name providers, which only the files that run models need."""
     providers = {target.provider for target in all_targets()}
-    runners = {"runtime", "target", "options", "inspect"}
+    runners = {"loading", "target", "options", "inspect"}
     assert not [
         (path.name, x.value)
         for path, nodes in SOURCE.items()

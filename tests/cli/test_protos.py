@@ -126,5 +126,5 @@ def test_a_proto_past_the_limit_is_serialised_as_protobuf_would(doc, version, pr
 
 def test_a_proto_too_large_for_onnx_runtime_to_parse_is_measured(proto, monkeypatch):
     expected = lpconvert.to_fp16(eval=feeds()).outputs
-    monkeypatch.setattr(runtime, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(runtime.loading, "MAX_FILE_BYTES", 1000)
     assert lpconvert.to_fp16(proto, eval=feeds(), dry_run=True).outputs == expected

@@ -169,7 +169,7 @@ def test_a_large_model_is_measured_with_its_inputs_rounded_too(tmp_path, monkeyp
         return [x.outputs[0].sqnr_db for x in (report, again)]
 
     small = scores()
-    monkeypatch.setattr(runtime, "_MOST_PACKED_BYTES", 0)
+    monkeypatch.setattr(runtime.loading, "_MOST_PACKED_BYTES", 0)
     assert scores() == pytest.approx(small, abs=0.01)
 
 

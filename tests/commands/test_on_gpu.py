@@ -40,9 +40,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "preload_dlls", preload)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
-    runtime._find_cuda.cache_clear()
+    runtime.library.find_cuda.cache_clear()
     yield seen
-    runtime._find_cuda.cache_clear()
+    runtime.library.find_cuda.cache_clear()
 
 
 def test_the_reference_runs_without_tf32_and_the_result_as_it_is_deployed(

@@ -23,9 +23,9 @@ def site(tmp_path, monkeypatch):
     enter_project(tmp_path, monkeypatch)
     (tmp_path / "site").mkdir()
     monkeypatch.syspath_prepend(tmp_path / "site")
-    runtime._ort.cache_clear()
+    runtime.library.ort.cache_clear()
     yield tmp_path / "site"
-    runtime._ort.cache_clear()
+    runtime.library.ort.cache_clear()
 
 
 def record(site, name, version, folder="onnxruntime"):
@@ -36,7 +36,7 @@ def record(site, name, version, folder="onnxruntime"):
 
 def import_only_from(site, monkeypatch):
     lpconvert.to_fp16(dry_run=True)  # imports the rest
-    runtime._ort.cache_clear()
+    runtime.library.ort.cache_clear()
     monkeypatch.delitem(sys.modules, "onnxruntime")
     monkeypatch.setattr(sys, "path", [str(site)])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
