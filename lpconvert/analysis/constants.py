@@ -14,7 +14,7 @@ from lpconvert.runtime import run_node
 # Exporters build weights and shapes from these. A saved plan names the nodes that folding leaves,
 # so an op that is added here makes earlier plans unreadable.
 _MOVES = (*CUTS, "Concat", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_FOLDABLE = (*_MOVES, "Add", "Cast", "Div", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
+FOLDABLE = (*_MOVES, "Add", "Cast", "Div", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub")
 # Each of many unrolled steps may transpose one large weight. They share the result while it lives.
 _in_use: WeakValueDictionary[object, np.ndarray] = WeakValueDictionary()
 
@@ -39,7 +39,7 @@ def is_constant(value: ir.Value | None, depth: int = 12) -> bool:
     node = None if value is None else value.producer()
     if node is None:
         return stored_tensor(value) is not None
-    if depth == 0 or not is_op(node, *_FOLDABLE):
+    if depth == 0 or not is_op(node, *FOLDABLE):
         return False
     return all(is_constant(x, depth - 1) for x in dict.fromkeys(node.inputs) if x is not None)
 

@@ -21,6 +21,7 @@ from lpconvert.passes.fusion.attention.forms import (
 from lpconvert.passes.fusion.attention.plain_masks import MaskFusion
 from lpconvert.passes.fusion.attention.rotary import RotaryFusion
 from lpconvert.passes.fusion.bias_gelu import BiasGeluFusion
+from lpconvert.passes.fusion.computed_weights import ComputedWeightFold
 from lpconvert.passes.fusion.fold_affine import BatchNormFold, InputScaleFold, OutputScaleFold
 from lpconvert.passes.fusion.join_products import ProductJoin
 from lpconvert.passes.fusion.norms import LayerNormFusion, RmsNormFusion, RuntimeRmsNormFusion
@@ -35,6 +36,7 @@ from lpconvert.target import Target
 
 # In the order applied. Activations come before the folds, which would take their constants.
 RULES: tuple[type[Rule], ...] = (
+    ComputedWeightFold,
     CellFusion,
     LinearFold,
     LayerNormFusion,
