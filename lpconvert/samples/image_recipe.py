@@ -14,7 +14,7 @@ from lpconvert.samples.inputs import Dim, Input
 from lpconvert.samples.preprocessor import PreprocessorConfig
 from lpconvert.settings.options import SampleOptions
 
-_OWN_PREPROCESSING = ("image_size", "image_mean", "image_std")
+_OWN_PREPROCESSING = ("image_mean", "image_std")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def image_recipe(spec: Input, options: SampleOptions, config_file: Path | None) 
 
 
 def _config(path: Path | None, options: SampleOptions) -> tuple[ImageConfig | None, list[str]]:
-    """Commands from before --image-fit spell out all their preprocessing, and keep their result."""
+    """A command from before --image-fit that spells out its normalisation keeps its result."""
     if path is None:
         return None, []
     given = [f"--{x.replace('_', '-')}" for x in _OWN_PREPROCESSING if getattr(options, x)]

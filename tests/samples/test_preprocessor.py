@@ -103,6 +103,12 @@ def test_options_beat_the_config(read):
     assert doubled.notes == []
 
 
+def test_a_size_alone_keeps_the_configs_crop_and_normalisation(read):
+    doubled = read(CROPPED, image_size=(28, 28))
+    assert_pixels(doubled, normal(resized(32, 54, 3)[2:30, 13:41]))
+    assert doubled.notes == []
+
+
 @pytest.mark.parametrize("config", [CROPPED, "{broken"])
 def test_a_command_from_before_image_fit_keeps_its_result(read, config):
     samples = read(config, "float[1, 14, 14, 3] x", image_mean=(0.5,))
