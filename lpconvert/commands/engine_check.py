@@ -24,6 +24,7 @@ from lpconvert.samples import Feed
 from lpconvert.samples.synthetic import probe_candidates
 from lpconvert.settings.options import Settings
 from lpconvert.target import Target
+from lpconvert.wording import counted
 
 _NO_EXTRA = (
     "Nothing was built, so TensorRT may yet refuse the model. To check that without a GPU: "
@@ -108,7 +109,9 @@ def check_engine(
         if own.op != error.op:  # each may have a fault of its own
             excuse += f" With the result, {_told(error, model, feed)}"
         return EngineCheck(result, excuse=excuse)
-    detail = f"{builder} built {len(layers):,} layers for an Ada GPU. The engine was not run."
+    detail = (
+        f"{builder} built {counted(len(layers), 'layer')} for an Ada GPU. The engine was not run."
+    )
     result = EngineResult(True, detail, builder, shapes, len(layers))
     return EngineCheck(result, product_kernels(model, layers))
 

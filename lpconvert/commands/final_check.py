@@ -25,14 +25,15 @@ from lpconvert.samples import Samples
 from lpconvert.samples.run import run_samples
 from lpconvert.target import Target
 from lpconvert.version import versions
+from lpconvert.wording import counted
 
 SYNTHETIC = "synthetic"
 _TRACED_PROMPT_TOKENS = 48
 _DATA_PHRASES = {
-    "eval": "evaluation samples",
-    "calib": "calibration samples",
-    "held-out": "calibration samples held out from fitting",
-    SYNTHETIC: "synthetic inputs, which say little about real data and gate nothing",
+    "eval": ("evaluation sample", ""),
+    "calib": ("calibration sample", ""),
+    "held-out": ("calibration sample", " held out from fitting"),
+    SYNTHETIC: ("synthetic input", ", which can say little about real data and gate nothing"),
 }
 
 
@@ -130,7 +131,8 @@ def judge(
         if role != SYNTHETIC:
             verdict.checks.append(Check("valid", None, None, None, False, verdict.measured.detail))
         return verdict
-    detail = f"Measured on {samples.count} {_DATA_PHRASES[role]}"
+    noun, remark = _DATA_PHRASES[role]
+    detail = f"Measured on {counted(samples.count, noun)}{remark}"
     detail += f", emulating {emulated}." if emulated else "."
     method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(

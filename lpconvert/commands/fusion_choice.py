@@ -12,6 +12,7 @@ from lpconvert.precisions.plan_file import SavedPlan
 from lpconvert.settings.options import Settings
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Target
+from lpconvert.wording import counted
 
 
 def choose_rules(
@@ -48,7 +49,7 @@ def runtime_ops_hints(
         return []
     count = len([*fusable(model, AttentionFusion, policy.keeps_as_it_is)])
     hint = (
-        f"Add --runtime-ops, if you deploy on ONNX Runtime. It fuses {count} attention "
-        f"layer{'s' * (count != 1)}, which other runtimes then cannot read."
+        f"Add --runtime-ops, if you deploy on ONNX Runtime. It fuses "
+        f"{counted(count, 'attention layer')}, which other runtimes then cannot read."
     )
     return [hint] if count else []

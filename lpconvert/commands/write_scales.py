@@ -31,6 +31,7 @@ from lpconvert.settings.options import QuantizationOptions
 from lpconvert.settings.policy import Policy
 from lpconvert.target import Int8Conventions, choose_target
 from lpconvert.version import __version__
+from lpconvert.wording import counted
 
 _RECURRENT = (LayerKind.LSTM, LayerKind.OTHER_RECURRENT)
 
@@ -99,9 +100,10 @@ def write_scales(path: ModelSource, config: Config) -> WrittenScales:
     }
     if not settings.dry_run:
         write_text(destination, scales_text(content))
-    summary = f"Calibrated {len(tensors)} tensors on {reference.calib.count} samples"
+    samples = counted(reference.calib.count, "sample")
+    summary = f"Calibrated {counted(len(tensors), 'tensor')} on {samples}"
     summary += (
-        f"; {len(skipped)} are masks, never varied or were never reached. " if skipped else ". "
+        f"; skipped {len(skipped):,} as masks, never varied or never reached. " if skipped else ". "
     )
     summary += "Wrote nothing." if settings.dry_run else f"Wrote {destination}"
     warnings = [f"Warning: {note}" for note in installation_notes() + unvaried_notes(fixed_inputs)]

@@ -12,6 +12,7 @@ from lpconvert.evaluate.outputs.classes import LEAST_KEPT
 from lpconvert.plan import Precision
 from lpconvert.results import Check
 from lpconvert.settings.options import BudgetOptions, flag_of
+from lpconvert.wording import counted
 
 # Fusion only reorders fp32 arithmetic.
 FP32_SQNR_DB = 60.0
@@ -166,7 +167,8 @@ class Budget:
             detail = f"{name} has lost {count} of the original's masks, infinities or NaNs."
             yield Check("mask", name, 0, count, False, detail)
         if (count := output.shape_mismatches) and not self._is_metric_alone:
-            yield Check("shape", name, 0, count, False, f"{name} changes shape on {count} samples.")
+            detail = f"{name} changes shape on {counted(count, 'sample')}."
+            yield Check("shape", name, 0, count, False, detail)
         if output.tolerance is not None and output.is_measured:
             used = output.tolerance_used
             detail = f"The worst error in {name} is {used:.3g} times what --atol and --rtol allow."

@@ -26,6 +26,7 @@ from lpconvert.samples import Samples
 from lpconvert.samples.run import Runnable, SampleResult, first_samples, run_samples
 from lpconvert.settings.options import BudgetOptions
 from lpconvert.settings.user_code import load_function
+from lpconvert.wording import counted
 
 # A detector may find nothing in its first few samples.
 _MAX_SAMPLES_FOR_ROWS = 32
@@ -149,7 +150,7 @@ class MetricSettings:
         errors: dict[str, OutputErrors] = {}
         kept: list[tuple[SampleResult, SampleResult]] = []
         pasts, is_stream, kind = self._pasts(samples), bool(samples.state), self.kinds.next_token
-        cache = ErrorAccumulator(f"cache ({len(pasts)} outputs)")
+        cache = ErrorAccumulator(f"cache ({counted(len(pasts), 'output')})")
         logits, apart = None, set(pasts)
         if kind is not None:
             logits = NextTokenErrors(kind.output, -1, self.tolerance, is_stream, kind=kind)

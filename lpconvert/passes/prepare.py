@@ -20,6 +20,7 @@ from lpconvert.graph.serde import MIN_IR_VERSION
 from lpconvert.graph.walk import all_graphs, all_nodes, all_values, is_op, name_of, nodes_of
 from lpconvert.passes.deduplicate_constants import deduplicate_constants
 from lpconvert.passes.fold_constants import fold_constants
+from lpconvert.wording import counted
 
 
 def prepare(model: ir.Model) -> list[str]:
@@ -87,7 +88,7 @@ def _freeze_initializers(model: ir.Model) -> list[str]:
     model.ir_version = max(model.ir_version, MIN_IR_VERSION)
     if not could_be_fed:
         return []
-    return [f"{len(listed)} initializers were also listed as inputs; they can no longer be fed."]
+    return [f"{counted(len(listed), 'initializer')} listed among the inputs can no longer be fed."]
 
 
 def _make_names_unique(model: ir.Model, editor: Editor) -> None:

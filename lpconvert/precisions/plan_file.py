@@ -15,6 +15,7 @@ from lpconvert.plan import Decision, Plan, Precision, Reason
 from lpconvert.settings.config import check_version
 from lpconvert.settings.files import read_json
 from lpconvert.target import load_target
+from lpconvert.wording import counted
 
 # Only a plan of `--dynamic` needs version 3. A reader of 2 would take it for one with blocks.
 PLAN_VERSION, _STATIC_VERSION = 3, 2
@@ -127,13 +128,14 @@ def replayable(saved: Plan, fresh: Plan) -> tuple[dict[str, Decision], list[str]
         choices[name] = then
     warnings = []
     if refused:
-        shown = ", ".join(refused[:3])
-        warnings.append(f"The plan lowers {len(refused)} nodes that must stay in fp32: {shown}.")
+        nodes, shown = counted(len(refused), "node"), ", ".join(refused[:3])
+        warnings.append(f"The plan lowers {nodes} that must stay in fp32: {shown}.")
     # Not an error: new weights, or --no-fuse, can change which nodes survive simplification.
     decided = (name for name, x in saved.decisions.items() if x.reason not in _NO_CHOICE)
     if unknown := [name for name in decided if name not in fresh.decisions]:
         shown, hint = ", ".join(unknown[:3]), suggestion(unknown[0], fresh.decisions)
-        warnings.append(f"The plan names {len(unknown)} nodes that the model lacks: {shown}.{hint}")
+        nodes = counted(len(unknown), "node")
+        warnings.append(f"The plan names {nodes} that the model lacks: {shown}.{hint}")
     return choices, warnings
 
 

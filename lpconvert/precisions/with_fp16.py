@@ -17,6 +17,7 @@ from lpconvert.precisions.base import Context, Recipe, WeightTrials
 from lpconvert.precisions.half.recipe import half_recipe
 from lpconvert.settings.config import resolve_config
 from lpconvert.settings.policy import Override, Policy
+from lpconvert.wording import counted
 
 _NO_CANDIDATE = (Reason.NOT_FED, Reason.NO_INTEGER_FORM, Reason.TARGET)
 
@@ -100,7 +101,7 @@ def with_fp16_remainder(
     of_half = [note for note in first.notes if not note.startswith(LEFT_OUT)]
     notes = list(dict.fromkeys([*quantized.notes, *of_half]))
     if out_of_range:
-        notes.append(f"{len(out_of_range)} float nodes pass fp16's range and stay in fp32.")
+        notes.append(f"fp16's range keeps {counted(len(out_of_range), 'float node')} in fp32.")
     later = Context(policy, context.target, context.runtime, SerialExecutor(), state=context.state)
     interface = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
     needs_fp32 = interface - first.partial.half_interface

@@ -9,8 +9,9 @@ from markupsafe import Markup
 from lpconvert.plan import Precision
 from lpconvert.report import summary
 from lpconvert.report.as_json import to_plain
-from lpconvert.report.text import counted, decibels, exclude_flag, file_size, number, percent, plain
+from lpconvert.report.text import decibels, exclude_flag, file_size, number, percent, plain
 from lpconvert.results import Report, judged, judged_logits
+from lpconvert.wording import counted
 
 if TYPE_CHECKING:
     import jinja2

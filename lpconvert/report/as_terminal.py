@@ -9,8 +9,9 @@ from rich.text import Text
 
 from lpconvert.report import summary
 from lpconvert.report.summary import Fact, TextTable
-from lpconvert.report.text import NOTHING, counted, exclude_flag, plain
+from lpconvert.report.text import NOTHING, exclude_flag, plain
 from lpconvert.results import Report
+from lpconvert.wording import counted
 
 _TONES = {"good": "bold green", "bad": "bold red", "neutral": "bold yellow"}
 _LABEL_STYLES = {

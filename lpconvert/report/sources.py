@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from lpconvert.report.text import counted
 from lpconvert.results import SamplesRead
+from lpconvert.wording import counted
 
 _KINDS_SHOWN = 4
 

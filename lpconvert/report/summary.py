@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from lpconvert.plan import ALWAYS_COUNTED, Precision, Reason
 from lpconvert.report.sources import source_lines
-from lpconvert.report.text import NOTHING, counted, decibels, file_size, number, percent
+from lpconvert.report.text import NOTHING, decibels, file_size, number, percent
 from lpconvert.results import Evidence, HowMeasured, NodeResult, OutputResult, Report
+from lpconvert.wording import counted
 
 LOW_PRECISIONS = [x.value for x in Precision if x not in (Precision.FP32, Precision.OTHER)]
 

@@ -14,6 +14,7 @@ from lpconvert.samples.spool import Spool
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, Record, reading
 from lpconvert.samples.waveform_inputs import WaveformInputs
 from lpconvert.settings.options import SampleOptions
+from lpconvert.wording import counted
 
 # Attention's memory grows with the square of a clip's length. A stream's length costs only time.
 _CLIP_SECONDS, _STREAM_SECONDS = 30, 600
@@ -84,9 +85,11 @@ class AudioFeeds:
             records = spool.add_labelled(self._clips(), str(source))
         if self._cut and (self._is_stream or self._limit != self._max_length):
             fix = " --max-length sets the number of points." * (not self._step)
+            files = counted(len(self.read), "audio file")
+            were = "was cut to its" if len(self._cut) == 1 else "were cut to their"
             self.notes.append(
-                f"{len(self._cut):,} of {len(self.read):,} audio files, such as {self._cut[0]}, "
-                f"were cut to their first {self._limit / self._rate:.3g} s.{fix}"
+                f"{len(self._cut):,} of {files}, such as {self._cut[0]}, "
+                f"{were} first {self._limit / self._rate:.3g} s.{fix}"
             )
         return records
 

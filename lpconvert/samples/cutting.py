@@ -10,6 +10,7 @@ import numpy as np
 from lpconvert.errors import SampleError, suggestion
 from lpconvert.samples.inputs import Input, describe, size_in_memory
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, UNNAMED, Arrays, Stored
+from lpconvert.wording import counted
 
 _MAX_LISTED = 8
 
@@ -197,7 +198,7 @@ def _common_count(cuts: list[Cut], label: str) -> int:
         return 1
     for cut in cuts:
         found = describe(cut.array.dtype, cut.array.shape)
-        beside = f"{found}, while '{leader.spec.name}' holds {leader.rows} rows"
+        beside = f"{found}, while '{leader.spec.name}' holds {counted(leader.rows, 'row')}"
         if cut.count > 1 or cut.drops_axis:
             both_sliced = cut.step == leader.step
             if cut.count != leader.count or (both_sliced and cut.rows != leader.rows):

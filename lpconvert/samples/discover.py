@@ -39,6 +39,7 @@ from lpconvert.samples.spool import Spool
 from lpconvert.samples.stored import UNNAMED, Arrays, Record
 from lpconvert.samples.waveform_inputs import takes_waveform, waveform_inputs
 from lpconvert.settings.options import SampleOptions
+from lpconvert.wording import counted
 
 _NUMBERED_INPUT = re.compile(r"input_(\d+)", re.IGNORECASE)
 _PIXEL_MASK = "pixel_mask"
@@ -253,8 +254,8 @@ def _check_paired(
     leader = next(other for other, column in columns.items() if column is longest)
     if len(paths) != len(longest):
         raise SampleError(
-            f"{at} has {len(longest)} files for the input '{leader.name}', but {len(paths)} "
-            f"for '{spec.name}'. Each sample needs one of each."
+            f"{at} has {counted(len(longest), 'file')} for the input '{leader.name}', but "
+            f"{len(paths)} for '{spec.name}'. Each sample needs one of each."
         )
     for path, partner in zip(paths, longest, strict=True):
         if _numbers(path, spec) != _numbers(partner, leader):

@@ -13,6 +13,7 @@ from lpconvert.samples.image_config import ImageConfig, image_config
 from lpconvert.samples.inputs import Dim, Input
 from lpconvert.samples.preprocessor import PreprocessorConfig
 from lpconvert.settings.options import SampleOptions
+from lpconvert.wording import counted
 
 _OWN_PREPROCESSING = ("image_mean", "image_std")
 
@@ -121,13 +122,14 @@ def _normalisation(
         if values:
             if len(values) not in (1, depth) or not np.isfinite(values).all():
                 raise ConfigError(
-                    f"--image-{name} needs one number, or one for each of {depth} channels."
+                    f"--image-{name} needs one number"
+                    + (f", or one for each of {depth} channels." if depth > 1 else ".")
                 )
             return tuple(scale * x for x in values)
         if len(set(saved)) > 1 and len(saved) != depth:
             raise SampleError(
                 f"'image_{name}' in {path} has {len(saved)} numbers, but the images have "
-                f"{depth} channel{'s' * (depth > 1)}. Give --image-mean and --image-std."
+                f"{counted(depth, 'channel')}. Give --image-mean and --image-std."
             )
         return saved[:1] if len(set(saved)) == 1 else saved[:: -1 if channels == "bgr" else 1]
 

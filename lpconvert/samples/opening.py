@@ -30,6 +30,7 @@ from lpconvert.samples.texts import read_passages, text_files
 from lpconvert.samples.tokenizer import TextTokenizer, tokenizer_file
 from lpconvert.samples.writer import GreedyWriter, can_write, generation_file
 from lpconvert.settings.options import SampleOptions
+from lpconvert.wording import counted
 
 SampleSource = Path | str | Iterable[Mapping[str, Any]] | Callable[[], Any]
 
@@ -222,8 +223,9 @@ class _Opener:
         feeds = ((x, writer.completed(store.read(at), x)) for at, x in enumerate(labels))
         written = Store(spool.add_labelled(feeds, store.label(0)), self.fed, (), None, spool)
         samples = Samples.of_passages(written, writer.decoder)
+        total = counted(len(store), "sample")
         samples.notes.append(
-            f"The original wrote the '{name}' of {len(lacking):,} of {len(store):,} samples, such "
+            f"The original wrote the '{name}' of {len(lacking):,} of {total}, such "
             f"as {store.label(lacking[0])}, which held none."
         )
         return samples

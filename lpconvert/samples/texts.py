@@ -24,6 +24,7 @@ from lpconvert.samples.inputs import Input
 from lpconvert.samples.stored import MAX_SAMPLE_BYTES, reading
 from lpconvert.samples.token_inputs import find_token_inputs
 from lpconvert.settings.files import as_text
+from lpconvert.wording import counted
 
 _COLUMN = "text"
 _NOTES = re.compile(r"readme|licen[cs]e|notice|vocab|merges", re.IGNORECASE)
@@ -109,7 +110,7 @@ def _of_csv(path: Path) -> Iterator[Passage]:
                 row = [reader.dialect.delimiter.join(row)]
             elif has_excess or len(row) <= column:
                 raise SampleError(
-                    f"{label} has {len(row)} fields, but the header has {len(header)}. "
+                    f"{label} has {counted(len(row), 'field')}, but the header has {len(header)}. "
                     f"Put text that holds {reader.dialect.delimiter!r} in double quotes."
                 )
             yield Passage(label, row[column])

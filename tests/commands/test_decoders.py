@@ -172,7 +172,7 @@ def test_an_encoders_output_is_a_whole_sample(tmp_path):
     feed = {"encoder_hidden_states": states, "encoder_attention_mask": np.ones((1, 7))}
     report = lpconvert.to_fp16(model, calib=[feed], keep_cache_types=False)
     assert report.passed and report.outputs[0].tokens == 32
-    assert any("wrote the 'input_ids' of 1 of 1 samples" in x for x in report.warnings)
+    assert any("wrote the 'input_ids' of 1 of 1 sample," in x for x in report.warnings)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from lpconvert.graph.op_traits import QUANTIZERS, RANDOM_DRAWS
 from lpconvert.graph.walk import all_graphs, bodies, is_op, is_tensor_of, name_of, stored_tensor
 from lpconvert.passes.fusion.rule import Match, Rule
 from lpconvert.plan import Precision
+from lpconvert.wording import counted
 
 # Exporters repeat Q/DQ on purpose, since a runtime fuses each pair into its one reader.
 _NEVER_MERGED = (*RANDOM_DRAWS, "Dropout", "Multinomial", *QUANTIZERS)
@@ -39,7 +40,7 @@ class RepeatRemoval(Rule):
         earlier: _Earlier = {}
         graphs = all_graphs(self.editor.model.graph)
         if repeats := [node for graph in graphs for node in self._repeats(graph, earlier)]:
-            detail = f"{len(repeats)} nodes computed a value that was there already."
+            detail = f"{counted(len(repeats), 'node')} computed a value that was there already."
             yield Match(name_of(repeats[0]), repeats, detail, partial(_merge, earlier, repeats[0]))
 
     def _repeats(self, graph: ir.Graph, earlier: _Earlier) -> Iterator[ir.Node]:

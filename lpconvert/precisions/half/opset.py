@@ -49,9 +49,10 @@ def target_note(model: ir.Model, plan: Plan, half: HalfFormat, target: Target) -
         return []
     flags = [f"--target {name}" for name, nodes in lowered.items() if nodes == left]
     counts = ", ".join(f"{n} {op}" for op, n in sorted(Counter(map(op_name, left)).items()))
+    stay, them = ("node stays", "it") if len(left) == 1 else ("nodes stay", "them")
     return [
-        f"{counts} nodes stay in fp32 because {target.title} cannot run them in "
-        f"{half.precision} in this model. {' or '.join(flags)} would lower them."
+        f"{counts} {stay} in fp32 because {target.title} cannot run {them} in "
+        f"{half.precision} in this model. {' or '.join(flags)} would lower {them}."
     ]
 
 

@@ -15,7 +15,9 @@ def _model(body, outputs=""):
     rng = np.random.default_rng(1)
     constants = {"v": rng.normal(size=(4, 4, 3)), "g": rng.uniform(1, 2, (4, 1, 1))}
     constants |= {"m": rng.normal(size=(4, 4)), "two": 2.0, "eps": 1e-12}
-    return prepared(f"g(float[1,4,4] x) => (float[i,j,k] y {outputs}) {{ {body} }}", 17, **constants)
+    return prepared(
+        f"g(float[1,4,4] x) => (float[i,j,k] y {outputs}) {{ {body} }}", 17, **constants
+    )
 
 
 @pytest.mark.parametrize(

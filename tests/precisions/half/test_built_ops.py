@@ -77,7 +77,7 @@ def test_the_opset_is_not_raised_for_a_product_that_would_stay_in_fp32():
 def test_a_hint_names_only_the_targets_that_would_lower_all_that_it_counts():
     body = "c = Conv(x, K) p = MaxPool<kernel_shape = [2, 2]>(c) y = ConvTranspose(p, K)"
     notes = convert(graph(body, f"{IMAGE} x", f"{IMAGE} y", K=KERNEL), "bf16").recipe.notes
-    [hint] = [note for note in notes if "would lower them" in note]
+    [hint] = [note for note in notes if "would lower" in note]
     assert "1 Conv, 1 ConvTranspose" in hint and "generic" in hint and "tensorrt" not in hint
 
 

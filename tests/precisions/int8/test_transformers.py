@@ -133,7 +133,7 @@ def test_centring_a_residual_stream_adds_no_node_and_an_older_plan_still_replays
     saved["nodes"] |= {name: {"precision": "fp32", "reason": x} for name, x in gone.items()}
     plan.write_text(json.dumps(saved))
     warnings = quantize(tmp_path, proto, feeds[:16], plan=plan, **options).report.warnings
-    assert [x for x in warnings if "names 1 nodes that the model lacks: layer" in x]
+    assert [x for x in warnings if "names 1 node that the model lacks: layer" in x]
 
 
 def test_smoothing_folds_into_an_rms_norm_and_the_values_of_fused_attention(tmp_path, rng):
