@@ -1,6 +1,7 @@
 """The cost section: CPU time and peak memory as models and sample sets grow."""
 
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,8 @@ from benchmarks.process import lpconvert, peer
 from benchmarks.results import Result, Results
 
 NODE_COUNTS = (2_000, 20_000)
+SEARCH_NODE_COUNTS, SEARCH_GAIN_DB = (500, 5_000), 3
+SEARCHING = ("fp16", "quantize")
 SAMPLE_COUNTS = (20, 200)
 METHODS = ("auto", "minmax", "percentile", "entropy", "mse")
 ORT_METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
@@ -25,8 +28,7 @@ def _weights(size: float, external: bool, scratch: Path) -> Result:
 
 
 def _nodes(tool: str, scratch: Path) -> Result:
-    model, out, calib = scratch / "model.onnx", scratch / "out.onnx", scratch / "calib"
-    synthetic.write_samples(calib, 8, (8, synthetic.NARROW))
+    model, out = scratch / "model.onnx", scratch / "out.onnx"
     denied = "--exclude-ops", synthetic.DENIED_OP
     run = {
         "no-verify": lambda: lpconvert("fp16", model, "-o", out, *denied, "--no-verify"),
@@ -37,6 +39,20 @@ def _nodes(tool: str, scratch: Path) -> Result:
     for count in NODE_COUNTS:
         synthetic.write_long_model(model, count)
         runs.append(run())
+    return {"runs": runs}
+
+
+def _searches(command: str, scratch: Path) -> Result:
+    """Each budget is a little above what the first plan reaches, so that the search must work."""
+    model, calib = scratch / "model.onnx", scratch / "calib"
+    synthetic.write_samples(calib, 8, (8, synthetic.NARROW))
+    flags = ["--calib", calib, "--dry-run", *["--ignore-speed"] * (command == "quantize")]
+    runs = []
+    for count in SEARCH_NODE_COUNTS:
+        synthetic.write_long_model(model, count)
+        first = lpconvert(command, model, *flags, "--no-search", "--json", keep_stdout=True)
+        budget = json.loads(first["stdout"])["outputs"][0]["sqnr_db"] + SEARCH_GAIN_DB
+        runs.append(lpconvert(command, model, *flags, "--min-sqnr", budget))
     return {"runs": runs}
 
 
@@ -63,6 +79,8 @@ def _trials() -> dict[tuple[str, str], Callable[[Path], Result]]:
     }
     for tool in ("no-verify", "verify", "ort"):
         trials["nodes", tool] = functools.partial(_nodes, tool)
+    for command in SEARCHING:
+        trials["search", command] = functools.partial(_searches, command)
     for method in METHODS:
         for tool in ("calibrate", "quantize", *["ort"] * (method in ORT_METHODS)):
             trials["samples", f"{tool}-{method}"] = functools.partial(_samples, tool, method)

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks.conversions import TOOLS, applies
 from benchmarks.corpus import INT8_BUDGETS, MODELS
-from benchmarks.cost import METHODS, NODE_COUNTS, SAMPLE_COUNTS
+from benchmarks.cost import (
+    METHODS,
+    NODE_COUNTS,
+    SAMPLE_COUNTS,
+    SEARCH_GAIN_DB,
+    SEARCH_NODE_COUNTS,
+    SEARCHING,
+)
 from benchmarks.language_models import DECODERS
 from benchmarks.masks import MASKS
 from benchmarks.results import Result, Results
@@ -194,14 +201,10 @@ def cost(results: Results) -> Iterator[str]:
         "verify": "`lpconvert fp16`",
         "ort": TITLES["ort"],
     }
-    yield _table(
-        ["Tool", *(f"{count:,} nodes" for count in NODE_COUNTS), "Growth in CPU time"],
-        (
-            [title, *map(_usage, found["runs"]), _ratio(*found["runs"][::-1], "cpu_s")]
-            for column, title in tools.items()
-            if (found := results.get("nodes", column))
-        ),
-    )
+    yield _by_nodes(results, "nodes", tools, NODE_COUNTS)
+    yield f"With a search that must gain {SEARCH_GAIN_DB} dB:"
+    tools = {command: f"`lpconvert {command}`" for command in SEARCHING}
+    yield _by_nodes(results, "search", tools, SEARCH_NODE_COUNTS)
     yield "Growth in peak memory from {} samples to {}:".format(*SAMPLE_COUNTS)
     commands = ("calibrate", "quantize", "ort")
     yield _table(
@@ -209,6 +212,17 @@ def cost(results: Results) -> Iterator[str]:
         (
             [method, *(_growth(results.get("samples", f"{x}-{method}")) for x in commands)]
             for method in METHODS
+        ),
+    )
+
+
+def _by_nodes(results: Results, row: str, tools: dict[str, str], counts: Sequence[int]) -> str:
+    return _table(
+        ["Tool", *(f"{count:,} nodes" for count in counts), "Growth in CPU time"],
+        (
+            [title, *map(_usage, found["runs"]), _ratio(*found["runs"][::-1], "cpu_s")]
+            for column, title in tools.items()
+            if (found := results.get(row, column))
         ),
     )
 

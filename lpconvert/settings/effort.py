@@ -12,8 +12,12 @@ class Effort:
     """For smoothing, ranges and rounding. None stands for all."""
     rows_per_input: int
     """For rounding a layer's weights: how many rows of its input, as a multiple of their length."""
-    correlated_inputs: int
-    """A layer with more is rounded in parts, since the work grows with their square."""
+    dense_inputs: int
+    convolution_inputs: int
+    """A layer with more is rounded in parts, since the work grows with their square.
+
+    Parts of 1,536 cost ResNet-50 0.1 dB, and DistilBERT 1.2 dB.
+    """
     ranking_trials: int
     level_trials: int
     confirming_samples: int
@@ -32,7 +36,8 @@ NORMAL = Effort(
     survey_samples=6,
     fitting_samples=None,
     rows_per_input=6,
-    correlated_inputs=1536,
+    dense_inputs=8192,
+    convolution_inputs=1536,
     ranking_trials=64,
     level_trials=32,
     confirming_samples=64,
@@ -43,7 +48,7 @@ NORMAL = Effort(
     resolution=0.02,
 )
 EFFORTS = {
-    "fast": Effort(4, 32, 2, 512, 20, 8, 16, 0, 6, 0, 1, 0.1),
+    "fast": Effort(4, 32, 2, 1024, 512, 20, 8, 16, 0, 6, 0, 1, 0.1),
     "normal": NORMAL,
-    "thorough": Effort(64, None, 64, 8192, 128, 64, 128, math.inf, 16, 24, 4, 0.0),
+    "thorough": Effort(64, None, 64, 8192, 8192, 128, 64, 128, math.inf, 16, 24, 4, 0.0),
 }

@@ -159,7 +159,8 @@ def _gram_keys(uses: Uses) -> list[tuple[str, Any]]:
 def _empty_gram(uses: Uses, window: Window | None, context: Context) -> Gram:
     """It depends on the input alone, since layers that read the same one share it."""
     k, effort, is_grouped = uses[0][1].layout.k, context.effort, window and window.groups > 1
-    blocks = 1 if is_grouped else block_count(k, effort.correlated_inputs)
+    longest = effort.dense_inputs if window is None else effort.convolution_inputs
+    blocks = 1 if is_grouped else block_count(k, longest)
     rows = rows_per_sample(len(context.samples or ()), effort.rows_per_input, k // blocks)
     return Gram(window, rows, blocks)
 
