@@ -134,6 +134,7 @@ def judge(
     noun, remark = _DATA_PHRASES[role]
     detail = f"Measured on {counted(samples.count, noun)}{remark}"
     detail += f", emulating {emulated}." if emulated else "."
+    detail += " For a verdict, add --eval DATA." * (role == SYNTHETIC)
     method, provider = "emulated" if emulated else "native", reference.runtime.provider
     verdict = Verdict(
         HowMeasured(role, samples.count, method, provider, detail, measurement.metric),

@@ -1,6 +1,7 @@
 """Keep what a search had found when Ctrl-C came. The last finished output and its report stay."""
 
 import math
+import shlex
 from pathlib import Path
 
 import onnx_ir as ir
@@ -25,4 +26,7 @@ def save_interrupted(
         ):
             return f"{found}, but is larger than --max-size allows, and was not written."
         staged.commit()
-    return f"{found}, and is in {path}. It has not had the final check, which compare gives it."
+    check = shlex.join(
+        ["lpconvert", "compare", *map(str, source.files[:1] or ["MODEL"]), str(path)]
+    )
+    return f"{found}, and is in {path}. For its final check, run: {check} --eval DATA"

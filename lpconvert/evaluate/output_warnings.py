@@ -11,7 +11,8 @@ from lpconvert.results import OutputResult
 # Fewer equal predictions than this deserve a warning even where the budget holds.
 _WORRYING_AGREEMENT = 0.95
 _FAR_WORSE_DB, _GOOD_CHANNEL_DB = 20.0, 25.0
-# Noise is often harder on a model than real data, so a near miss on it means nothing.
+# Noise is often harder on a model than real data, so a near miss on it means little. Below a
+# coarse budget, though, the error is large enough to change results.
 _PROBE_ALLOWANCE_DB = 10.0
 
 
@@ -59,7 +60,7 @@ def _fault_on_probes(output: OutputResult, budget: Budget) -> str | None:
     if output.kl is not None and budget.kl_replaces_sqnr:
         is_poor = output.kl > (budget.max_kl or 0) * 10 ** (_PROBE_ALLOWANCE_DB / 10)
         return f"has a KL divergence of {output.kl:.2g}" if is_poor else None
-    least = (budget.min_sqnr or 0) - _PROBE_ALLOWANCE_DB
+    least = (budget.min_sqnr or 0) - _PROBE_ALLOWANCE_DB * budget.is_fine
     is_poor = output.sqnr_db is not None and output.sqnr_db < least
     return f"has only {output.sqnr_db:z.1f} dB" if is_poor else None
 

@@ -195,16 +195,16 @@ def _accuracy(report: Report) -> list[str]:
     if how.data == "none":
         return [f"Not measured. {how.detail}".strip()]
     text = how.detail or f"Measured on {samples_used(how)}."
-    lines = [text, *(_next_token(x) for x in report.outputs if x.kl is not None)]
+    lines = [text, *(_next_token(x, how) for x in report.outputs if x.kl is not None)]
     if how.emulated_sqnr_db is not None:
         real, emulated = decibels(how.gpu_sqnr_db), decibels(how.emulated_sqnr_db)
         lines.append(f"The worst output has {real} on the GPU, and {emulated} emulated on a CPU")
     return lines if how.metric is None else [*lines, f"Your metric: {how.metric:.6g}"]
 
 
-def _next_token(logits: OutputResult) -> str:
+def _next_token(logits: OutputResult, how: HowMeasured) -> str:
     text = f"Next token: KL {number(logits.kl)}, top-1 agreement {percent(logits.top1_agreement)}"
-    if logits.perplexity is not None:
+    if logits.perplexity is not None and how.data != "synthetic":  # that of random ids
         text += f", perplexity {logits.original_perplexity:.4g} -> {logits.perplexity:.4g}"
     text += f", over {counted(logits.tokens or 0, 'token')}"
     return (

@@ -16,6 +16,7 @@ from lpconvert.samples.texts import Passage
 from lpconvert.samples.token_inputs import TokenInputs, find_token_inputs, laid_out
 from lpconvert.samples.tokenizer import Encoded, TextTokenizer
 from lpconvert.settings.options import SampleOptions
+from lpconvert.wording import counted
 
 # Attention's memory grows with the square of the length, and that of logits with the vocabulary.
 _DEFAULT_LENGTH = 512
@@ -24,6 +25,8 @@ _RESERVED_POSITIONS = 2
 # A table is padded to a round size by a few percent at most.
 _LEAST_ROWS_USED = 0.9
 _MOST_UNKNOWN = 0.25
+# A line of 80 columns has about 15. On those, distilgpt2 in int4 shows under half its usual KL.
+_SHORT_TOKENS = 20
 
 
 def text_inputs(model: ir.Model, decoder: Decoder | None, source: object) -> TokenInputs:
@@ -84,13 +87,19 @@ class TextFeeds:
         self._rows = self._fixed_rows or options.batch_size or 1
         self._is_asked = self._limit == options.max_length
         self._cut: list[str] = []
-        self._count = self._unknown = 0
+        self._count = self._unknown = self._passages = 0
+        self._takes_long_texts = has_cache and self._limit >= 4 * _SHORT_TOKENS
 
     def notes(self) -> Iterator[str]:
         """Once the feeds have been read."""
         if self._cut and not self._is_asked:
             more = f" and {len(self._cut) - 1:,} more were" if len(self._cut) > 1 else " was"
             yield f"{self._cut[0]}{more} cut to {self._limit:,} tokens, {self._why}."
+        if self._takes_long_texts and (mean := self._count / self._passages) < _SHORT_TOKENS:
+            yield (
+                f"The passages of text average {counted(round(mean), 'token')}, and longer ones "
+                "may have more error. Each line of a .txt file is a passage, so join wrapped lines."
+            )
         path, size = self._tokenizer.path, self._tokenizer.compiled.get_vocab_size()
         fix = "If it is not the model's own, add --tokenizer PATH."
         if self._vocabulary and size < _LEAST_ROWS_USED * self._vocabulary:
@@ -118,6 +127,7 @@ class TextFeeds:
                 f"a length of {self._limit} leaves no room for text in {passage.label}."
             )
         self._cut += [passage.label] * encoding.is_cut
+        self._passages += 1
         self._count += len(encoding.ids)
         self._unknown += sum(x == self._tokenizer.unknown_id for x in encoding.ids)
         self._check_id(max(encoding.ids, default=0), f"{passage.label} gets")

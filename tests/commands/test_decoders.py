@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 import lpconvert
 from lpconvert.errors import LpconvertError
+from tests.cli.project import cli
 from tests.decoders import WORDS, decoder, renamed, text_lines, tokenizer, write_decoder
 from tests.jobs.files import job_file
 
@@ -163,6 +164,23 @@ def test_a_verdict_that_falls_on_single_words_says_so(tmp_path):
     report = lpconvert.to_int4(model, calib=text, max_kl=1, search=False)
     assert report.outputs[0].tokens == report.measured.samples == 7
     assert sum("say little of how the model generates" in x for x in report.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "max_length", "is_told"), [(12, None, True), (40, None, False), (12, 16, False)]
+)
+def test_wrapped_lines_draw_a_warning(tmp_path, words, max_length, is_told):
+    model, text = written(tmp_path)
+    text.write_text("\n".join(text_lines(2, shortest=words, longest=words)))
+    report = lpconvert.compare_models(model, model, eval=text, max_length=max_length)
+    assert any(f"average {words} tokens" in x for x in report.warnings) == is_told
+
+
+def test_probes_have_no_perplexity_to_show_and_name_the_way_to_a_verdict(tmp_path):
+    model, _ = written(tmp_path)
+    shown = " ".join(cli("fp16 --dry-run", model).stdout.split())
+    assert "Next token: KL" in shown and ", perplexity" not in shown
+    assert "For a verdict, add --eval DATA." in shown
 
 
 def test_an_encoders_output_is_a_whole_sample(tmp_path):

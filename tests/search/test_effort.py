@@ -144,6 +144,7 @@ def test_an_interrupted_search_leaves_a_model_that_meets_the_budget(command, mon
     said = messages(cli(command, code=130))
     (name,) = snapshot().keys() - before.keys()
     assert re.fullmatch(r"model\.(int8|fp16)\.interrupted\.onnx", name) and name in said
+    assert f"run: lpconvert compare model.onnx {name} --eval DATA" in said
     assert snapshot().items() > before.items()
     onnx.checker.check_model(name, full_check=True)
     scores = judge.judge(Path("model.onnx"), Path(name), Path("calib"))

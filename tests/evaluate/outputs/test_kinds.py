@@ -145,6 +145,15 @@ def test_a_poor_figure_on_probes_gates_nothing_but_draws_a_warning(tmp_path):
     assert report.passed is None and warning.startswith("aux has only")
 
 
+def test_any_miss_of_a_coarse_budget_on_probes_draws_a_warning(tmp_path):
+    tail = "a = MatMul(x, v) b = MatMul(x, nearly_v) aux = Sub(a, b)"
+    weights = {"v": weight(1, 4), "nearly_v": jitter(0.04)(weight(1, 4))}
+    original = layer("float[n, 10] logits, float[n, 4] aux", tail, **weights)
+    report = convert(lpconvert.to_bf16, original, tmp_path)
+    assert 15 < report.outputs[1].sqnr_db < 25
+    assert any(x.startswith("aux has only") for x in report.warnings)
+
+
 def test_audio_may_shift_its_phase_but_not_its_pitch_or_length():
     body = "angle = Mul(time, pitch) turned = Add(angle, phase) tone = Sin(turned) y = Mul(tone, x)"
     constants = {"time": np.arange(16000.0)[None], "pitch": 0.2, "phase": 0.0}
