@@ -1,11 +1,11 @@
 """Keep what a search had found when Ctrl-C came. The last finished output and its report stay."""
 
-import math
 import shlex
 from pathlib import Path
 
 import onnx_ir as ir
 
+from lpconvert.evaluate.budget import size_check
 from lpconvert.model_io import LoadedModel, stage_model
 from lpconvert.search.greedy import Outcome
 from lpconvert.settings.options import Settings
@@ -20,10 +20,8 @@ def save_interrupted(
         return f"{found}. A dry run does not write it."
     external = settings.external_data or source.has_external_data
     with stage_model(model, path, external_data=external, protect=source.files) as staged:
-        if (
-            staged.size
-            > (math.inf if settings.max_size is None else settings.max_size) * source.size
-        ):
+        limit = settings.max_size
+        if limit is not None and not size_check(staged.size / source.size, limit).passed:
             return f"{found}, but is larger than --max-size allows, and was not written."
         staged.commit()
     check = shlex.join(
