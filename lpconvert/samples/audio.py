@@ -85,10 +85,10 @@ class AudioFeeds:
             records = spool.add_labelled(self._clips(), str(source))
         if self._cut and (self._is_stream or self._limit != self._max_length):
             fix = " --max-length sets the number of points." * (not self._step)
-            files = counted(len(self.read), "audio file")
+            read = counted(len(self.read), "audio file")
             were = "was cut to its" if len(self._cut) == 1 else "were cut to their"
             self.notes.append(
-                f"{len(self._cut):,} of {files}, such as {self._cut[0]}, "
+                f"{len(self._cut):,} of {read}, such as {self._cut[0]}, "
                 f"{were} first {self._limit / self._rate:.3g} s.{fix}"
             )
         return records
