@@ -86,7 +86,7 @@ def calibrate_plan(
     corrections, masks, unvaried = dict[str, np.ndarray](), set(), set(known.unvaried)
     settled = activations.keys() | unvaried
     values = {x: y for x, y in graph.quantized_values(plan).items() if x not in settled}
-    for batch in _passes(unrounded_weights(graph, plan, known)):
+    for batch in _passes(unrounded_weights(graph, plan, known), context):
         watches: dict[Any, Any] = {
             key: (key[0], _empty_gram(uses, key[1], context))
             for uses in batch
@@ -135,11 +135,12 @@ def unrounded_weights(graph: Int8Graph, plan: Plan, known: CalibrationResult) ->
     return list(found.values())
 
 
-def _passes(weights: list[Uses]) -> Iterator[list[Uses]]:
+def _passes(weights: list[Uses], context: Context) -> Iterator[list[Uses]]:
     batch, held = list[Uses](), 0
     for uses in weights:
         layout = uses[0][1].layout
-        size = 4 * layout.groups * layout.k**2 * len(_gram_keys(uses))
+        blocks = (_empty_gram(uses, window, context).blocks for _, window in _gram_keys(uses))
+        size = sum(4 * layout.groups * layout.k**2 // count for count in blocks)
         if batch and held + size > _GRAM_BYTES_PER_PASS:
             yield batch
             batch, held = [], 0
