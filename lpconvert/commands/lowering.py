@@ -34,7 +34,7 @@ from lpconvert.results import SearchResult
 from lpconvert.runtime import Session
 from lpconvert.samples import Samples
 from lpconvert.samples.decoder import find_decoder
-from lpconvert.samples.run import spread_samples
+from lpconvert.samples.run import first_samples, run_samples, spread_samples
 from lpconvert.samples.state import state_pairs
 from lpconvert.search.greedy import Thrift
 from lpconvert.search.trials import SEARCHING, FileSizes, meet_budget
@@ -96,6 +96,8 @@ class LoweringStages:
                 choices, refusals = replayable(saved, plan)
                 notes = [note for note in notes if not note.startswith(LEFT_OUT)] + refusals
                 plan = recipe.replan(choices)
+            elif settings.search and fitting and self._misses_budget_by_itself(fitting):
+                notes.append("No search ran, since the original misses the budget against itself.")
             elif settings.search and fitting and reference.session and plan.changes_model:
                 if may_be_too_old():  # or the search's first trial would fail, and not say why
                     require_runtime(recipe.lower(plan), "the result", runtime, self.target)
@@ -125,6 +127,14 @@ class LoweringStages:
         return Lowered(
             result, recipe.model, plan, recipe, search, held_out, notes, failures, explained
         )
+
+    def _misses_budget_by_itself(self, samples: Samples) -> bool:
+        """A search would then spend minutes on ranking random numbers."""
+        original = self.reference.session
+        if original is None or not self.reference.own_noise:
+            return False
+        first_run = list(run_samples(original, few := first_samples(samples, 2)))
+        return not self.budget.holds(self.metrics.measure(first_run, original, few))
 
     def _effort_notes(self, fitting: Samples | None) -> list[str]:
         most, calib = self.effort.fitting_samples, self.reference.calib
