@@ -251,6 +251,9 @@ class _Pipeline:
         nodes = engine.applied(self._nodes(lowered, verdict), verdict)
         changed = bool(fused.kinds) or lowered.recipe is not None
         warnings = [*self.reference.notes, *fused.notes, *lowered.notes, *verdict.warnings]
+        misses = any(check.output and not check.passed for check in verdict.checks)
+        if misses and lowered.recipe and self.reference.calib is None and settings.plan is None:
+            warnings.append("--eval only judges. With --calib, a search tries to meet the budget.")
         warnings += cache_notes(lowered.model, settings)
         warnings += upgrade_notes(lowered.model, self.target)
         if self.name == "fuse" and not changed:
