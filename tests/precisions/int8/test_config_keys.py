@@ -88,8 +88,8 @@ def test_a_denied_op_keeps_its_weights_in_fp32(tmp_path, rng):
     ("steps", "held", "cause"),
     [
         ('middle = Einsum<equation="ab,abc->ac">(a, u)', (32, 128, 128), "dense layer"),
-        ("n = LpNormalization(u) middle = MatMul(a, n)", (128, 128), "computed"),
-        ("n = LpNormalization(u) middle = Gemm(a, n)", (128, 128), "computed"),
+        ("n = Tanh(u) middle = MatMul(a, n)", (128, 128), "computed"),
+        ("n = Tanh(u) middle = Gemm(a, n)", (128, 128), "computed"),
     ],
 )
 def test_a_heavy_layer_that_is_left_out_is_named(tmp_path, rng, steps, held, cause, weights_only):
