@@ -15,12 +15,16 @@ from lpconvert.errors import RunError
 from lpconvert.evaluate.session import open_faithfully
 from lpconvert.graph.edit import Editor
 from lpconvert.graph.flow import Flow
-from lpconvert.graph.op_traits import PRODUCTS, SLICE_INPUTS_OPSET
+from lpconvert.graph.op_traits import PRODUCTS, RANDOM_DRAWS, SLICE_INPUTS_OPSET
 from lpconvert.graph.walk import is_op, name_of, nodes_of, opset_of
 from lpconvert.runtime import Runtime
 from lpconvert.samples.run import SampleResult
 
 _DEFAULT_AXES = {"Compress": 0, "NonMaxSuppression": 0, "NonZero": 1, "TopK": -1}
+# Each selection that feeds an output moves the rows behind it on by one.
+_MOST_REPEATS = 128
+# Not all: a column may number the rows.
+_LEAST_KEPT = 0.75
 
 
 @dataclass
@@ -74,8 +78,11 @@ def _last_selections(model: ir.Model) -> dict[str, tuple[ir.Node, ...]]:
     layers = [x for node in nodes_of(model, *PRODUCTS) for x in node.outputs]
     learnt = flow.downstream(layers, lambda _: True, bool)
     selections = [x for x in nodes_of(model, *_DEFAULT_AXES) if _criterion(x) in learnt]
+    # Where chance changes an output, a repeated row cannot be told from it.
+    draws = [x for node in nodes_of(model, *RANDOM_DRAWS) for x in node.outputs]
+    by_chance = flow.downstream(draws, lambda _: True, bool)
     found = {}
-    for output in model.graph.outputs:
+    for output in (x for x in model.graph.outputs if x not in by_chance):
         used = before([output])
         feeding = [node for node in selections if any(x in used for x in node.outputs)]
         earlier = before(x for node in feeding for x in node.inputs)
@@ -114,7 +121,7 @@ def _settles(selection: Selection, name: str, original: np.ndarray, repeated: np
     if original.shape != repeated.shape:
         sizes = enumerate(zip(original.shape, repeated.shape, strict=False))
         grown = [axis for axis, (before, after) in sizes if before != after]
-        if len(grown) == 1:
+        if len(grown) == 1 and _only_gained_rows(original, repeated, grown[0]):
             selection.axes[name] = grown[0]
         return True
     if _same(original, repeated).all():
@@ -128,6 +135,17 @@ def _settles(selection: Selection, name: str, original: np.ndarray, repeated: np
     if original.dtype.kind in "iuf" and np.isin(repeated - original, (0, 1)).all():
         selection.counts.append(name)
     return True
+
+
+def _only_gained_rows(original: np.ndarray, repeated: np.ndarray, axis: int) -> bool:
+    """A length may also change by chance, or with all of its values, as a voice's does."""
+    before, after = (np.moveaxis(x, axis, 0) for x in (original, repeated))
+    if before.ndim != after.ndim or (gained := len(after) - len(before)) < 0:
+        return False
+    kept = np.zeros(before.shape, bool)
+    for shift in {*range(min(gained, _MOST_REPEATS)), gained}:
+        kept |= _same(before, after[shift : shift + len(before)])
+    return bool(kept.sum() >= _LEAST_KEPT * kept.size)
 
 
 def _join_if_alike(selection: Selection, name: str, results: list[dict[str, np.ndarray]]) -> None:

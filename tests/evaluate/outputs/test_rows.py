@@ -124,6 +124,18 @@ def test_a_router_inside_a_model_does_not_make_its_output_a_set():
     assert report.outputs[0].paired_rows is None and failed(report) == ["min_sqnr"]
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "noise = RandomNormalLike(s) y = Add(s, noise)",
+        "mean = ReduceMean(s) centred = Sub(s, mean) y = CumSum(centred, one)",
+    ],
+)
+def test_a_length_that_a_selection_decides_does_not_make_a_signal_a_set(tail):
+    original = nms_detector("float[1, ?, 1] y", f"{_PICK} {tail}", one=1)
+    assert compare(original, original, SAMPLES).outputs[0].paired_rows is None
+
+
 def test_a_metric_of_ones_own_replaces_the_shape_check():
     body = "long = MatMul(x, w) y = Slice(long, zero, end)"
     original = model(
