@@ -15,6 +15,7 @@ from lpconvert.analysis.layers import Layer, LayerKind
 from lpconvert.graph.walk import is_op, name_of
 from lpconvert.plan import Plan, Precision
 from lpconvert.precisions.int8.graph import Int8Graph
+from lpconvert.progress import track
 from lpconvert.quant.moments import ChannelStats
 from lpconvert.quant.observers import Observe
 from lpconvert.quant.smoothquant import Reader, Smoothing, best_smoothing, centring, widest_channels
@@ -118,7 +119,7 @@ def choose_smoothing(
     stats = {name: x for name, x in observe(watches, "Measuring channels").items() if x.is_usable}
     chooser = _Chooser(graph, plan, shapes, stats, allows_row_scales)
     steps, done = list[SmoothingStep](), set[ir.Value]()
-    for site in sites:
+    for site in track(sites, "Smoothing", len(sites)):
         if site.value.name not in stats or site.value in done:
             continue
         region = regions[site.value]
