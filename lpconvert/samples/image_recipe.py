@@ -1,7 +1,6 @@
 """How images become an input's arrays: by the options, the input itself and the model's config."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from lpconvert.samples.inputs import Dim, Input
 from lpconvert.samples.preprocessor import PreprocessorConfig
 from lpconvert.settings.options import SampleOptions
 from lpconvert.wording import counted
-
-_OWN_PREPROCESSING = ("image_mean", "image_std")
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def image_recipe(spec: Input, options: SampleOptions, config_file: Path | None) 
         )
     channels_first = (options.image_layout or _layout(spec, dims[-3:])) == "nchw"
     depth, height, width = dims[-3:] if channels_first else (dims[-1], *dims[-3:-1])
-    found, notes = _config(config_file, options)
+    found, notes = _config(config_file)
     config = found or ImageConfig()
     colours = "bgr" if config.is_bgr else "rgb"
     channels = options.image_channels or ("grey" if depth == 1 else colours)
@@ -74,18 +71,8 @@ def image_recipe(spec: Input, options: SampleOptions, config_file: Path | None) 
     )
 
 
-def _config(path: Path | None, options: SampleOptions) -> tuple[ImageConfig | None, list[str]]:
-    """A command from before --image-fit that spells out its normalisation keeps its result."""
+def _config(path: Path | None) -> tuple[ImageConfig | None, list[str]]:
     if path is None:
-        return None, []
-    given = [f"--{x.replace('_', '-')}" for x in _OWN_PREPROCESSING if getattr(options, x)]
-    if given and not options.image_fit:
-        with suppress(ConfigError, SampleError):
-            if image_config(PreprocessorConfig(path)):
-                return None, [
-                    f"{path} was not used, because of {given[0]}. Add --image-fit to take from "
-                    "it what no option gives."
-                ]
         return None, []
     config = image_config(PreprocessorConfig(path))
     return config, list(config.notes) if config else [f"{path} says nothing of images."]

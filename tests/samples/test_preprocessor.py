@@ -109,12 +109,10 @@ def test_a_size_alone_keeps_the_configs_crop_and_normalisation(read):
     assert doubled.notes == []
 
 
-@pytest.mark.parametrize("config", [CROPPED, "{broken"])
-def test_a_command_from_before_image_fit_keeps_its_result(read, config):
-    samples = read(config, "float[1, 14, 14, 3] x", image_mean=(0.5,))
-    assert_pixels(samples, resized(14, 14) / 255 - 0.5)
-    assert samples.origin.preprocessor_config is None
-    assert ["because of --image-mean" in x for x in samples.notes] == [True] * (config == CROPPED)
+def test_a_mean_alone_keeps_the_configs_crop_and_deviation(read):
+    samples = read(CROPPED, image_mean=(0.5,))
+    assert_pixels(samples, (CROP / 255 - 0.5) / STD)
+    assert samples.origin.preprocessor_config and samples.notes == []
 
 
 def test_a_fixed_input_beats_the_config(read):
