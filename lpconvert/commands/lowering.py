@@ -177,7 +177,8 @@ class LoweringStages:
         sizes = FileSizes(size, math.inf if share is None else share * size)
         least = _BLOCKS_RESOLUTION if self._is_in_blocks(recipe.model, None) else 0.0
         spare_cost = _SPARE_COST.get(self.precision, _QUANTIZED_SPARE_COST)
-        thrift = Thrift(spare_cost, max(self.effort.resolution, least), effort=self.effort)
+        resolution = max(self.effort.resolution, least) if self.precision.is_quantized else 0.0
+        thrift = Thrift(spare_cost, resolution, effort=self.effort)
         return meet_budget(
             recipe, context, self.budget, self.metrics, original, sets, thrift, sizes
         )

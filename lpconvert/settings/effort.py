@@ -28,7 +28,10 @@ class Effort:
     pruning_trials: int
     margin_steps: int
     resolution: float
-    """No trial is run to save less than this share of the time or the size."""
+    """In quantizing, no trial is run to save less than this share of the time or the size.
+
+    In 16 bits that let pruning go on to plans that held by luck, at a cost of 3 dB on PaddleOCR.
+    """
 
 
 # On the benchmark's models, fewer ranking or level trials than these gave slower results.
