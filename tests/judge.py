@@ -292,7 +292,8 @@ def speedup(reference, candidate, feeds, seconds=3.0):
             start = time.thread_time()
             run.run(None, feeds[len(ratios) % len(feeds)])
             spent.append(time.thread_time() - start)
-        ratios.append(spent[0] / spent[1])
+        if all(spent):  # a virtual machine's clock can stand still through a short run
+            ratios.append(spent[0] / spent[1])
     return round(statistics.median(ratios), 2)
 
 
