@@ -93,6 +93,7 @@ class _ModelTrials:
         }
 
     def noises(self, trials: Sequence[Levels]) -> list[float]:
+        self._last_lowered.clear()  # a large model's ranking needs the room
         self.ranking = self.ranking or self._prepare_ranking()
         ranking, executor = self.ranking, self.context.executor
         noises: Iterable[float]
