@@ -9,6 +9,7 @@ import pytest
 
 import lpconvert
 from lpconvert import runtime
+from lpconvert.errors import RunError
 from lpconvert.progress import Remark, reporting_to
 from lpconvert.search import greedy, partial_trials, trials
 from lpconvert.settings.effort import EFFORTS
@@ -99,7 +100,7 @@ def test_segments_that_do_not_run_leave_the_search_to_the_whole_model(monkeypatc
 
     def refusing(self, model, **options):
         if not self.keeps_buffers:
-            raise runtime.RunError("an input has another shape than was declared")
+            raise RunError("an input has another shape than was declared")
         return opened(self, model, **options)
 
     expected = report_of(command)["search"]["kept"]
